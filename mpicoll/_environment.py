@@ -1,0 +1,43 @@
+"""Reading the MPICOLL_* environment variables. An empty variable counts as unset."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+_FLAGS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+def text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def flag(name: str, default: bool) -> bool:
+    value = text(name)
+    if not value:
+        return default
+    if value.lower() not in _FLAGS:
+        raise ValueError(f"{name}={value!r} is not a switch; set it to 0 or 1")
+    return _FLAGS[value.lower()]
+
+
+def choice(name: str, options: Sequence[str], default: str) -> str:
+    value = text(name) or default
+    if value.lower() not in options:
+        raise ValueError(f"{name}={value!r} is unknown; set it to one of {', '.join(options)}")
+    return value.lower()
+
+
+def positive_number(name: str, unit: str) -> float | None:
+    value = text(name)
+    if not value:
+        return None
+    try:
+        if float(value) > 0:
+            return float(value)
+    except ValueError:
+        pass
+    raise ValueError(f"{name}={value!r} is not valid; set it to a positive number of {unit}")

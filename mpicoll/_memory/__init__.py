@@ -1,0 +1,1 @@
+"""Memory that is reused, because fresh pages are slow."""

@@ -1,0 +1,83 @@
+"""Every threshold, with its reason. docs/performance.md names the machine behind the figures.
+
+Values marked "agreed" decide how ranks talk to each other, so they must not vary by rank.
+"""
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+# Outstanding operations
+
+#: A group may have this many operations in flight before a call waits for its peers (agreed).
+MAX_OUTSTANDING = 1024
+#: Back-pressure is applied only at every so-manieth call, to keep it off the fast path (agreed).
+CHECKPOINT_INTERVAL = 256
+#: With more operations than this pending, each call tries to finish the oldest. That frees
+#: dropped results, and MPI libraries slow down quadratically with long request lists.
+REAP_BACKLOG = 8
+#: Calls remembered for each group. Enough to see where ranks diverged, small enough for L2.
+HISTORY_LENGTH = 128
+
+# MPI transport
+
+#: The largest count or byte offset handed to MPI, whose arguments are C ints (agreed).
+MAX_COUNT = 2**31 - 1
+
+# Shared window
+
+#: From this size, three or more ranks divide an all-reduce among themselves. Below it, claiming
+#: chunks costs more than each rank reading every input (agreed).
+SHARED_REDUCTION_BYTES = 32 * KIB
+#: The bounds of such a chunk. The largest stays in L2 between being reduced and shared (agreed).
+MIN_CHUNK_BYTES = 8 * KIB
+MAX_CHUNK_BYTES = 128 * KIB
+#: A buffer this large leaves the cache before it is read, so it is written with non-temporal
+#: stores, which do not first fetch the lines that they overwrite.
+STREAMING_BYTES = 8 * MIB
+
+# Buffers
+
+#: Results from this size come from the pool. malloc hands such blocks back to the kernel,
+#: and faulting them in again costs several times the copy into them.
+POOLED_BYTES = 128 * KIB
+#: Blocks from this size are aligned to huge pages and ask for them.
+HUGE_PAGE_BYTES = 2 * MIB
+#: Idle memory kept by the result pool, and again by the window, unless MPICOLL_POOL_MB is set.
+POOL_CAP_BYTES = 512 * MIB
+
+# Background progress
+
+#: Smaller operations take less time to finish than to hand to another thread.
+BACKGROUND_BYTES = 256 * KIB
+#: The thread leaves an operation alone for this long, in case the caller awaits it at once.
+GRACE_NANOSECONDS = 500_000
+#: Naps between polls. They lengthen as an operation ages, since its peers are then late.
+MIN_NAP_MICROSECONDS = 50
+MAX_NAP_MICROSECONDS = 1000
+#: Longest naps taken with nothing to do before the thread sleeps for good. Until then a call
+#: need not wake it, which would cost a system call and a context switch.
+IDLE_NAPS = 20
+
+# Waiting
+
+#: A waiter polls this often between two offers of its core to other processes: about 2 µs,
+#: which covers a punctual peer and wastes little when ranks outnumber cores.
+POLLS_PER_YIELD = 64
+#: Offers before it returns to Python, to keep MPI moving and to answer Ctrl-C.
+YIELDS_PER_WAIT = 8
+#: Seconds between two looks for peers that have exited.
+PEER_CHECK_SECONDS = 0.05
+#: Seconds after which a wait without a timeout warns, unless MPICOLL_WARN_AFTER is set.
+WARN_AFTER_SECONDS = 60.0
+
+# Batching
+
+#: Inside batch(), an input this large starts alone: the extra copy costs more than fusing
+#: saves (agreed).
+FUSED_INPUT_BYTES = 64 * KIB
+#: A bucket is sent once it holds this much, so that a long scope still overlaps (agreed).
+BUCKET_BYTES = 1 * MIB
+BUCKET_CALLS = 1024
+
+#: Plans cached for each group. Programs whose shapes keep changing must not grow without bound.
+MAX_PLANS = 512
