@@ -1,0 +1,1 @@
+"""How data travels. A transport turns a `pattern.Pattern` into a `schedule.Schedule`."""

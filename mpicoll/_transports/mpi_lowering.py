@@ -1,0 +1,150 @@
+"""Lowering a pattern to MPI calls, with the copies before and after them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from mpicoll._kernels.layout import Folding, Words
+from mpicoll._kernels.loader import load
+from mpicoll._mpi import MPI
+from mpicoll._transports import arithmetic, mpi_calls, mpi_ops
+from mpicoll._transports.copies import (
+    CopyTable,
+    Strides,
+    c_strides,
+    contiguous_offset,
+    message_bytes,
+)
+from mpicoll._transports.folds import folding_table, own_folds
+from mpicoll._transports.mpi_calls import Span, Starter
+from mpicoll._transports.pattern import Flow, Messages, Movement, Reduction, Spec, Spread, whole
+
+
+class Lowered(NamedTuple):
+    start: Starter
+    capture: CopyTable  # its BUFFER is the send buffer, or the receive buffer if there is none
+    send_bytes: int | None  # None: MPI reads the input itself, or works in place
+    receive_bytes: int | None  # None: MPI writes the output itself
+    reads_input: bool = False
+    unpack: Words | None = None
+    folding: Words | None = None
+
+
+def _consecutive(sizes: Iterable[int]) -> list[Span]:
+    ends = list(itertools.accumulate(sizes, initial=0))
+    return [Span(start, end - start) for start, end in itertools.pairwise(ends)]
+
+
+def _packed(messages: Messages, arrays: tuple[Spec, ...]) -> tuple[dict[int, Span], int]:
+    spans = _consecutive(message_bytes(boxes, arrays) for boxes in messages.values())
+    return dict(zip(messages, spans, strict=True)), spans[-1].end if spans else 0
+
+
+def _in_place(
+    messages: Messages, arrays: tuple[Spec, ...], strides: Strides
+) -> dict[int, Span] | None:
+    """The messages' spans within a lone C-ordered array, if each is contiguous there."""
+    if len(arrays) != 1 or contiguous_offset([whole(arrays[0].shape)], arrays, strides) is None:
+        return None
+    spans = {}
+    for peer, boxes in messages.items():
+        if (offset := contiguous_offset(boxes, arrays, strides)) is None:
+            return None
+        spans[peer] = Span(offset, message_bytes(boxes, arrays))
+    return spans
+
+
+def _landing(
+    pattern: Movement, receives: Messages
+) -> tuple[dict[int, Span], int | None, Words | None]:
+    """Where messages arrive: the spans, the size of a buffer for them, and how to unpack it."""
+    strides = [c_strides(shape, dtype.itemsize) for shape, dtype in pattern.outputs]
+    if (spans := _in_place(receives, pattern.outputs, strides)) is not None:
+        return spans, None, None
+    spans, nbytes = _packed(receives, pattern.outputs)
+    unpack = CopyTable(pattern)
+    for peer, boxes in receives.items():
+        unpack.unpack(boxes, spans[peer].offset)
+    return spans, nbytes, unpack.build()
+
+
+def lower_movement(
+    comm: MPI.Intracomm, pattern: Movement, strides: Strides, copy_input: bool
+) -> Lowered:
+    rank, capture = pattern.rank, CopyTable(pattern, strides)
+    capture.fill()
+    if pattern.flow is Flow.BARRIER:
+        return Lowered(mpi_calls.barrier(comm), capture, 0, 0)
+    if pattern.is_multicast:
+        spans, receive_bytes, unpack = _landing(pattern, dict(sorted(pattern.receives.items())))
+        if rank in spans:
+            capture.pack(pattern.sends[rank], spans[rank].offset)
+        if pattern.flow is Flow.BROADCAST:
+            start = mpi_calls.broadcast(comm, *spans.popitem())
+        else:
+            start = mpi_calls.all_gather(comm, list(spans.values()))
+        return Lowered(start, capture, None, receive_bytes, unpack=unpack)
+
+    capture.keep(pattern.sends.get(rank, ()), pattern.receives.get(rank, ()))
+    sends, receives = (
+        {peer: boxes for peer, boxes in messages.items() if peer != rank}
+        for messages in (pattern.sends, pattern.receives)
+    )
+    into, receive_bytes, unpack = _landing(pattern, receives)
+    out, send_bytes = None if copy_input else _in_place(sends, pattern.inputs, strides), None
+    if out is None:
+        out, send_bytes = _packed(sends, pattern.inputs)
+        for peer, boxes in sends.items():
+            capture.pack(boxes, out[peer].offset)
+    call = mpi_calls.all_to_all if pattern.flow is Flow.ALL_TO_ALL else mpi_calls.point_to_point
+    start = call(comm, out, into)
+    return Lowered(start, capture, send_bytes, receive_bytes, send_bytes is None, unpack)
+
+
+def lower_reduction(
+    comm: MPI.Intracomm, pattern: Reduction, strides: Strides, copy_input: bool
+) -> Lowered:
+    wire = arithmetic.accumulation_dtype(pattern.dtype)
+    plain = arithmetic.simplify(pattern.op, wire)
+    op, datatype = mpi_ops.op_and_datatype(plain)
+    spans = _consecutive(sum(box.size for box in part) * wire.itemsize for part in pattern.parts)
+    reads_input = not copy_input and _is_sent_as_is(pattern, strides)
+    # MPICH would begin by copying the send buffer. Open MPI takes three times as long in place.
+    in_place = pattern.spread is Spread.ALL and not reads_input and MPI.get_vendor()[0] == "MPICH"
+    capture = CopyTable(pattern, strides)
+    if not reads_input:
+        for part, span in zip(pattern.parts, spans, strict=True):
+            capture.pack(part, span.offset, wire)
+    capture.fill()
+
+    if pattern.spread is Spread.SCATTER:
+        start = mpi_calls.reduce_scatter(comm, op, datatype, spans)
+    else:
+        call = {Spread.ALL: comm.Iallreduce, Spread.SCAN: comm.Iscan}.get(
+            pattern.spread, comm.Iexscan
+        )
+        start = mpi_calls.elementwise(call, op, datatype, spans[0], in_place=in_place)
+
+    # MPI may scribble on the buffer of an exclusive scan's rank 0, whose output is filled already.
+    direct = len(pattern.outputs) == 1 and wire == pattern.dtype and pattern.source_count > 0
+    kernel = unify = 0
+    if mpi_ops.leaves_nans_unequal(plain) and pattern.spread is Spread.ALL:
+        unify = load("reduce.unify_nans", plain.element).address
+    if not direct or pattern.divisor > 1 or wire.kind == "b":  # a lone bool is still made 0 or 1
+        kernel = arithmetic.fold_kernel(pattern.op, wire, pattern.dtype)
+    folding = None
+    if kernel or unify:
+        how = Folding(kernel, pattern.divisor, streaming=False, in_place=-1, prepare=unify)
+        folding = folding_table(how, own_folds(pattern, wire, 0))
+    send_bytes = None if reads_input or in_place else spans[-1].end
+    receive_bytes = None if direct else spans[pattern.own_part].nbytes
+    return Lowered(start, capture, send_bytes, receive_bytes, reads_input, folding=folding)
+
+
+def _is_sent_as_is(pattern: Reduction, strides: Strides) -> bool:
+    if pattern.inputs[0].dtype != arithmetic.accumulation_dtype(pattern.dtype):
+        return False
+    parts = {index: part for index, part in enumerate(pattern.parts) if part}
+    return _in_place(parts, pattern.inputs, strides) is not None

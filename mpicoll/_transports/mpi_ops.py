@@ -1,0 +1,70 @@
+"""MPI ops and datatypes that give NumPy's answer on every library."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+from mpicoll import _mpi
+from mpicoll._kernels.loader import load
+from mpicoll._mpi import MPI
+from mpicoll._transports.arithmetic import Arithmetic
+
+# Everything else gets a kernel of ours, because:
+# - min and max lose NaN, differently on each rank, and MPICH 4.0 compares unsigned as signed;
+# - Open MPI's AVX code saturates 8- and 16-bit sums;
+# - a complex product that uses fused multiply-add depends on the order of its operands;
+# - a bool may hold any byte, and the result must be 0 or 1.
+# The built-in ops stay wherever they are right, as libraries keep their best algorithms for them.
+_BUILT_IN = {
+    "sum": ("SUM", ("uint32", "uint64", "float32", "float64")),
+    "product": ("PROD", ("uint32", "uint64", "float32", "float64")),
+    "min": ("MIN", ("int8", "int16", "int32", "int64")),
+    "max": ("MAX", ("int8", "int16", "int32", "int64")),
+    "band": ("BAND", ("uint8",)),
+    "bor": ("BOR", ("uint8",)),
+    "bxor": ("BXOR", ("uint8",)),
+}
+_FLOATS = {"float32": "FLOAT", "float64": "DOUBLE"}
+
+
+def is_built_in(arithmetic: Arithmetic) -> bool:
+    return arithmetic.element in _BUILT_IN[arithmetic.op][1]
+
+
+def leaves_nans_unequal(arithmetic: Arithmetic) -> bool:
+    """Whether ranks may end with different NaNs, since `a + b` keeps the payload of `a`."""
+    return is_built_in(arithmetic) and arithmetic.element in _FLOATS
+
+
+@functools.cache
+def op_and_datatype(arithmetic: Arithmetic) -> tuple[MPI.Op, MPI.Datatype]:
+    if is_built_in(arithmetic):
+        datatype = _FLOATS.get(arithmetic.element, f"{arithmetic.element.upper()}_T")
+        return getattr(MPI, _BUILT_IN[arithmetic.op][0]), getattr(MPI, datatype)
+    # MPI.Op.Create would call back into Python, and allows only 32 ops.
+    op, kernel = MPI.Op(), load("reduce.mpi_op", *arithmetic)
+    handle = ctypes.c_void_p(MPI._addressof(op))
+    if error := _mpi.library().MPI_Op_create(ctypes.c_void_p(kernel.address), 1, handle):
+        raise MPI.Exception(error)
+    return op, _opaque_datatype(arithmetic.itemsize)
+
+
+_derived: list[MPI.Datatype] = []
+
+
+@functools.cache
+def _opaque_datatype(itemsize: int) -> MPI.Datatype:
+    if itemsize <= 8:
+        predefined: MPI.Datatype = getattr(MPI, f"UINT{8 * itemsize}_T")
+        return predefined
+    _derived.append(MPI.UINT64_T.Create_contiguous(itemsize // 8).Commit())
+    return _derived[-1]
+
+
+def free_datatypes() -> None:
+    """MPICH reports those that are left at MPI_Finalize as leaks."""
+    op_and_datatype.cache_clear()
+    _opaque_datatype.cache_clear()
+    while _derived:
+        _derived.pop().Free()

@@ -1,0 +1,191 @@
+"""One rank's part in a collective, in terms that no transport owns.
+
+Two primitives carry every collective: a Movement sends boxes of the inputs to boxes of other
+ranks' outputs, and a Reduction combines them elementwise. A pattern depends on shapes and
+dtypes, never on values or memory layout.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    """An array without its data."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"shape={self.shape}, dtype={self.dtype}"
+
+
+class Box(NamedTuple):
+    """A rectangular part of one of the inputs or outputs. Its elements travel in C order."""
+
+    array: int
+    start: Shape
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + n) for at, n in zip(self.start, self.shape, strict=True))
+
+
+def whole(shape: Shape) -> Box:
+    return Box(0, (0,) * len(shape), shape)
+
+
+def cut(shape: Shape, axis: int, lengths: Sequence[int]) -> list[Box]:
+    """Consecutive slabs along `axis`."""
+    origin, position, boxes = (0,) * len(shape), 0, []
+    for length in lengths:
+        boxes.append(Box(0, with_entry(origin, axis, position), with_entry(shape, axis, length)))
+        position += length
+    return boxes
+
+
+def with_entry(shape: Shape, axis: int, value: int) -> Shape:
+    return (*shape[:axis], value, *shape[axis + 1 :])
+
+
+#: The boxes that make up the message to or from each rank.
+Messages = dict[int, list[Box]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pattern:
+    name: str  # the public function
+    agreed: str  # the arguments that must be equal on all ranks
+    local: str = ""  # the others, for error messages
+    signed_as: str = ""  # stands in for the name, in a round that any collective may begin with
+    rank: int
+    size: int
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    #: Parts of the outputs that are set to a 0-d array.
+    fills: tuple[tuple[np.ndarray, Box], ...] = ()
+    #: Whether the input has the same size on all ranks, so that all would batch it alike.
+    uniform: bool = True
+
+    @property
+    def description(self) -> str:
+        return f"{self.name}({', '.join(filter(None, (self.agreed, self.local)))})"
+
+    @functools.cached_property
+    def signature(self) -> int:
+        """A 63-bit digest of what the ranks must agree on."""
+        call = f"{self.signed_as or self.name}({self.agreed})"
+        digest = hashlib.blake2b(call.encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little") >> 1
+
+    @property
+    def balance(self) -> int:
+        """XORed over all ranks this gives 0, if each expects just what the others send."""
+        return 0
+
+    @property
+    def peers(self) -> Sequence[int]:
+        """The ranks whose arrival this one waits for, itself included."""
+        return range(self.size)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """The larger of this rank's inputs and outputs."""
+        return max(sum(spec.nbytes for spec in specs) for specs in (self.inputs, self.outputs))
+
+
+class Flow(enum.Enum):
+    """The shape of a Movement, which all ranks state alike."""
+
+    ALL_GATHER = enum.auto()  # every rank sends one message, the same to all
+    BROADCAST = enum.auto()  # so does the root alone
+    ALL_TO_ALL = enum.auto()  # any message between any two ranks
+    FEW_TO_FEW = enum.auto()  # a few messages; all ranks are checked against each other
+    NEIGHBOURS = enum.auto()  # a few messages; only their ends wait for each other
+    BARRIER = enum.auto()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Movement(Pattern):
+    """Box i of `sends[b]` on rank a arrives in box i of `receives[a]` on rank b."""
+
+    flow: Flow
+    sends: Messages
+    receives: Messages
+
+    @property
+    def is_multicast(self) -> bool:
+        return self.flow in (Flow.ALL_GATHER, Flow.BROADCAST)
+
+    @property
+    def peers(self) -> Sequence[int]:
+        if self.flow is Flow.NEIGHBOURS:
+            return sorted({self.rank, *self.sends, *self.receives})
+        return range(self.size)
+
+    @functools.cached_property
+    def balance(self) -> int:
+        if self.is_multicast:
+            return 0  # the signature covers every size
+        ends = [((self.rank, peer), boxes) for peer, boxes in self.sends.items()]
+        ends += [((peer, self.rank), boxes) for peer, boxes in self.receives.items()]
+        balance = 0
+        for route, boxes in ends:
+            if shapes := tuple(box.shape or (1,) for box in boxes if box.size):
+                balance ^= hash((route, shapes))  # hashes of integers are equal across processes
+        return balance
+
+
+class Spread(enum.Enum):
+    """Who gets what of a Reduction."""
+
+    ALL = enum.auto()  # there is one part, and every rank gets it
+    SCATTER = enum.auto()  # rank r gets part r
+    SCAN = enum.auto()  # rank r gets the only part, reduced over ranks 0 to r
+    EXCLUSIVE_SCAN = enum.auto()  # the same over ranks 0 to r - 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduction(Pattern):
+    """Box i of this rank's part is reduced into output i, which has as many elements."""
+
+    op: str  # sum, avg, product, min, max, band, bor, bxor or premul_sum
+    dtype: np.dtype[Any]  # of the outputs; a premul_sum's input may be widened already
+    spread: Spread
+    parts: tuple[list[Box], ...]
+    #: The inputs that are multiplied by the next one, a 0-d array of the accumulation dtype.
+    scaled: frozenset[int] = frozenset()
+
+    @property
+    def own_part(self) -> int:
+        return self.rank if self.spread is Spread.SCATTER else 0
+
+    @property
+    def source_count(self) -> int:
+        """This rank's result combines ranks 0 to source_count - 1."""
+        if self.spread is Spread.SCAN:
+            return self.rank + 1
+        return self.rank if self.spread is Spread.EXCLUSIVE_SCAN else self.size
+
+    @property
+    def divisor(self) -> int:
+        return self.source_count if self.op == "avg" else 1

@@ -1,0 +1,122 @@
+"""A group's rings in shared memory, and the payloads that their slots point to."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from typing import Protocol
+
+from mpicoll._kernels import layout
+from mpicoll._kernels.loader import load
+from mpicoll._memory import arena
+from mpicoll._mpi import MPI
+
+_WORD = ctypes.c_int64
+
+
+class Window:
+    """`_kernels.window` describes the protocol."""
+
+    def __init__(self, rank: int, arenas: list[int], rings: list[int]) -> None:
+        self.rank, self.size = rank, len(rings)
+        self.arenas, self.rings = layout.Words(arenas), layout.Words(rings)
+
+    def has_arrived(self, rank: int, sequence: int) -> bool:
+        return _WORD.from_address(self._slot(rank, sequence)).value > sequence
+
+    def description(self, rank: int, sequence: int) -> str:
+        """The call that an arrived rank made."""
+        address = self._slot(rank, sequence) + layout.DESCRIPTION_OFFSET
+        text = ctypes.string_at(address, layout.DESCRIPTION_BYTES)
+        return text.rstrip(b"\0").decode(errors="replace")
+
+    def reach_checkpoint(self, checkpoint: int, required: int) -> bool:
+        """Publish this rank's checkpoint, and tell whether all have reached `required`."""
+        reach = load("window.reach_checkpoint").call
+        return not reach(self.rings.address, self.size, self.rank, checkpoint, required)
+
+    def close(self) -> None:
+        """Give the ring back. Every rank must have finished all its operations."""
+        payloads().reclaim(closed=self)
+        arena.own_arena().release(self.rings.values[self.rank], layout.RING_BYTES)
+
+    def _slot(self, rank: int, sequence: int) -> int:
+        return self.rings.values[rank] + sequence % layout.RING_SLOTS * layout.SLOT_BYTES
+
+
+def open_window(comm: MPI.Intracomm) -> Window | str:
+    """Collectively make a window. If there can be none, every rank gets the same reason."""
+    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    on_one_node = node.Get_size() == comm.Get_size()
+    node.Free()
+    if not on_one_node:
+        return "the group spans several nodes"
+    own, ring, offer = None, 0, ()
+    try:
+        own = arena.own_arena()
+        ring = own.reserve(layout.RING_BYTES)
+        offer, problem = (own.id, ring - own.address), ""
+    except (OSError, MemoryError) as error:
+        problem = str(error)
+    offers, arenas = comm.allgather(offer), []
+    if all(offers):
+        try:
+            arenas = [arena.attach(arena_id) for arena_id, _ in offers]
+        except OSError as error:
+            problem = str(error)
+    for rank, reason in enumerate(comm.allgather(problem)):
+        if reason:
+            if own and ring:
+                own.release(ring, layout.RING_BYTES)
+            return f"group rank {rank} cannot share memory: {reason}"
+    rings = [base + offset for base, (_, offset) in zip(arenas, offers, strict=True)]
+    return Window(comm.Get_rank(), arenas, rings)
+
+
+class Program(Protocol):
+    address: int
+    window: Window
+
+
+class Payloads:
+    """Blocks of the arena, each reused once all its readers have finished with it."""
+
+    def __init__(self) -> None:
+        self._arena = arena.own_arena()
+        self._is_released = load("window.is_released").call
+        self.lent: list[tuple[int, int, Program, int]] = []  # block, size, program, sequence
+        self._lock = threading.Lock()
+        self._borrows_until_sweep = 0
+
+    def borrow(self, size: int) -> int:
+        """A block for a payload. The caller adds it to `lent` once it is published."""
+        # Long lists are swept less often, so that a call's cost does not grow with them.
+        self._borrows_until_sweep -= 1
+        is_due = self._borrows_until_sweep < 0 or size >= _ALWAYS_SWEEP_BYTES
+        if is_due and (block := self.reclaim(size)):
+            return block
+        return self._arena.idle.take(size) or self._arena.allocate(size)
+
+    def reclaim(self, wanted_size: int = 0, closed: Window | None = None) -> int:
+        """Make released blocks idle, except for one of `wanted_size`, which is returned."""
+        found, lent = 0, self.lent
+        with self._lock:
+            for index in range(len(lent) - 1, -1, -1):  # other threads only append
+                block, size, program, sequence = lent[index]
+                if program.window is closed or self._is_released(program.address, sequence):
+                    del lent[index]
+                    if size == wanted_size and not found:
+                        found = block
+                    else:
+                        self._arena.idle.put(block, size)
+            self._borrows_until_sweep = len(lent) // 4
+        return found
+
+
+_ALWAYS_SWEEP_BYTES = 1 << 20  # a sweep costs less than the pages of such a block
+_payloads: dict[None, Payloads] = {}
+
+
+def payloads() -> Payloads:
+    """The process has one pool of payloads, so that an idle group holds none back."""
+    return _payloads.get(None) or _payloads.setdefault(None, Payloads())
