@@ -1,0 +1,67 @@
+"""PyTorch's functional collectives, for Python programs on MPI."""
+
+from mpicoll._collectives.all_reduce_loc import all_reduce_loc
+from mpicoll._collectives.barrier import barrier
+from mpicoll._collectives.batch import batch
+from mpicoll._collectives.exact_sum import exact_sum
+from mpicoll._collectives.exchange import exchange
+from mpicoll._collectives.from_root import broadcast, scatter
+from mpicoll._collectives.gathers import all_gather_single, all_gather_single_coalesced, gather
+from mpicoll._collectives.neighbours import halo_exchange, permute_tensor, shift
+from mpicoll._collectives.reductions import (
+    all_reduce,
+    all_reduce_coalesced,
+    reduce,
+    reduce_scatter_single,
+    reduce_scatter_single_coalesced,
+    scan,
+)
+from mpicoll._collectives.transposes import all_to_all, all_to_all_single
+from mpicoll._config import Config
+from mpicoll._errors import CollectiveError, CollectiveMismatch, CollectiveTimeout, LaunchError
+from mpicoll._groups.mesh import DeviceMesh, init_device_mesh
+from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group
+from mpicoll._reduce_op import ReduceOp
+from mpicoll._runtime.session import progress
+from mpicoll._tensor import AsyncCollectiveTensor, wait_tensor, wait_tensors
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "WORLD",
+    "AsyncCollectiveTensor",
+    "CollectiveError",
+    "CollectiveMismatch",
+    "CollectiveTimeout",
+    "Config",
+    "DeviceMesh",
+    "LaunchError",
+    "ProcessGroup",
+    "ReduceOp",
+    "all_gather_single",
+    "all_gather_single_coalesced",
+    "all_reduce",
+    "all_reduce_coalesced",
+    "all_reduce_loc",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "batch",
+    "broadcast",
+    "exact_sum",
+    "exchange",
+    "gather",
+    "halo_exchange",
+    "init_device_mesh",
+    "new_group",
+    "permute_tensor",
+    "progress",
+    "reduce",
+    "reduce_scatter_single",
+    "reduce_scatter_single_coalesced",
+    "scan",
+    "scatter",
+    "shift",
+    "wait_tensor",
+    "wait_tensors",
+]

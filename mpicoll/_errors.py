@@ -1,0 +1,25 @@
+"""The exceptions that mpicoll raises once ranks are communicating."""
+
+
+class CollectiveError(RuntimeError):
+    """A collective could not be completed."""
+
+    __module__ = "mpicoll"
+
+
+class CollectiveTimeout(CollectiveError):
+    """A wait ran out of time. The collective is still pending and may be awaited again."""
+
+    __module__ = "mpicoll"
+
+
+class CollectiveMismatch(CollectiveError):
+    """The ranks of a group made calls that do not belong to one collective."""
+
+    __module__ = "mpicoll"
+
+
+class LaunchError(CollectiveError):
+    """The launcher started several tasks, but MPI did not connect them."""
+
+    __module__ = "mpicoll"

@@ -1,0 +1,1 @@
+"""Groups of ranks, and meshes of them."""

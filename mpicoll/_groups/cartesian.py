@@ -1,0 +1,41 @@
+"""Making the communicators of a mesh from a Cartesian communicator."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mpicoll._config import default_config
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._runtime import opening
+from mpicoll._runtime.channel import Channel
+
+_connected: set[tuple[Channel, tuple[int, ...]]] = set()
+
+
+def connect_mesh(
+    whole: ProcessGroup,
+    dimensions: Sequence[ProcessGroup],
+    shape: tuple[int, ...],
+    periodic: Sequence[bool],
+) -> None:
+    """Open the mesh's own group and this rank's group along each dimension."""
+    channel, timeout = whole._channel, default_config().timeout
+    if (channel, shape) in _connected:
+        return
+
+    def connect() -> None:
+        grid = channel.comm.Create_cart(shape, periodic, reorder=False)
+        for axis, group in enumerate(dimensions):
+            # Every rank takes part in Sub, even if its own line has a communicator already.
+            line = grid.Sub([other == axis for other in range(len(shape))])
+            if group._channel.is_open:
+                line.Free()
+            else:
+                opening.connect(group._channel, line)
+        grid.Free()
+        _connected.add((channel, shape))
+
+    what = f"making a mesh of shape {shape}"
+    opening.open_channel(channel, timeout, what)
+    if (channel, shape) not in _connected:
+        opening.run_collectively((channel, shape), what, channel.world_ranks, connect, timeout)

@@ -1,0 +1,71 @@
+"""The groups that stand for the caller's mpi4py communicators.
+
+Each communicator has its own duplicate, so threads that were given separate communicators stay
+separate. It is cached as an MPI attribute, which also tells us when the caller frees it.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import threading
+
+from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, by_name, rank_text
+from mpicoll._mpi import MPI
+from mpicoll._runtime import session
+from mpicoll._runtime.channel import Channel
+
+_seen: collections.Counter[Ranks] = collections.Counter()
+_lock = threading.Lock()
+
+
+@functools.cache
+def _keyval() -> int:
+    session.start()
+    return MPI.Comm.Create_keyval(delete_fn=_on_free)
+
+
+def _on_free(comm: MPI.Comm, keyval: int, group: ProcessGroup) -> None:
+    if comm == MPI.COMM_SELF:
+        return  # MPI is finalizing
+    del by_name[group.group_name]
+    group._plans.clear()
+    channel = group._channel
+    channel.refuse_calls("its communicator has been freed")
+    if channel.is_open:
+        session.freed_channels.append(channel)
+
+
+def check_communicator(call: str, argument: str, comm: object) -> MPI.Intracomm:
+    if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
+        raise ValueError(f"{call}: {argument} is MPI.COMM_NULL: it was freed, or lacks this rank")
+    session.start()
+    if not isinstance(comm, MPI.Comm) or comm.Is_inter():
+        raise TypeError(f"{call}: {argument}={comm!r} must be an mpi4py intracommunicator")
+    return MPI.Intracomm(comm)
+
+
+def world_ranks_of(comm: MPI.Intracomm) -> Ranks:
+    """MPI.UNDEFINED stands for a process of another world."""
+    members, everyone = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    ranks = tuple(members.Translate_ranks(None, everyone))
+    members.Free()
+    everyone.Free()
+    return ranks
+
+
+def group_of_communicator(call: str, given: MPI.Comm) -> ProcessGroup:
+    if given == MPI.COMM_WORLD:
+        return WORLD
+    comm = check_communicator(call, "group", given)
+    with _lock:
+        group: ProcessGroup | None = comm.Get_attr(_keyval())  # type: ignore[assignment]
+        if group is None:
+            ranks = world_ranks_of(comm)
+            _seen[ranks] += 1
+            name = f"comm[{rank_text(ranks)}]#{_seen[ranks]}"
+            periodic = comm.topology == MPI.CART and MPI.Cartcomm(comm).periods == [1]
+            channel = Channel(name, ranks, comm.rank, comm.Dup)
+            group = by_name[name] = ProcessGroup(name, channel, periodic)
+            comm.Set_attr(_keyval(), group)
+        return group

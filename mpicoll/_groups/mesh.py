@@ -1,0 +1,271 @@
+"""Meshes: ranks on a grid, with a group along each dimension."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpicoll._arguments import integer, integers
+from mpicoll._groups import cartesian, communicators
+from mpicoll._groups.process_group import WORLD, ProcessGroup, checked_ranks, group_of_ranks
+from mpicoll._mpi import MPI
+
+Dimension = int | str
+
+
+class DeviceMesh:
+    """World ranks on a grid, given as nested lists. `init_device_mesh` makes the usual ones.
+
+    All ranks of the mesh must make it, and wait for each other. Other ranks may, and get a mesh
+    whose `get_coordinate()` is None. As a group, a mesh means all its ranks in row-major order.
+
+    >>> mesh = DeviceMesh("cpu", [[1], [0]], mesh_dim_names=("row", "col"))
+    >>> all_gather_single([rank], 0, (mesh, "row")).tolist()
+    [1, 0]
+    """
+
+    __module__ = "mpicoll"
+
+    def __init__(
+        self,
+        device_type: str,
+        ranks: Any,
+        *,
+        mesh_dim_names: Sequence[str] | None = None,
+        periodic: bool | Sequence[bool] = False,
+    ) -> None:
+        self._describe("DeviceMesh", device_type, ranks, mesh_dim_names, periodic)
+        self._connect()
+
+    def _describe(self, call: str, device_type: str, ranks: Any, names: Any, periodic: Any) -> None:
+        if device_type not in ("cpu", "cuda"):
+            raise ValueError(f"{call}: device_type={device_type!r} must be 'cpu' or 'cuda'")
+        try:
+            grid = np.array(ranks, ndmin=1)
+        except ValueError:
+            raise ValueError(f"{call}: ranks={ranks!r} must be rows of equal length") from None
+        members = checked_ranks(call, "ranks", grid.ravel().tolist())
+        self._device_type, self._ranks = device_type, grid.astype(np.int32)
+        self._ranks.flags.writeable = False
+        self._names = _checked_names(call, names, grid.ndim)
+        self._periodic = _checked_flags(call, periodic, grid.ndim)
+        self._whole = group_of_ranks(members, self._periodic == (True,))
+        self._coordinate: tuple[int, ...] | None = None
+        self._groups: list[ProcessGroup] = []
+        if self._whole.rank() >= 0:
+            self._coordinate = tuple(map(int, np.unravel_index(self._whole.rank(), grid.shape)))
+            self._groups = [
+                group_of_ranks(tuple(self._through_here([axis]).tolist()), wraps)
+                for axis, wraps in enumerate(self._periodic)
+            ]
+
+    def _connect(self) -> None:
+        if self._coordinate is not None:
+            cartesian.connect_mesh(self._whole, self._groups, self.shape, self._periodic)
+
+    def _through_here(self, axes: Sequence[int]) -> np.ndarray:
+        here = enumerate(self._position("DeviceMesh"))
+        return self._ranks[tuple(slice(None) if axis in axes else at for axis, at in here)]
+
+    def _position(self, call: str) -> tuple[int, ...]:
+        if self._coordinate is None:
+            raise ValueError(
+                f"{call}: rank {WORLD.rank()} is not in {self!r}; "
+                "check that get_coordinate() is not None"
+            )
+        return self._coordinate
+
+    def _axis(self, call: str, argument: str, dim: Any) -> int:
+        if dim is None and self.ndim == 1:
+            return 0
+        if dim is None:
+            raise ValueError(
+                f"{call}: {argument} is needed, as the mesh has {self.ndim} dimensions"
+            )
+        if isinstance(dim, str):
+            if dim not in (self._names or ()):
+                raise ValueError(
+                    f"{call}: {argument}, {dim!r}, is not among mesh_dim_names={self._names}"
+                )
+            return (self._names or ()).index(dim)
+        axis = integer(call, argument, dim)
+        if not -self.ndim <= axis < self.ndim:
+            raise IndexError(
+                f"{call}: {argument}, {axis}, must be from {-self.ndim} to {self.ndim - 1}"
+            )
+        return axis % self.ndim
+
+    def _group_along(self, call: str, argument: str, dim: Any) -> ProcessGroup:
+        axis = self._axis(call, argument, dim)
+        self._position(call)
+        return self._groups[axis]
+
+    @classmethod
+    def from_group(
+        cls, group: Any, device_type: str, *, mesh_dim_names: Sequence[str] | None = None
+    ) -> DeviceMesh:
+        """A one-dimensional mesh around an existing group. Nothing is communicated."""
+        from mpicoll._groups.resolve import resolve_group  # which knows meshes
+
+        call, mesh = "DeviceMesh.from_group", cls.__new__(cls)
+        own = resolve_group(call, group)
+        mesh._describe(call, device_type, own._channel.world_ranks, mesh_dim_names, own._periodic)
+        mesh._whole, mesh._groups = own, [own]
+        return mesh
+
+    @property
+    def device_type(self) -> str:
+        return self._device_type
+
+    @property
+    def mesh(self) -> np.ndarray:
+        """The world ranks, as a read-only int32 array of the mesh's shape."""
+        return self._ranks
+
+    @property
+    def mesh_dim_names(self) -> tuple[str, ...] | None:
+        return self._names
+
+    @property
+    def periodic(self) -> tuple[bool, ...]:
+        return self._periodic
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._ranks.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._ranks.ndim
+
+    def size(self, mesh_dim: Dimension | None = None) -> int:
+        """The number of ranks along a dimension, or in the whole mesh."""
+        if mesh_dim is None:
+            return self._ranks.size
+        return self.shape[self._axis("size", "mesh_dim", mesh_dim)]
+
+    def get_rank(self) -> int:
+        """This process's world rank."""
+        return WORLD.rank()
+
+    def get_coordinate(self) -> tuple[int, ...] | None:
+        return self._coordinate
+
+    def get_local_rank(self, mesh_dim: Dimension | None = None) -> int:
+        return self._group_along("get_local_rank", "mesh_dim", mesh_dim).rank()
+
+    def get_group(self, mesh_dim: Dimension | None = None) -> ProcessGroup:
+        return self._group_along("get_group", "mesh_dim", mesh_dim)
+
+    def get_all_groups(self) -> list[ProcessGroup]:
+        self._position("get_all_groups")
+        return list(self._groups)
+
+    def block_slice(self, n: int, dim: Dimension | None = None) -> slice:
+        """This rank's share of `n` items along a dimension, cut as `np.array_split` cuts them.
+
+        >>> init_device_mesh("cpu", (2,)).block_slice(5, 0)  # on rank 0
+        slice(0, 3, None)
+        """
+        items, group = integer("block_slice", "n", n), self._group_along("block_slice", "dim", dim)
+        if items < 0:
+            raise ValueError(f"block_slice: n={items} must be zero or more")
+        (share, extra), rank = divmod(items, group.size()), group.rank()
+        start = rank * share + min(rank, extra)
+        return slice(start, start + share + (rank < extra))
+
+    def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:
+        """The sub-mesh through this rank. Nothing is communicated."""
+        wanted, known = names if isinstance(names, tuple) else (names,), self._names or ()
+        if not wanted or wanted != tuple(name for name in known if name in wanted):
+            raise KeyError(
+                f"{names!r} must be names from mesh_dim_names={self._names}, in that order"
+            )
+        if wanted == known:
+            return self
+        axes, part = [known.index(name) for name in wanted], type(self).__new__(type(self))
+        periodic = [self._periodic[axis] for axis in axes]
+        part._describe("DeviceMesh", self._device_type, self._through_here(axes), wanted, periodic)
+        return part
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self._device_type, self.shape, self._ranks.tobytes(), self._names, self._periodic
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceMesh) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __enter__(self) -> DeviceMesh:
+        """Allowed as in PyTorch, whose functional collectives also ignore the current mesh."""
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        names = f", mesh_dim_names={self._names}" if self._names else ""
+        periodic = f", periodic={self._periodic}" if any(self._periodic) else ""
+        return f"DeviceMesh({self._device_type!r}, {self._ranks.tolist()}{names}{periodic})"
+
+
+def _checked_names(call: str, names: Any, ndim: int) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{call}: mesh_dim_names={names!r} must be a tuple of strings")
+    if not len(set(names)) == len(names) == ndim:
+        raise ValueError(f"{call}: mesh_dim_names={names!r} must be {ndim} different names")
+    return tuple(names)
+
+
+def _checked_flags(call: str, periodic: Any, ndim: int) -> tuple[bool, ...]:
+    flags = periodic if isinstance(periodic, list | tuple | np.ndarray) else (periodic,) * ndim
+    if not all(flag in (True, False) for flag in flags):
+        raise TypeError(f"{call}: periodic={periodic!r} must be True, False, or a tuple of them")
+    if len(flags) != ndim:
+        raise ValueError(f"{call}: periodic={periodic!r} must be one flag, or {ndim} of them")
+    return tuple(map(operator.truth, flags))
+
+
+def init_device_mesh(
+    device_type: str,
+    mesh_shape: Sequence[int],
+    *,
+    mesh_dim_names: Sequence[str] | None = None,
+    periodic: bool | Sequence[bool] = False,
+    comm: MPI.Intracomm | None = None,
+) -> DeviceMesh:
+    """A mesh of the first ranks of `comm` (by default the world), in row-major order.
+
+    Entries of -1 in `mesh_shape` share out the remaining ranks as evenly as possible.
+    `periodic` is one flag, or one for each dimension; `shift` and `halo_exchange` follow it.
+
+    >>> init_device_mesh("cpu", (-1, -1), mesh_dim_names=("row", "col")).shape
+    (2, 1)
+    """
+    call = "init_device_mesh"
+    shape = integers(call, "mesh_shape", mesh_shape)
+    if not shape or any(extent < 1 and extent != -1 for extent in shape):
+        raise ValueError(f"{call}: mesh_shape={shape} must hold positive sizes, or -1 to fill in")
+    ranks = WORLD._channel.world_ranks
+    if comm is not None:
+        ranks = communicators.world_ranks_of(communicators.check_communicator(call, "comm", comm))
+    fixed = math.prod(extent for extent in shape if extent != -1)
+    if fixed > len(ranks) or (-1 in shape and len(ranks) % fixed):
+        raise ValueError(
+            f"{call}: mesh_shape={shape} does not fit {len(ranks)} ranks; "
+            f"change it, or start {'a multiple of ' * (-1 in shape)}{fixed} ranks"
+        )
+    if -1 in shape:
+        shape = tuple(MPI.Compute_dims(len(ranks), [max(extent, 0) for extent in shape]))
+    mesh = DeviceMesh.__new__(DeviceMesh)
+    grid = np.reshape(ranks[: math.prod(shape)], shape)
+    mesh._describe(call, device_type, grid, mesh_dim_names, periodic)
+    mesh._connect()
+    return mesh

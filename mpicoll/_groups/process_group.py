@@ -1,0 +1,173 @@
+"""Groups, and the cache that lets equal ones share a communicator."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import operator
+import threading
+import zlib
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from mpicoll._config import default_config
+from mpicoll._mpi import MPI
+from mpicoll._runtime import opening, session
+from mpicoll._runtime.channel import Channel
+from mpicoll._runtime.reports import format_ranks
+
+if TYPE_CHECKING:
+    from mpicoll._runtime.plan import Plan
+
+Ranks = tuple[int, ...]
+
+_LONGEST_RANK_TEXT = 48
+# Open MPI makes a group with ordinary messages under the tag that it is given.
+_FIRST_CREATION_TAG, _CREATION_TAGS = 16, 32_000
+
+
+class ProcessGroup:
+    """An ordered set of ranks. Get one from WORLD, `new_group` or a mesh's `get_group`.
+
+    >>> WORLD.size(), WORLD.group_name
+    (2, 'world')
+    """
+
+    __module__ = "mpicoll"
+    __slots__ = ("_known_channel", "_name", "_periodic", "_plans")
+
+    def __init__(self, _name: str, _channel: Channel | None, _periodic: bool = False) -> None:
+        self._name, self._known_channel, self._periodic = _name, _channel, _periodic
+        self._plans: dict[Hashable, Plan] = {}
+
+    def rank(self) -> int:
+        """This process's rank within the group, or -1 if it is no member."""
+        return self._channel.rank
+
+    def size(self) -> int:
+        return self._channel.size
+
+    @property
+    def group_name(self) -> str:
+        """A name that collectives accept in place of the group."""
+        return self._name
+
+    @property
+    def _channel(self) -> Channel:
+        """It may not be open yet. Asking for it communicates with nobody."""
+        return self._known_channel or _world_channel()
+
+    def __repr__(self) -> str:
+        return f"ProcessGroup({self._name!r})"
+
+    def __deepcopy__(self, memo: Any) -> ProcessGroup:
+        return self
+
+
+#: All ranks of MPI.COMM_WORLD.
+WORLD = ProcessGroup("world", None)
+
+by_name: dict[str, ProcessGroup] = {WORLD.group_name: WORLD}
+_by_ranks: dict[Ranks, ProcessGroup] = {}
+_lock = threading.RLock()
+
+
+def _world_channel() -> Channel:
+    with _lock:
+        if WORLD._known_channel is None:
+            session.start()
+            world = MPI.COMM_WORLD
+            WORLD._known_channel = Channel("world", tuple(range(world.size)), world.rank, world.Dup)
+            _by_ranks[WORLD._known_channel.world_ranks] = WORLD
+        return WORLD._known_channel
+
+
+def checked_ranks(call: str, argument: str, ranks: Iterable[Any]) -> Ranks:
+    try:
+        listed = list(ranks)
+        if any(isinstance(rank, bool) for rank in listed):
+            raise TypeError
+        numbers = tuple(map(operator.index, listed))
+    except TypeError:
+        raise TypeError(f"{call}: {argument}={ranks!r} must list world ranks as integers") from None
+    size = WORLD.size()
+    if not numbers or len(set(numbers)) != len(numbers):
+        raise ValueError(f"{call}: {argument}={listed} must list one or more ranks, each once")
+    if outside := [rank for rank in numbers if not 0 <= rank < size]:
+        raise ValueError(
+            f"{call}: {argument} lists rank {outside[0]}, but the world has ranks 0 to {size - 1}"
+        )
+    return numbers
+
+
+def rank_text(ranks: Ranks) -> str:
+    """Short, and different for different lists."""
+    text = format_ranks(ranks)
+    if len(text) <= _LONGEST_RANK_TEXT:
+        return text
+    return f"{text[:24]}...{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+
+
+def _create_comm(name: str, ranks: Ranks) -> MPI.Intracomm:
+    # Either all members have made WORLD by now or none has, since making it is collective.
+    parent = WORLD._channel.comm if WORLD._channel.is_open else MPI.COMM_WORLD
+    everyone = parent.Get_group()
+    members = everyone.Incl(ranks)
+    try:
+        tag = _FIRST_CREATION_TAG + zlib.crc32(name.encode()) % _CREATION_TAGS
+        return parent.Create_group(members, tag)
+    finally:
+        members.Free()
+        everyone.Free()
+
+
+def _register(name: str, ranks: Ranks) -> ProcessGroup:
+    rank = ranks.index(WORLD.rank()) if WORLD.rank() in ranks else -1
+    channel = Channel(name, ranks, rank, functools.partial(_create_comm, name, ranks))
+    return by_name.setdefault(name, ProcessGroup(name, channel))
+
+
+def group_of_ranks(ranks: Ranks, periodic: bool = False) -> ProcessGroup:
+    """The one unnamed group with these checked ranks in this order."""
+    with _lock:
+        _world_channel()
+        if ranks not in _by_ranks:
+            _by_ranks[ranks] = _register(f"ranks[{rank_text(ranks)}]", ranks)
+        group = _by_ranks[ranks]
+        if not periodic:
+            return group
+        name = f"periodic[{group.group_name}]"
+        return by_name.setdefault(name, ProcessGroup(name, group._channel, periodic))
+
+
+def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
+    """The group of the listed world ranks, in that order.
+
+    All members must call this, and wait for each other. Other ranks may call it too, and get a
+    group whose `rank()` is -1. Calls with equal arguments return the same group. Each name has
+    a communicator of its own, so two threads can use two names for the same ranks.
+
+    >>> backwards = new_group([1, 0], name="backwards")
+    >>> all_gather_single([rank], 0, "backwards").tolist()
+    [1, 0]
+    """
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"new_group: name={name!r} must be a string or None")
+    members = checked_ranks("new_group", "ranks", ranks)
+    with _lock:
+        if name is None:
+            group = group_of_ranks(members)
+        elif name in by_name:
+            group = by_name[name]
+        elif not name or name.startswith(("ranks[", "periodic[", "comm[")):
+            raise ValueError(f"new_group: name={name!r} is reserved; choose another")
+        else:
+            group = _register(name, members)
+    if (taken := group._channel.world_ranks) != members:
+        raise ValueError(
+            f"new_group: name={name!r} belongs to the group of ranks {format_ranks(taken)}; "
+            "choose another"
+        )
+    if group.rank() >= 0:
+        opening.open_channel(group._channel, default_config().timeout)
+    return group

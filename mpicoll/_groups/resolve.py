@@ -1,0 +1,89 @@
+"""From whatever a caller passes as `group` to a ProcessGroup."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from mpicoll import _mpi
+from mpicoll._groups.communicators import group_of_communicator
+from mpicoll._groups.mesh import DeviceMesh
+from mpicoll._groups.process_group import (
+    WORLD,
+    ProcessGroup,
+    by_name,
+    checked_ranks,
+    group_of_ranks,
+)
+from mpicoll._mpi import MPI
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+GroupLike: TypeAlias = (
+    "ProcessGroup | str | MPI.Intracomm | list[int] | list[list[int]] "
+    "| DeviceMesh | tuple[DeviceMesh, int | str]"
+)
+
+#: Front ends add functions that turn their own groups and meshes into ours, and leave the rest.
+converters: list[Callable[[Any], Any]] = []
+
+
+def resolve_group(call: str, group: Any) -> ProcessGroup:
+    """The group that this rank works with. Nothing is communicated."""
+    found = _look_up(call, group)
+    if found._channel.rank < 0:
+        raise ValueError(
+            f"{call}: rank {WORLD.rank()} is no member of group={found.group_name!r}; "
+            "only its members may make this call"
+        )
+    return found
+
+
+def _look_up(call: str, group: Any) -> ProcessGroup:
+    if isinstance(group, ProcessGroup):
+        return group
+    if isinstance(group, DeviceMesh):
+        return group._whole
+    if isinstance(group, tuple) and len(group) == 2:
+        if isinstance(mesh := converted(group[0]), DeviceMesh):
+            return mesh._group_along(call, "the dimension in group", group[1])
+    if isinstance(group, str) and group in by_name:
+        return by_name[group]
+    if isinstance(group, list | range | np.ndarray):
+        return _of_list(call, group.tolist() if isinstance(group, np.ndarray) else group)
+    if _mpi.is_imported() and isinstance(group, MPI.Comm):
+        return group_of_communicator(call, group)
+    if (ours := converted(group)) is not group:
+        return _look_up(call, ours)
+    if isinstance(group, str):
+        raise ValueError(
+            f"{call}: group={group!r} names no group; make it with new_group(ranks, name={group!r}), "
+            f"or pass (mesh, {group!r}) for a mesh dimension"
+        )
+    raise TypeError(
+        f"{call}: group={group!r} is no group; pass WORLD, a ProcessGroup or its name, an mpi4py "
+        "communicator, a list of ranks, a DeviceMesh, or (mesh, dimension)"
+    )
+
+
+def converted(value: Any) -> Any:
+    for convert in converters:
+        value = convert(value)
+    return value
+
+
+def _of_list(call: str, listed: Any) -> ProcessGroup:
+    if not (isinstance(listed, list) and listed and isinstance(listed[0], list | tuple | range)):
+        return group_of_ranks(checked_ranks(call, "group", listed))
+    rows = [checked_ranks(call, "group", row) for row in listed]
+    checked_ranks(call, "group", list(itertools.chain(*rows)))
+    for row in rows:
+        if WORLD.rank() in row:
+            return group_of_ranks(row)
+    raise ValueError(
+        f"{call}: rank {WORLD.rank()} is in no row of group={listed}; "
+        "only the listed ranks may make this call"
+    )

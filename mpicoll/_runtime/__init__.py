@@ -1,0 +1,1 @@
+"""Outstanding operations: starting them, waiting, background progress, start-up and exit."""

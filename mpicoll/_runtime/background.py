@@ -1,0 +1,69 @@
+"""The progress thread, seen from Python. `_kernels.background` holds its loop."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import threading
+
+from mpicoll import _environment
+from mpicoll._kernels import layout
+from mpicoll._kernels.loader import load
+from mpicoll._runtime import threads
+
+_STOP = layout.JobBoard._fields.index("stop")
+
+
+class ProgressThread:
+    """`submit(poll, first, second)` returns a ticket for `withdraw` and `is_finished`."""
+
+    def __init__(self) -> None:
+        read_fd, self._write_fd = os.pipe()
+        head = layout.JobBoard(0, 0, 0, 0, read_fd, self._write_fd)
+        self._board = layout.Words([*head, *[0] * (layout.JOB_CAPACITY * len(layout.Job._fields))])
+        self.submit, self.withdraw, self.is_finished, self._loop = (
+            functools.partial(load(f"background.{name}").call, self._board.address)
+            for name in ("submit", "withdraw", "is_finished", "run")
+        )
+        self._thread = threading.Thread(target=self._run, name="mpicoll-progress", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+        # A signal delivered here would not interrupt whatever the main thread is blocked in.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+        self._loop()
+
+    def stop(self) -> None:
+        self._board.values[_STOP] = 1
+        os.write(self._write_fd, b"\0")
+        self._thread.join()
+
+
+_lock = threading.Lock()
+_thread: ProgressThread | None = None
+_stopped = False
+
+
+@functools.cache
+def is_enabled() -> bool:
+    return _environment.flag("MPICOLL_PROGRESS", True) and threads.any_thread_may_call_mpi()
+
+
+def thread() -> ProgressThread | None:
+    """The thread, which starts with the first operation that is large enough to need it."""
+    global _thread
+    with _lock:
+        if _thread is None and not _stopped and is_enabled():
+            _thread = ProgressThread()
+        return _thread
+
+
+def stop() -> None:
+    """Jobs may still be submitted afterwards. They are left to whoever waits for them."""
+    global _stopped
+    with _lock:
+        if _thread and not _stopped:
+            _thread.stop()
+        _stopped = True

@@ -1,0 +1,55 @@
+"""How a rank tells its group that it will start no more collectives.
+
+These are point-to-point messages, because a collective would be matched with the very
+operations that the leaving rank never started.
+"""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from typing import NamedTuple
+
+from mpicoll._mpi import MPI
+
+FAREWELL_TAG = 1
+_NEAR_RANKS = 32
+
+
+class Farewell(NamedTuple):
+    started: int  # how many of the group's operations the rank started
+    exiting: int  # if not, it freed the communicator, and has finished them all
+
+
+class Farewells:
+    """Across nodes a rank tells only some peers. One of them raising is enough to end the job."""
+
+    def __init__(self, comm: MPI.Intracomm, on_one_node: bool) -> None:
+        size = comm.Get_size()
+        near = range(1, size if on_one_node else min(size, _NEAR_RANKS))
+        far = (1 << power for power in range((size - 1).bit_length()))
+        self._distances = sorted({*near, *far})
+        self._comm = comm
+        self._sending: list[MPI.Request] | None = None
+        self._lock = threading.Lock()
+        self.received: dict[int, Farewell] = {}
+
+    def send(self, farewell: Farewell) -> None:
+        """Only the first call counts."""
+        if self._sending is None:
+            comm, self._message = self._comm, array("q", farewell)
+            peers = [(comm.rank + distance) % comm.size for distance in self._distances]
+            self._sending = [comm.Isend(self._message, peer, FAREWELL_TAG) for peer in peers]
+
+    def collect(self) -> dict[int, Farewell]:
+        """Those that have come so far, by group rank."""
+        status, message = MPI.Status(), array("q", (0, 0))
+        with self._lock:
+            while self._comm.Iprobe(MPI.ANY_SOURCE, FAREWELL_TAG, status):
+                self._comm.Recv(message, status.source, FAREWELL_TAG)
+                self.received[status.source] = Farewell(*message)
+            return dict(self.received)
+
+    def are_exchanged(self) -> bool:
+        everyone = len(self.collect()) == len(self._distances)
+        return everyone and self._sending is not None and MPI.Request.Testall(self._sending)

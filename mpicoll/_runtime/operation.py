@@ -1,0 +1,150 @@
+"""A collective between its start and its completion."""
+
+from __future__ import annotations
+
+from types import FrameType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from mpicoll._errors import CollectiveError
+from mpicoll._kernels.layout import DONE, MISMATCH, PENDING
+from mpicoll._mpi import MPI
+from mpicoll._runtime import reports, waiting
+from mpicoll._transports.schedule import Buffers
+from mpicoll._tuning import REAP_BACKLOG
+
+if TYPE_CHECKING:
+    from mpicoll._runtime.plan import Plan
+
+#: Operations that failed while nobody was waiting for them. They are reported at exit.
+unreported_failures: dict[Operation, None] = {}
+
+
+class Waitable(Protocol):
+    """What stands behind a lazy result."""
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return once the outputs are ready, or raise why they never will be."""
+
+    def test(self) -> bool:
+        """Whether `wait` would end at once. Never blocks on a peer."""
+
+
+class Operation:
+    """Creating one starts it. It owns every buffer involved until it has completed."""
+
+    __slots__ = (
+        "_code",
+        "_instruction",
+        "_job",
+        "_outputs",
+        "_ticket",
+        "error",
+        "finished_at",
+        "plan",
+        "sequence",
+        "tag",
+    )
+
+    def __init__(
+        self, plan: Plan, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
+    ) -> None:
+        channel = plan.channel
+        pending = channel.pending
+        if channel.started >= channel.next_checkpoint or len(pending) > REAP_BACKLOG:
+            channel.make_room(plan.timeout)
+        if plan.background:
+            channel.reap_background()
+        self.plan, self.tag, self._outputs = plan, tag, outputs
+        self._code, self._instruction = caller.f_code, caller.f_lasti
+        self.error: CollectiveError | None = None
+        #: CLOCK_MONOTONIC nanoseconds, if the progress thread finished it.
+        self.finished_at = self._job = 0
+        sequence = self.sequence = channel.started
+        channel.started = sequence + 1
+        try:
+            #: None once the operation is over.
+            self._ticket: Any = plan.post(sequence, inputs, outputs)
+        except Exception:
+            channel.started = sequence
+            raise
+        pending[sequence] = self
+        channel.history.append(self)
+        if plan.background:
+            self._hand_to_background()
+
+    @property
+    def is_over(self) -> bool:
+        return self._ticket is None
+
+    @property
+    def call_site(self) -> str:
+        """Worked out only when asked for, since a line number costs more than the call."""
+        lines = (line for _, end, line in self._code.co_lines() if self._instruction < end)
+        return f"{self._code.co_filename}:{next(lines, '?')} in {self._code.co_name}"
+
+    def wait(self, timeout: float | None = None) -> None:
+        ticket, plan = self._ticket, self.plan
+        if ticket is not None and not self._job and plan.poll(ticket, 1) == DONE:
+            self._ticket = self._outputs = None  # type: ignore[assignment]
+            plan.channel.pending.pop(self.sequence, None)
+            return
+        self.complete(timeout)
+        if self.error:
+            unreported_failures.pop(self, None)
+            raise self.error.with_traceback(None)
+
+    def test(self) -> bool:
+        return self._advance(patient=0)
+
+    def complete(self, timeout: float | None) -> None:
+        """Wait until it is over, without raising the error with which it may end."""
+        self._take_from_background()
+        if self._advance(patient=1):
+            return
+        try:
+            limit = self.plan.timeout if timeout is None else timeout
+            waiting.block(lambda: self._advance(patient=1), reports.PendingOperation(self), limit)
+        except BaseException:
+            if self.plan.background:
+                self._hand_to_background()
+            raise
+
+    def finished_in_background(self) -> bool:
+        thread = self.plan.background
+        return bool(thread and self._job and thread.is_finished(self._job))
+
+    def _advance(self, patient: int) -> bool:
+        ticket = self._ticket
+        if ticket is None:
+            return True
+        status = self.plan.poll(ticket, patient)
+        if status == PENDING:
+            return False
+        self._take_from_background()
+        if status != DONE and not self.error:
+            self.error = self._explain(status)
+            unreported_failures[self] = None
+        self._ticket = self._outputs = None  # type: ignore[assignment]
+        self.plan.channel.pending.pop(self.sequence, None)
+        return True
+
+    def _explain(self, status: int) -> CollectiveError:
+        if status == MISMATCH:
+            return reports.window_mismatch(self)
+        subject = reports.PendingOperation(self)
+        lines = (
+            f"{subject.headline()} failed in MPI: {MPI.Get_error_string(-status)}",
+            *subject.details(),
+            "if the ranks' calls may differ, Config(check=True) or MPICOLL_CHECK=1 shows how",
+        )
+        return CollectiveError("\n  ".join(lines))
+
+    def _hand_to_background(self) -> None:
+        thread, ticket = self.plan.background, self._ticket
+        if thread and ticket is not None and not self._job and (job := self.plan.job(ticket)):
+            self._job = thread.submit(*job)
+
+    def _take_from_background(self) -> None:
+        if (job := self._job) and (thread := self.plan.background):
+            self.finished_at = thread.withdraw(job) or self.finished_at
+            self._job = 0
