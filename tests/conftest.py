@@ -1,0 +1,73 @@
+"""Tests marked `mpi` run on every rank under mpiexec. The others run once, and may launch jobs.
+
+No test module may start MPI when it is imported: a process that has cannot launch a job.
+"""
+
+import zlib
+
+import numpy as np
+import pytest
+
+import mpicoll
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*counts): run only in worlds of these sizes")
+    config.addinivalue_line("markers", "one_node: needs a world that can share memory")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--with-mpi") or config.getoption("--only-mpi")):
+        return
+    size, one_node = mpicoll.WORLD.size(), _on_one_node()
+
+    def fits(item):
+        counts = item.get_closest_marker("ranks")
+        if counts and size not in counts.args:
+            return False
+        return one_node or not item.get_closest_marker("one_node")
+
+    config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
+    items[:] = filter(fits, items)
+
+
+def _on_one_node():
+    from mpi4py import MPI
+
+    node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    size = node.size
+    node.Free()
+    return size == MPI.COMM_WORLD.size
+
+
+@pytest.fixture(params=[pytest.param("shm", marks=pytest.mark.one_node), "mpi"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def config(transport):
+    return mpicoll.Config(transport=transport)
+
+
+@pytest.fixture
+def rank():
+    return mpicoll.WORLD.rank()
+
+
+@pytest.fixture
+def size():
+    return mpicoll.WORLD.size()
+
+
+@pytest.fixture
+def comm():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name, so that all ranks draw the same values."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
