@@ -1,0 +1,89 @@
+"""Which launcher started this process, as far as its environment tells. MPI is not asked."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from mpicoll import _environment
+
+
+class Launcher(NamedTuple):
+    name: str
+    variable: str  # the one that holds `tasks`
+    tasks: int
+    task: int  # this process's number among them
+
+    @property
+    def is_srun(self) -> bool:
+        return self.name.startswith("srun")
+
+
+def find() -> Launcher | None:
+    """The launcher of which this process is a task, or None if it runs on its own."""
+    launcher = _innermost()
+    if launcher is None or _is_child_of_a_rank(launcher):
+        return None
+    return None if launcher.is_srun and _is_typed_at_a_prompt() else launcher
+
+
+def srun_interface() -> str:
+    """The value of `srun --mpi=`, or nothing if srun set up no interface."""
+    return _environment.text("SLURM_MPI_TYPE")
+
+
+def _innermost() -> Launcher | None:
+    """mpiexec comes before srun, since in a Slurm job it starts its daemons as a step.
+
+    SLURM_NTASKS is never read: a batch script has it too, and is a single process.
+    """
+    candidates = [("Open MPI's mpiexec", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")]
+    if "MPI_LOCALNRANKS" in os.environ:
+        candidates.append(("MPICH's mpiexec", "PMI_SIZE", "PMI_RANK"))
+    elif not ("PMI_JOBID" in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ):
+        # With those two it is srun's own, and may be left over from an outer step.
+        candidates.append(("the launcher", "PMI_SIZE", "PMI_RANK"))
+    srun = f"srun --mpi={srun_interface()}" if srun_interface() else "srun"
+    candidates.append((srun, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"))
+    for name, count, number in candidates:
+        if tasks := _whole_number(count):
+            return Launcher(name, count, tasks, _whole_number(number))
+    return None
+
+
+def _whole_number(variable: str) -> int:
+    value = _environment.text(variable)
+    return int(value) if value.isdecimal() else 0
+
+
+def _is_child_of_a_rank(launcher: Launcher) -> bool:
+    """A rank's subprocess inherits its variables. A wrapper script, unlike a rank, has no MPI."""
+    setting = f"{launcher.variable}={launcher.tasks}".encode()
+    with contextlib.suppress(OSError):  # a launcher's daemon may belong to root
+        for process in _ancestors():
+            if setting not in (process / "environ").read_bytes().split(b"\0"):
+                break
+            if b"/libmpi" in (process / "maps").read_bytes():
+                return True
+    return False
+
+
+def _ancestors() -> Iterator[Path]:
+    pid = os.getppid()
+    while pid:
+        yield (process := Path(f"/proc/{pid}"))
+        pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+
+
+def _is_typed_at_a_prompt() -> bool:
+    """The shell of `srun --ntasks=4 --pty bash` is a task of four, but its commands run once."""
+    if "SLURM_PTY_PORT" not in os.environ or _whole_number("SLURM_TASK_PID") == os.getpid():
+        return False
+    try:  # the tasks of an srun typed there inherit the variable, but not the terminal
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
+    return True
