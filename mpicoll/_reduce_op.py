@@ -45,7 +45,7 @@ class ReduceOp:
 
         `factor` is a number, or an array that broadcasts to the input. It may differ by rank.
         """
-        if not hasattr(factor, "dtype"):
+        if type(factor) is not float and not hasattr(factor, "dtype"):
             kind = np.asarray(factor).dtype.kind
             if kind not in "biufc" and not isinstance(factor, int):
                 raise TypeError(
@@ -63,6 +63,8 @@ class ReduceOp:
         return ReduceOp.PREMUL_SUM, (self._factor,)
 
 
+_INEXACT = (np.float32, np.float64, np.complex64, np.complex128)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _NAMES = ("sum", "avg", "product", "min", "max", *BITWISE_OPS)
 _BY_NAME = {name: ReduceOp(name) for name in _NAMES}
 for _op in _BY_NAME.values():
@@ -102,7 +104,7 @@ def number_kind(dtype: np.dtype[Any]) -> str:
     """NumPy's kind letter for a dtype that can be reduced, and "" for any other."""
     if is_half(dtype):
         return "f"
-    return dtype.kind if dtype.kind in "biu" or dtype.char in "fdFD" else ""
+    return dtype.kind if dtype.kind in "biu" or dtype.type in _INEXACT else ""
 
 
 def check_reducible(call: str, op: str, dtype: np.dtype[Any]) -> None:
@@ -124,8 +126,12 @@ def factor_for(call: str, op: ReduceOp, dtype: np.dtype[Any]) -> np.ndarray:
     """The factor of a premul_sum as a new array of the dtype in which `dtype` accumulates."""
     if (known := op._scalars.get(dtype)) is not None:
         return known
-    check_reducible(call, op._name, dtype)
-    factor = exact_cast(wait_tensor(op._factor), dtype, accumulation_dtype(dtype))
+    factor: np.ndarray | None
+    if type(op._factor) is float and dtype.type in _INEXACT and abs(op._factor) < _FLOAT32_MAX:
+        factor = np.array(op._factor, dtype)  # a time step, say, which is new at every call
+    else:
+        check_reducible(call, op._name, dtype)
+        factor = exact_cast(wait_tensor(op._factor), dtype, accumulation_dtype(dtype))
     if factor is None:
         raise TypeError(
             f"{call}: the input's dtype {dtype} cannot hold the factor of {op!r}; "

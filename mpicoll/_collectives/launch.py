@@ -21,7 +21,7 @@ from mpicoll._reduce_op import ReduceOp
 from mpicoll._runtime.plan import Plan
 from mpicoll._tensor import Afterwards, AsyncCollectiveTensor
 
-_ndarray, _getframe = np.ndarray, sys._getframe
+_ndarray, _getframe, _new = np.ndarray, sys._getframe, object.__new__
 
 
 def launch(
@@ -35,22 +35,24 @@ def launch(
 ) -> Any:
     """Start one collective. It must be called straight from a public function."""
     # A repeated call on an ndarray takes this path, on which every step shows in the latency.
-    if type(array) is _ndarray and premultiplier is None and type(tag) is str:
+    if type(array) is _ndarray and type(tag) is str:
         if type(group) is not ProcessGroup:
             group = resolve_group(call_name(describe), group)
+        key: Hashable = (describe, arguments, array.shape, array.strides, array.dtype, config)
+        inputs: tuple[np.ndarray, ...] = (array,)
         try:
-            plan = group._plans[
-                describe, arguments, array.shape, array.strides, array.dtype, config
-            ]
+            if premultiplier is not None:
+                key, inputs = (key, 2), (array, premultiplier._scalars[array.dtype])
+            plan = group._plans[key]
         except (KeyError, TypeError):
             pass
         else:
             if open_scopes and (scope := current_scope()):
-                return scope.add(plan, (array,), group, tag, _getframe(2))
-            output = plan.allocate()
-            return AsyncCollectiveTensor(
-                output, plan.start(plan, (array,), (output,), tag, _getframe(2))
-            )
+                return scope.add(plan, inputs, group, tag, _getframe(2))
+            result = _new(AsyncCollectiveTensor)
+            output = result._array = plan.allocate()
+            result._pending = plan.start(plan, inputs, (output,), tag, _getframe(2))
+            return result
     request = Request(describe, array, arguments, premultiplier)
     return launch_all(call_name(describe), [request], group, tag, config)[0]
 

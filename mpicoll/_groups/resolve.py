@@ -47,9 +47,9 @@ def _look_up(call: str, group: Any) -> ProcessGroup:
         return group
     if isinstance(group, DeviceMesh):
         return group._whole
-    if isinstance(group, tuple) and len(group) == 2:
-        if isinstance(mesh := converted(group[0]), DeviceMesh):
-            return mesh._group_along(call, "the dimension in group", group[1])
+    is_pair = isinstance(group, tuple) and len(group) == 2
+    if is_pair and isinstance(mesh := converted(group[0]), DeviceMesh):
+        return mesh._group_along(call, "the dimension in group", group[1])
     if isinstance(group, str) and group in by_name:
         return by_name[group]
     if isinstance(group, list | range | np.ndarray):
@@ -60,7 +60,7 @@ def _look_up(call: str, group: Any) -> ProcessGroup:
         return _look_up(call, ours)
     if isinstance(group, str):
         raise ValueError(
-            f"{call}: group={group!r} names no group; make it with new_group(ranks, name={group!r}), "
+            f"{call}: group={group!r} names no group; call new_group(ranks, name={group!r}), "
             f"or pass (mesh, {group!r}) for a mesh dimension"
         )
     raise TypeError(

@@ -55,7 +55,7 @@ def _move_row(target: int, source: int, loop_address: int, item: int, streaming:
 
 
 @helper
-def _run_copy(address: int, target: int, source: int, factor: int) -> None:
+def _run_copy(address: int, target: int, source: int, factor: int, streaming: int) -> None:
     copy = _copy_at(address)
     loops = address + _COPY_BYTES
     rows = 1
@@ -80,16 +80,17 @@ def _run_copy(address: int, target: int, source: int, factor: int) -> None:
                 inner.source_stride,
                 inner.extent,
                 factor,
-                copy.streaming,
+                streaming,
             )
         else:
-            _move_row(row_target, row_source, loops, copy.item_bytes, copy.streaming)
-    if copy.streaming:
+            _move_row(row_target, row_source, loops, copy.item_bytes, streaming)
+    if streaming:
         stream_fence()
 
 
 @helper
-def run_copies(table: int, inputs: int, outputs: int, buffer: int) -> None:
+def run_copies(table: int, inputs: int, outputs: int, buffer: int, stream_buffer: int) -> None:
+    """With `stream_buffer`, all writes to the buffer go past the cache."""
     address = table + WORD
     for _ in range(words(table)[0]):
         copy = _copy_at(address)
@@ -100,11 +101,12 @@ def run_copies(table: int, inputs: int, outputs: int, buffer: int) -> None:
             source += data_of(inputs, copy.source)
         target += buffer if copy.target == BUFFER else data_of(outputs, copy.target)
         factor = data_of(inputs, copy.source + 1) if copy.scaled else 0
-        _run_copy(address, target, source, factor)
+        streaming = copy.streaming | (stream_buffer if copy.target == BUFFER else 0)
+        _run_copy(address, target, source, factor, streaming)
         address += _COPY_BYTES + copy.loop_count * _LOOP_BYTES
 
 
 def capture(table: int, inputs: Arrays, outputs: Arrays, buffers: Arrays) -> int:
     """Run a table whose BUFFER is `buffers[0]`."""
-    run_copies(table, inputs, outputs, data_of(buffers, 0))
+    run_copies(table, inputs, outputs, data_of(buffers, 0), 0)
     return 0

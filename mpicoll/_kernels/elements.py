@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numba import float32, int32, types, uint16, uint32
 
-from mpicoll._kernels.intrinsics import helper, reinterpret
+from mpicoll._kernels.intrinsics import float16_instructions, helper, reinterpret
 
 _bits_of = reinterpret(float32, uint32)
 _float_of = reinterpret(uint32, float32)
@@ -74,7 +74,9 @@ def _narrow_bfloat16(value: Any) -> Any:
 
 
 def element(name: str) -> Element:
-    if name == "float16":
+    if name == "float16" and (instructions := float16_instructions()):
+        return Element(uint16, 2, float32, 4, *instructions)
+    if name in ("float16", "portable_float16"):
         return Element(uint16, 2, float32, 4, _widen_float16, _narrow_float16)
     if name == "bfloat16":
         return Element(uint16, 2, float32, 4, _widen_bfloat16, _narrow_bfloat16)

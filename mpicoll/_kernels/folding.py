@@ -33,7 +33,7 @@ def nth_fold(folding: int, index: int) -> Any:
 
 @helper
 def run_fold(folding: int, index: int, buffers: int, count: int, outputs: int, scratch: int) -> int:
-    """Reduce one Fold of `count` buffers and return where it went. `scratch` holds `count` words."""
+    """Reduce one Fold of `count` buffers, with as many words of scratch. Returns its target."""
     how, fold = _folding_at(folding), nth_fold(folding, index)
     target = data_of(outputs, fold.output) + fold.output_offset
     for position in range(count):

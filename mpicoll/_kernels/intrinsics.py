@@ -6,6 +6,7 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 from llvmlite import ir
@@ -17,6 +18,10 @@ from mpicoll._kernels.layout import CACHE_LINE, WORD
 
 #: Marks a function that kernels call.
 helper: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="numpy", _nrt=False)
+#: The same, for one that must be compiled anew for the constants at each call.
+inlined: Callable[[Callable[..., Any]], Any] = register_jitable(
+    error_model="numpy", _nrt=False, forceinline=True
+)
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _X86 = platform.machine() in ("x86_64", "AMD64")
@@ -79,6 +84,22 @@ def reinterpret(source: Any, target: Any) -> Any:
 words = pointer_to(types.int64)
 
 
+def float16_instructions() -> tuple[Any, Any] | None:
+    """Functions that widen and narrow the bits of a float16, if the processor has them."""
+    if not (_ARM or (_X86 and llvm.get_host_cpu_features().get("f16c"))):
+        return None
+
+    def widen(context: Any, builder: Any, bits: Any) -> Any:
+        return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+
+    def narrow(context: Any, builder: Any, value: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
+
+    return _define(types.float32, [types.uint16], widen), _define(
+        types.uint16, [types.float32], narrow
+    )
+
+
 def _word(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, _I64.as_pointer())
 
@@ -130,6 +151,13 @@ def stream_line(context: Any, builder: Any, target: Any, source: Any) -> None:
     value = builder.load(builder.inttoptr(source, line), align=1)
     store = builder.store(value, builder.inttoptr(target, line), align=CACHE_LINE)
     store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+@_on_words(types.void, 1)
+def prefetch(context: Any, builder: Any, address: Any) -> None:
+    """Start fetching a cache line that is about to be written."""
+    line, write, keep, data = builder.inttoptr(address, _I8.as_pointer()), _I32(1), _I32(3), _I32(1)
+    _call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), [line, write, keep, data])
 
 
 @_on_words(types.void, 0)

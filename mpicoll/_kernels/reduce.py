@@ -6,15 +6,32 @@ from collections.abc import Callable
 
 from numba import types
 
-from mpicoll._kernels.copying import move_bytes
 from mpicoll._kernels.elements import combiner, divider, element, nan_unifier
-from mpicoll._kernels.intrinsics import pointer_to, stack_bytes, words
+from mpicoll._kernels.intrinsics import (
+    copy_bytes,
+    inlined,
+    pointer_to,
+    stack_bytes,
+    stream_line,
+    words,
+)
+from mpicoll._kernels.layout import CACHE_LINE
+from mpicoll._tuning import BLOCK_BYTES
 
-# Results are formed in a block on the stack. It stays in L1, lets the target be one of the
-# sources without losing vectorisation, and can be streamed out.
-_BLOCK_BYTES = 3072
+# Results are formed in a block on the stack. That lets the target be one of the sources without
+# losing vectorisation, and lets it be streamed out. A full block has a constant length, so its
+# loops are unrolled.
 
 _c_ints = pointer_to(types.int32)
+
+
+@inlined
+def _write_block(target: int, block: int, nbytes: int, streaming: int) -> None:
+    if streaming and not (target | nbytes) % CACHE_LINE:
+        for line in range(nbytes // CACHE_LINE):
+            stream_line(target + line * CACHE_LINE, block + line * CACHE_LINE)
+    else:
+        copy_bytes(target, block, nbytes)
 
 
 def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
@@ -25,38 +42,41 @@ def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
     read, work = pointer_to(source.stored), pointer_to(source.working)
     write = pointer_to(result.stored)
     source_bytes, target_bytes = source.nbytes, result.nbytes
-    block_items = _BLOCK_BYTES // source.working_bytes
+    block_items = BLOCK_BYTES // source.working_bytes
     rounds = result.stored != source.working
+
+    @inlined
+    def fold_block(
+        block: int, sources: int, source_count: int, offset: int, count: int, divisor: int
+    ) -> int:
+        total, first = work(block), read(words(sources)[0] + offset)
+        for index in range(count):
+            total[index] = widen(first[index])
+        for position in range(1, source_count):
+            other = read(words(sources)[position] + offset)
+            for index in range(count):
+                total[index] = combine(total[index], widen(other[index]))
+        if divisor > 1:
+            for index in range(count):
+                total[index] = divide(total[index], divisor)
+        if not rounds:
+            return block
+        for index in range(count):
+            write(block + BLOCK_BYTES)[index] = narrow(total[index])
+        return block + BLOCK_BYTES
 
     def kernel(
         target: int, sources: int, source_count: int, nbytes: int, divisor: int, streaming: int
     ) -> int:
-        block, rounded = stack_bytes(_BLOCK_BYTES), stack_bytes(_BLOCK_BYTES)
-        total = work(block)
-        done, items = 0, nbytes // source_bytes
-        while done < items:
-            count = min(block_items, items - done)
-            first = read(words(sources)[0] + done * source_bytes)
-            if source_count == 1:
-                for index in range(count):
-                    total[index] = widen(first[index])
-            else:
-                second = read(words(sources)[1] + done * source_bytes)
-                for index in range(count):
-                    total[index] = combine(widen(first[index]), widen(second[index]))
-            for position in range(2, source_count):
-                other = read(words(sources)[position] + done * source_bytes)
-                for index in range(count):
-                    total[index] = combine(total[index], widen(other[index]))
-            if divisor > 1:
-                for index in range(count):
-                    total[index] = divide(total[index], divisor)
-            if rounds:
-                for index in range(count):
-                    write(rounded)[index] = narrow(total[index])
-            finished = rounded if rounds else block
-            move_bytes(target + done * target_bytes, finished, count * target_bytes, streaming)
-            done += count
+        block, done, items = stack_bytes(2 * BLOCK_BYTES), 0, nbytes // source_bytes
+        while done + block_items <= items:
+            full = fold_block(
+                block, sources, source_count, done * source_bytes, block_items, divisor
+            )
+            _write_block(target + done * target_bytes, full, block_items * target_bytes, streaming)
+            done += block_items
+        rest = fold_block(block, sources, source_count, done * source_bytes, items - done, divisor)
+        copy_bytes(target + done * target_bytes, rest, (items - done) * target_bytes)
         return 0
 
     return kernel
@@ -85,28 +105,19 @@ def convert(source_type: str) -> Callable[..., int]:
     multiply, widen = combiner("product", source.working), source.widen
     read, work = pointer_to(source.stored), pointer_to(source.working)
     source_bytes, target_bytes = source.nbytes, source.working_bytes
-    block_items = _BLOCK_BYTES // target_bytes
+    block_items = BLOCK_BYTES // target_bytes
     one = source.working.cast_python_value(1)
 
-    def kernel(
-        target: int, start: int, stride: int, items: int, factor: int, streaming: int
-    ) -> int:
-        block = stack_bytes(_BLOCK_BYTES)
+    def kernel(target: int, row: int, stride: int, items: int, factor: int, streaming: int) -> int:
+        block, done = stack_bytes(BLOCK_BYTES), 0
         scale = work(factor)[0] if factor else one
-        done = 0
-        while done < items:
-            count = min(block_items, items - done)
-            row, to = start + done * stride, target + done * target_bytes
-            scaled = work(block if streaming else to)
-            if stride == source_bytes:
-                for index in range(count):
-                    scaled[index] = multiply(widen(read(row)[index]), scale)
-            else:
-                for index in range(count):
-                    scaled[index] = multiply(widen(read(row + index * stride)[0]), scale)
-            if streaming:
-                move_bytes(to, block, count * target_bytes, streaming)
-            done += count
+        while stride == source_bytes and done + block_items <= items:
+            for index in range(block_items):
+                work(block)[index] = multiply(widen(read(row)[done + index]), scale)
+            _write_block(target + done * target_bytes, block, BLOCK_BYTES, streaming)
+            done += block_items
+        for index in range(done, items):
+            work(target)[index] = multiply(widen(read(row + index * stride)[0]), scale)
         return 0
 
     return kernel

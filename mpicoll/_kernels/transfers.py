@@ -44,7 +44,7 @@ def _advance(address: int) -> int:
         transfer.completed += 1
     received = data_of(transfer.received, 0)
     if transfer.copies:
-        run_copies(transfer.copies, 0, transfer.outputs, received)
+        run_copies(transfer.copies, 0, transfer.outputs, received, 0)
     if transfer.folding:
         words(buffers)[0] = received
         run_folds(transfer.folding, buffers, 1, transfer.outputs)

@@ -17,6 +17,7 @@ from mpicoll._kernels.intrinsics import (
     helper,
     load_acquire,
     pause,
+    prefetch,
     record_at,
     sched_yield,
     stack_bytes,
@@ -66,7 +67,9 @@ def _payload(program: int, rank: int, sequence: int) -> int:
     return words(_program_at(program).arenas)[rank] + header.payload
 
 
-def post(program: int, payload: int, sequence: int, inputs: Arrays, outputs: Arrays) -> int:
+def post(
+    program: int, payload: int, streaming: int, sequence: int, inputs: Arrays, outputs: Arrays
+) -> int:
     """Capture the inputs at the address `payload`, or in the slot if that is 0, and publish."""
     plan = _program_at(program)
     slot = _slot(program, plan.rank, sequence)
@@ -75,11 +78,15 @@ def post(program: int, payload: int, sequence: int, inputs: Arrays, outputs: Arr
     ledger.status, ledger.outputs, ledger.next_chunk = PENDING, outputs, -1
     copy_bytes(slot + DESCRIPTION_OFFSET, plan.description, DESCRIPTION_BYTES)
     copy_bytes(buffer, plan.prologue, plan.prologue_bytes)
-    run_copies(plan.capture, inputs, outputs, buffer)
+    run_copies(plan.capture, inputs, outputs, buffer, streaming)
     header = _header_at(slot)
     header.signature, header.balance = plan.signature, plan.balance
     header.payload = buffer - words(plan.arenas)[plan.rank]
     store_release(slot + _PUBLISHED, sequence + 1)
+    # The next slot has been out of the cache for a whole turn of the ring.
+    following = _slot(program, plan.rank, sequence + 1)
+    for line in range(DESCRIPTION_OFFSET // CACHE_LINE, SLOT_BYTES // CACHE_LINE):
+        prefetch(following + line * CACHE_LINE)
     return sequence
 
 
@@ -113,7 +120,7 @@ def _move(program: int, sequence: int, outputs: int) -> int:
         parcel = _parcel_at(payload + receive.entry * _PARCEL_BYTES)
         if parcel.nbytes != receive.nbytes:
             return MISMATCH
-        run_copies(receive.copies, 0, outputs, payload + parcel.offset)
+        run_copies(receive.copies, 0, outputs, payload + parcel.offset, 0)
     return DONE
 
 

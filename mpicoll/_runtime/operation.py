@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from types import FrameType
-from typing import TYPE_CHECKING, Any, Protocol
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from mpicoll._errors import CollectiveError
 from mpicoll._kernels.layout import DONE, MISMATCH, PENDING
@@ -30,7 +30,7 @@ class Waitable(Protocol):
 
 
 class Operation:
-    """Creating one starts it. It owns every buffer involved until it has completed."""
+    """It owns every buffer involved until it has completed."""
 
     __slots__ = (
         "_code",
@@ -45,9 +45,22 @@ class Operation:
         "tag",
     )
 
-    def __init__(
-        self, plan: Plan, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
-    ) -> None:
+    plan: Plan
+    sequence: int
+    tag: str
+    error: CollectiveError | None
+    finished_at: int  # CLOCK_MONOTONIC nanoseconds, if the progress thread finished it
+    _code: CodeType
+    _instruction: int
+    _job: int
+    _outputs: Buffers | None
+    _ticket: Any  # None once the operation is over
+
+    @classmethod
+    def start(
+        cls, plan: Plan, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
+    ) -> Self:
+        self = cls()  # cheaper than passing all this through a constructor
         channel = plan.channel
         pending = channel.pending
         if channel.started >= channel.next_checkpoint or len(pending) > REAP_BACKLOG:
@@ -56,14 +69,12 @@ class Operation:
             channel.reap_background()
         self.plan, self.tag, self._outputs = plan, tag, outputs
         self._code, self._instruction = caller.f_code, caller.f_lasti
-        self.error: CollectiveError | None = None
-        #: CLOCK_MONOTONIC nanoseconds, if the progress thread finished it.
+        self.error = None
         self.finished_at = self._job = 0
         sequence = self.sequence = channel.started
         channel.started = sequence + 1
         try:
-            #: None once the operation is over.
-            self._ticket: Any = plan.post(sequence, inputs, outputs)
+            self._ticket = plan.post(sequence, inputs, outputs)
         except Exception:
             channel.started = sequence
             raise
@@ -71,6 +82,7 @@ class Operation:
         channel.history.append(self)
         if plan.background:
             self._hand_to_background()
+        return self
 
     @property
     def is_over(self) -> bool:
@@ -85,7 +97,7 @@ class Operation:
     def wait(self, timeout: float | None = None) -> None:
         ticket, plan = self._ticket, self.plan
         if ticket is not None and not self._job and plan.poll(ticket, 1) == DONE:
-            self._ticket = self._outputs = None  # type: ignore[assignment]
+            self._ticket = self._outputs = None
             plan.channel.pending.pop(self.sequence, None)
             return
         self.complete(timeout)
@@ -124,7 +136,7 @@ class Operation:
         if status != DONE and not self.error:
             self.error = self._explain(status)
             unreported_failures[self] = None
-        self._ticket = self._outputs = None  # type: ignore[assignment]
+        self._ticket = self._outputs = None
         self.plan.channel.pending.pop(self.sequence, None)
         return True
 

@@ -79,7 +79,7 @@ class Plan:
         self.post, self.poll, self.job = schedule.post, schedule.poll, schedule.job
         if self.pattern.nbytes >= _tuning.BACKGROUND_BYTES:
             self.background = background.thread()
-        start: Starter = trace.TracedOperation if trace.is_enabled() else Operation
+        start: Starter = (trace.TracedOperation if trace.is_enabled() else Operation).start
         if self.config.check:
             from mpicoll._runtime.check import checked  # a check is itself run by a plan
 

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from mpicoll import _environment
 from mpicoll._mpi import MPI
@@ -53,11 +53,14 @@ class TracedOperation(Operation):
 
     __slots__ = ("_event",)
 
-    def __init__(
-        self, plan: Plan, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
-    ) -> None:
+    _event: Event
+
+    @classmethod
+    def start(
+        cls, plan: Plan, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
+    ) -> Self:
         pattern, called = plan.pattern, _now()
-        super().__init__(plan, inputs, outputs, tag, caller)
+        self = super().start(plan, inputs, outputs, tag, caller)
         self._event = Event(
             name=pattern.name,
             call=pattern.description,
@@ -71,6 +74,7 @@ class TracedOperation(Operation):
         )
         if len(_events) < _MAX_EVENTS:
             _events.append(self._event)
+        return self
 
     def wait(self, timeout: float | None = None) -> None:
         self.complete(timeout)

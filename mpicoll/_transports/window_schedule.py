@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from array import array
 from collections.abc import Callable, Iterable
+from time import perf_counter
 from typing import NamedTuple
 
 from mpicoll import _tuning
@@ -18,6 +19,7 @@ from mpicoll._transports.copies import CopyTable, Strides, message_bytes
 from mpicoll._transports.folds import folding_table, own_folds
 from mpicoll._transports.pattern import Movement, Pattern, Reduction, Spread, whole
 from mpicoll._transports.schedule import Buffers
+from mpicoll._transports.store_choice import StoreChooser
 from mpicoll._transports.window import Window, payloads
 
 _PARCEL_BYTES = layout.size_of(layout.Parcel)
@@ -48,7 +50,7 @@ class WindowSchedule:
         self.poll: Callable[[int, int], int] = functools.partial(poll.call, self._program.address)
         self.post: Callable[[int, Buffers, Buffers], int]
         if lowered.payload_bytes <= layout.INLINE_BYTES:
-            self.post = functools.partial(post.call, self._program.address, 0)
+            self.post = functools.partial(post.call, self._program.address, 0, False)
         else:
             self.post = _poster(self._program, size_class(lowered.payload_bytes))
 
@@ -58,14 +60,23 @@ class WindowSchedule:
 
 def _poster(program: _Program, size: int) -> Callable[[int, Buffers, Buffers], int]:
     pool, publish, address = payloads(), load("window.post").call, program.address
+    stores = StoreChooser()
 
     def post(sequence: int, inputs: Buffers, outputs: Buffers) -> int:
         block = pool.borrow(size)
-        publish(address, block, sequence, inputs, outputs)
+        publish(address, block, False, sequence, inputs, outputs)
         pool.lent.append((block, size, program, sequence))
         return sequence
 
-    return post
+    def post_timed(sequence: int, inputs: Buffers, outputs: Buffers) -> int:
+        block, streaming = pool.borrow(size), stores.streaming
+        start = perf_counter()
+        publish(address, block, streaming, sequence, inputs, outputs)
+        stores.record(perf_counter() - start)
+        pool.lent.append((block, size, program, sequence))
+        return sequence
+
+    return post_timed if _tuning.TIMED_CAPTURE_BYTES <= size < _tuning.STREAMING_BYTES else post
 
 
 def announcer(window: Window, pattern: Pattern, transport: str) -> Callable[[int], object]:
@@ -77,7 +88,7 @@ def announcer(window: Window, pattern: Pattern, transport: str) -> Callable[[int
     lowered = _Lowered(Words([]), 0, nothing, layout.MOVE, nothing)
     program = _Program(window, pattern, lowered, -1, f"{pattern.description} on {transport}")
     publish = load("window.post").call
-    return lambda sequence: publish(program.address, 0, sequence, (), ())
+    return lambda sequence: publish(program.address, 0, False, sequence, (), ())
 
 
 class _Program:
