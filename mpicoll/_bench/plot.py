@@ -1,0 +1,71 @@
+"""The results as a picture: a panel of speed-ups for each case."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from mpicoll._bench.case import BLOCKING, HAND_WRITTEN
+from mpicoll._bench.results import Record
+from mpicoll._bench.table import describe_run
+
+_COLUMNS = 4
+_COLOURS = {HAND_WRITTEN: "#0072b2", BLOCKING: "#e69f00"}
+_OTHER_COLOURS = ("#009e73", "#cc79a7", "#56b4e9", "#777777")
+
+
+def save(report: Record, path: Path) -> None:
+    cases = [case for case in report["cases"] if case["rows"]]
+    columns = max(min(len(cases), _COLUMNS), 1)
+    rows = max(math.ceil(len(cases) / columns), 1)
+    figure = Figure((max(4.0 * columns, 9), 2.9 * rows + 0.8), layout="constrained")
+    title = "Speed-up of mpicoll over each baseline; in the shaded part it is slower"
+    figure.suptitle("\n".join([title, *describe_run(report)]), fontsize=10)
+    for number, case in enumerate(cases, 1):
+        _draw(figure.add_subplot(rows, columns, number), case)
+    figure.savefig(path, dpi=110)
+
+
+def _draw(axes: Any, case: Record) -> None:
+    rows = case["rows"]
+    names = list(dict.fromkeys(name for row in rows for name in row["speedup"]))
+    spare = iter(_OTHER_COLOURS * len(names))
+    colours = [_COLOURS.get(name) or next(spare) for name in names]
+    if len(rows) > 1:
+        _draw_lines(axes, rows, names, colours)
+        axes.set_title(case["name"], fontsize=10)
+    else:
+        _draw_bars(axes, rows[0], colours)
+        axes.set_title(f"{case['name']}, {rows[0]['label']}", fontsize=10)
+    speedups = [1, *(speedup for row in rows for speedup in row["speedup"].values())]
+    low, high = min(speedups) / 2, max(speedups) * 2
+    axes.set_yscale("log")
+    axes.set_ylim(low, high)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
+    axes.axhspan(low, 1, color="0.93", zorder=0)
+    axes.axhline(1, color="0.3", linewidth=0.8)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _draw_lines(axes: Any, rows: list[Record], names: list[str], colours: list[str]) -> None:
+    for name, colour in zip(names, colours, strict=True):
+        speedups = [row["speedup"].get(name, math.nan) for row in rows]
+        axes.plot(speedups, "o-", color=colour, label=name, markersize=4)
+    axes.set_xticks(range(len(rows)), [row["label"] for row in rows], rotation=45 * (len(rows) > 6))
+    axes.legend(fontsize=8, frameon=False)
+
+
+def _draw_bars(axes: Any, row: Record, colours: list[str]) -> None:
+    names, speedups = (
+        [name.replace(" ", "\n", 1) for name in row["speedup"]],
+        row["speedup"].values(),
+    )
+    bars = axes.bar(names, [speedup - 1 for speedup in speedups], 0.6, bottom=1, color=colours)
+    axes.bar_label(bars, [f"{speedup:.2f}×" for speedup in speedups], fontsize=8, padding=2)

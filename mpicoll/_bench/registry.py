@@ -1,0 +1,61 @@
+"""Every case, in the order of a run.
+
+Two modules are imported only when they are asked for:
+
+- `cuda` has `CASES`, a sequence of Case, which replaces the list here under `--device cuda`.
+  Its `hardware()` returns a dict that is added to the report's, and may raise Unavailable.
+  All ranks call it once, before the first case.
+- `torch_backend` has `CASE`, a Case of that name, which runs only when it is named.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from mpicoll._bench import fusion, gloo, movements, overlap, reductions, simulation
+from mpicoll._bench.case import Case
+
+_ON_CPU = (
+    reductions.ALL_REDUCE,
+    reductions.REDUCE_SCATTER,
+    movements.ALL_GATHER,
+    movements.ALL_TO_ALL,
+    movements.BROADCAST,
+    movements.PERMUTE,
+    reductions.PREMUL_SUM,
+    reductions.FLOAT16,
+    reductions.BFLOAT16,
+    overlap.OVERLAP,
+    fusion.ALL_REDUCE,
+    fusion.BATCH,
+    fusion.ALL_GATHER,
+    fusion.REDUCE_SCATTER,
+    simulation.EXACT_SUM,
+    simulation.TRANSPOSE,
+    simulation.EXCHANGE,
+    simulation.HALO,
+    gloo.GLOO,  # last, so that PyTorch's threads disturb no other case
+)
+_ON_REQUEST = ("torch_backend",)
+
+CPU_NAMES = (*(case.name for case in _ON_CPU), *_ON_REQUEST)
+
+
+def select(device: str, names: Sequence[str] | None) -> list[Case]:
+    """The named cases, or the device's usual ones."""
+    usual = {case.name: case for case in (_ON_CPU if device == "cpu" else _load(device).CASES)}
+    known = CPU_NAMES if device == "cpu" else tuple(usual)
+    for name in names or ():
+        if name not in known:
+            raise ValueError(f"--cases: {name!r} is unknown; choose from {', '.join(known)}")
+    return [usual.get(name) or _load(name).CASE for name in known if name in (names or usual)]
+
+
+def device_hardware(device: str) -> dict[str, Any]:
+    return {} if device == "cpu" else dict(_load(device).hardware())
+
+
+def _load(name: str) -> Any:
+    return importlib.import_module(f"mpicoll._bench.{name}")

@@ -1,0 +1,77 @@
+"""Running the chosen cases on all ranks, while rank 0 prints."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+from collections.abc import Sequence
+
+from mpicoll._bench import harness, machine, registry, results, table
+from mpicoll._bench.case import Case, Settings, Unavailable
+from mpicoll._bench.results import Record
+from mpicoll._config import default_config
+from mpicoll._mpi import MPI
+
+
+def run_cases(
+    cases: Sequence[Case],
+    settings: Settings,
+    *,
+    device: str,
+    sizes: Sequence[int] | None,
+    seconds: float,
+) -> Record:
+    report: Record = {
+        "format_version": results.FORMAT_VERSION,
+        "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "software": machine.software(),
+        "hardware": machine.hardware() | registry.device_hardware(device),
+        "settings": {
+            "device": device,
+            "dtype": settings.dtype.name,
+            "seconds": seconds,
+            **dataclasses.asdict(settings.config or default_config()),
+        },
+        "cases": [],
+    }
+    _say(table.preamble(report))
+    harness.settle_allocator()
+    for number, case in enumerate(cases, 1):
+        _say(f"\n[{number}/{len(cases)}] {case.name}: {case.summary}")
+        report["cases"].append(_run_case(case, settings, sizes or case.sizes, seconds))
+    return report
+
+
+def _run_case(case: Case, settings: Settings, sizes: Sequence[int], seconds: float) -> Record:
+    rows: list[Record] = []
+    skipped = None
+    try:
+        with case.setup():
+            for nbytes in sizes:
+                row = _run_trial(case, settings, nbytes, seconds)
+                if not rows or list(row["seconds"]) != list(rows[-1]["seconds"]):
+                    _say(table.heading(row))
+                _say(table.lines(row))
+                rows.append(row)
+    except Unavailable as reason:
+        skipped = str(reason)
+        _say(f"  skipped: {skipped}")
+    if mean := results.geometric_mean(rows):
+        _say(table.mean_line(mean, rows[-1]))
+    return {
+        "name": case.name,
+        "summary": case.summary,
+        "skipped": skipped,
+        "rows": rows,
+        "geometric_mean": mean,
+    }
+
+
+def _run_trial(case: Case, settings: Settings, nbytes: int, seconds: float) -> Record:
+    trial = case.build(settings, nbytes)
+    return results.row(nbytes, trial, harness.measure(trial, seconds))
+
+
+def _say(text: str) -> None:
+    if MPI.COMM_WORLD.rank == 0:
+        print(text, flush=True)
