@@ -1,0 +1,31 @@
+#!/bin/bash
+# Run a Python program on CPUs. Submit it from the environment that has mpicoll:
+#
+#   sbatch slurm/cpu.sbatch simulate.py --steps 1000
+#   sbatch --nodes=16 --ntasks-per-node=128 --time=4:00:00 slurm/cpu.sbatch simulate.py
+#
+#SBATCH --job-name=mpicoll
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --cpus-per-task=1
+#SBATCH --time=00:30:00
+# Shortly before the time limit, each rank writes its last calls for `python -m mpicoll diagnose`.
+#SBATCH --signal=USR1@60
+set -euo pipefail
+: "${1:?usage: sbatch cpu.sbatch PROGRAM.py [ARGUMENTS]}"
+
+# module load ...
+
+# srun and the library must speak one protocol. SLURM_MPI_TYPE, if set, decides.
+case $(python -m mpi4py --mpi-lib-version) in
+"Open MPI"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix} ;;
+"MPICH Version"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmi2} ;;
+esac
+export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
+export MPICOLL_HISTORY_DIR=${MPICOLL_HISTORY_DIR:-mpicoll-history/$SLURM_JOB_ID}
+
+# Without --kill-on-bad-exit, the peers of a killed rank can wait until the time limit.
+launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$OMP_NUM_THREADS" --cpu-bind=cores)
+
+"${launch[@]}" python -m mpicoll doctor
+"${launch[@]}" python -u "$@"

@@ -1,0 +1,39 @@
+#!/bin/bash
+# Run a Python program with one GPU for each rank. The program calls mpicoll.cuda.bind_device()
+# before it makes its first CuPy array. Submit it from the environment that has mpicoll and CuPy:
+#
+#   sbatch slurm/gpu.sbatch simulate.py --steps 1000
+#   sbatch --nodes=8 --ntasks-per-node=4 --gpus-per-node=4 slurm/gpu.sbatch simulate.py
+#
+#SBATCH --job-name=mpicoll-gpu
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=2
+# Not --gpus-per-task, which hides a node's GPUs from each other and can break CUDA IPC in MPI.
+#SBATCH --gpus-per-node=2
+# One core is for the progress thread.
+#SBATCH --cpus-per-task=2
+#SBATCH --time=00:30:00
+# Shortly before the time limit, each rank writes its last calls for `python -m mpicoll diagnose`.
+#SBATCH --signal=USR1@60
+set -euo pipefail
+: "${1:?usage: sbatch gpu.sbatch PROGRAM.py [ARGUMENTS]}"
+
+# module load ...
+
+# Device arrays are staged through the host unless the library's CUDA support is on:
+# export OMPI_MCA_opal_cuda_support=true  # Open MPI from conda-forge
+# export MPICH_GPU_SUPPORT_ENABLED=1      # Cray MPICH, with mpi4py linked to its GTL library
+
+# srun and the library must speak one protocol. SLURM_MPI_TYPE, if set, decides.
+case $(python -m mpi4py --mpi-lib-version) in
+"Open MPI"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix} ;;
+"MPICH Version"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmi2} ;;
+esac
+export OMP_NUM_THREADS=1
+export MPICOLL_HISTORY_DIR=${MPICOLL_HISTORY_DIR:-mpicoll-history/$SLURM_JOB_ID}
+
+# Without --kill-on-bad-exit, the peers of a killed rank can wait until the time limit.
+launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores)
+
+"${launch[@]}" python -m mpicoll doctor
+"${launch[@]}" python -u "$@"
