@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+
+import mpicoll
+from tests.support import arrays
+from tests.support.arrays import assert_same
+
+pytestmark = pytest.mark.mpi
+
+
+def test_several_arrays_travel_with_the_same_destinations(rng, rank, size, config):
+    counts = [0, *rng.integers(1, 3000, size - 1)] if size > 1 else [10]
+    dests = [rng.integers(size, size=n).astype(np.uint8) for n in counts]
+    fields = [((3,), "f8"), ((), "i4"), ((), "f8"), ((17,), "i8"), ((), arrays.RECORD)]
+    columns = [[arrays.values(rng, (n, *row), dtype) for n in counts] for row, dtype in fields]
+    own = [column[rank] for column in columns]
+    rows, received = mpicoll.exchange(own, dests[rank], mpicoll.WORLD, config=config)
+    assert_same(received, np.array([(dest == rank).sum() for dest in dests]))
+    for result, column in zip(rows, columns, strict=True):
+        arrived = [x[dest == rank] for x, dest in zip(column, dests, strict=True)]
+        assert_same(result, arrays.joined(arrived))
+
+
+def test_plain_lists_are_one_array(rank, size):
+    rows, counts = mpicoll.exchange([[rank, 1], [rank, 2]], [0, 0], mpicoll.WORLD)
+    assert rows.tolist() == [[r, n] for r in range(size * (rank == 0)) for n in (1, 2)]
+    assert counts.tolist() == [2 * (rank == 0)] * size
+
+
+def test_nothing_to_send(size):
+    rows, counts = mpicoll.exchange(np.empty((0, 3)), [], mpicoll.WORLD)
+    assert (rows.shape, counts.tolist()) == ((0, 3), [0] * size)
