@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -78,6 +79,10 @@ def _by_mpi_handle() -> dict[int, ReduceOp]:
     return {getattr(MPI, name).handle: _BY_NAME[name.lower()] for name in names}
 
 
+#: Front ends add functions that turn their own ops into ours, and return None for the rest.
+op_converters: list[Callable[[Any], ReduceOp | None]] = []
+
+
 def resolve_op(call: str, op: object) -> ReduceOp:
     if isinstance(op, str):
         if found := _BY_NAME.get(op) or _BY_NAME.get(op.lower()):
@@ -93,6 +98,9 @@ def resolve_op(call: str, op: object) -> ReduceOp:
             f"{call}: reduceOp is an MPI op that has no counterpart here; use MPI.SUM, PROD, MIN, "
             "MAX, BAND, BOR or BXOR (on bool arrays the last three are the logical ops)"
         )
+    for convert in op_converters:
+        if found := convert(op):
+            return found
     if op is ReduceOp.PREMUL_SUM:
         raise TypeError(f"{call}: reduceOp lacks its factor; write ReduceOp.PREMUL_SUM(factor)")
     raise TypeError(

@@ -258,13 +258,19 @@ class Afterwards:
         return first is None or first.is_completed()
 
 
+#: Front ends add the types of their own lazy results, which also have `wait()`.
+lazy_types: list[type[Any]] = []
+
+
 def wait_tensor(tensor: Any) -> Any:
     """Wait for a lazy result and return its plain array. Anything else is returned as it is.
 
     >>> wait_tensor(all_reduce([1, 2], "sum", WORLD))
     array([2, 4])
     """
-    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    if isinstance(tensor, AsyncCollectiveTensor) or isinstance(tensor, tuple(lazy_types)):
+        return tensor.wait()
+    return tensor
 
 
 def wait_tensors(tensors: Iterable[Any]) -> list[Any]:

@@ -3,12 +3,15 @@
 No test module may start MPI when it is imported: a process that has cannot launch a job.
 """
 
+import os
 import zlib
 
 import numpy as np
 import pytest
 
 import mpicoll
+
+os.environ.setdefault("MPICOLL_HISTORY_DIR", os.devnull)
 
 
 def pytest_configure(config):

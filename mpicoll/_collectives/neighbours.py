@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll._arguments import integer, integers
+from mpicoll._collectives.arrays import on_host
 from mpicoll._collectives.launch import launch
 from mpicoll._collectives.request import common_fields, shape_text
 from mpicoll._config import Config
@@ -61,10 +63,11 @@ class Fill(NamedTuple):
     @classmethod
     def of(cls, call: str, value: Any) -> Fill:
         if type(value) not in (int, float, complex, bool):
-            if np.ndim(value) and type(value) is not tuple:  # a tuple may fill a record
-                raise TypeError(f"{call}: fill must be a single value, not an array")
-            if hasattr(value, "shape"):
-                value = value.item()
+            if getattr(value, "shape", None) == ():
+                value = on_host(call, value, "fill")[()]
+                value = value.item() if isinstance(value, np.void) else value
+            if not isinstance(value, np.generic | numbers.Number | str | bytes | tuple):
+                raise TypeError(f"{call}: fill={value!r} must be a single value")
         return cls(value, repr(value))
 
     def as_array(self, call: str, dtype: np.dtype[Any]) -> np.ndarray:

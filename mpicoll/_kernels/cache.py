@@ -39,6 +39,11 @@ def fetch(symbol: str, target: str, build: Callable[[], bytes]) -> bytes:
     return build()
 
 
+def folder() -> Path | None:
+    """Where new kernels are stored, if anywhere."""
+    return next(filter(_make_writable, _roots()), None)
+
+
 def _roots() -> Iterator[Path]:
     if chosen := _environment.text("MPICOLL_CACHE_DIR"):
         yield Path(chosen)
@@ -61,8 +66,8 @@ def _roots() -> Iterator[Path]:
 def _fingerprint(target: str) -> str:
     """A name for everything that compiled code depends on."""
     digest = hashlib.sha256(f"{target} {sys.implementation.cache_tag}{sys.abiflags}".encode())
-    folder = Path(__file__).parent
-    for source in (*sorted(folder.glob("*.py")), folder.parent / "_tuning.py"):
+    kernels = Path(__file__).parent
+    for source in (*sorted(kernels.glob("*.py")), kernels.parent / "_tuning.py"):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:20]
 

@@ -14,6 +14,7 @@ from mpicoll._runtime.farewell import Farewells
 from mpicoll._runtime.reports import BackPressure
 from mpicoll._transports.window import Window, open_window
 from mpicoll._tuning import CHECKPOINT_INTERVAL, HISTORY_LENGTH, MAX_OUTSTANDING, REAP_BACKLOG
+from mpicoll.cuda import _routes
 
 if TYPE_CHECKING:
     from mpicoll._runtime.operation import Operation
@@ -23,6 +24,7 @@ class Channel:
     """All ranks number its operations alike, from 0. That sequence is what matches them up."""
 
     comm: MPI.Intracomm
+    cuda_policy: _routes.Policy
     farewells: Farewells
 
     def __init__(
@@ -55,6 +57,7 @@ class Channel:
             self.why_no_window = window
         else:
             self.window = window
+        self.cuda_policy = _routes.agree(comm)  # now, so that no later call has to wait for it
         self.comm, self.farewells = comm, Farewells(comm, on_one_node=self.window is not None)
         self.is_open = True
 

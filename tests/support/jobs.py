@@ -41,7 +41,7 @@ def is_mpich():
 
 
 def environment(**settings):
-    inherited = {**_OPEN_MPI_SETTINGS, **os.environ}
+    inherited = {**_OPEN_MPI_SETTINGS, "MPICOLL_HISTORY_DIR": os.devnull, **os.environ}
     path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     return {**inherited, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", **settings}
 
