@@ -259,7 +259,7 @@ class Afterwards:
 
 
 #: Front ends add the types of their own lazy results, which also have `wait()`.
-lazy_types: list[type[Any]] = []
+lazy_types: list[type[Any]] = [AsyncCollectiveTensor]
 
 
 def wait_tensor(tensor: Any) -> Any:
@@ -268,9 +268,8 @@ def wait_tensor(tensor: Any) -> Any:
     >>> wait_tensor(all_reduce([1, 2], "sum", WORLD))
     array([2, 4])
     """
-    if isinstance(tensor, AsyncCollectiveTensor) or isinstance(tensor, tuple(lazy_types)):
-        return tensor.wait()
-    return tensor
+    is_lazy = type(tensor) is AsyncCollectiveTensor or isinstance(tensor, tuple(lazy_types))
+    return tensor.wait() if is_lazy else tensor
 
 
 def wait_tensors(tensors: Iterable[Any]) -> list[Any]:

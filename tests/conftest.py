@@ -17,18 +17,20 @@ os.environ.setdefault("MPICOLL_HISTORY_DIR", os.devnull)
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts): run only in worlds of these sizes")
     config.addinivalue_line("markers", "one_node: needs a world that can share memory")
+    config.addinivalue_line("markers", "several_nodes: needs a world that cannot")
 
 
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--with-mpi") or config.getoption("--only-mpi")):
         return
+    mpicoll.barrier(mpicoll.WORLD)  # the first use of a group waits for peers
     size, one_node = mpicoll.WORLD.size(), _on_one_node()
 
     def fits(item):
         counts = item.get_closest_marker("ranks")
         if counts and size not in counts.args:
             return False
-        return one_node or not item.get_closest_marker("one_node")
+        return not item.get_closest_marker("several_nodes" if one_node else "one_node")
 
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
     items[:] = filter(fits, items)

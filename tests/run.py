@@ -5,6 +5,7 @@ Usage: python -m tests.run [--worlds plain,2,two-nodes] [pytest arguments]
 
 import argparse
 import re
+import signal
 import sys
 
 from tests.support import jobs
@@ -42,11 +43,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--worlds", default=",".join(WORLDS))
     options, arguments = parser.parse_known_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running job is ended
     passed = failed = skipped = 0
     for world in options.worlds.split(","):
         print(f"{world:>9}: ", end="", flush=True)
         job = run_world(world, arguments)
-        tallies = re.findall(r"\d+ (?:passed|skipped|deselected).* in [\d.]+s", job.stdout)
+        tallies = re.findall(r"\d+ (?:passed|skipped|deselected)[\w ,]*? in [\d.]+s", job.stdout)
         tally = tallies[-1] if tallies else ""
         nothing_selected = job.status == _NO_TESTS_COLLECTED and arguments
         if job.status and not nothing_selected:

@@ -1,0 +1,67 @@
+import os
+import sys
+import tempfile
+
+import pytest
+
+from mpicoll._kernels import cache
+from tests.support import jobs
+
+ONE_COLLECTIVE = """
+    import sys
+    import numpy as np
+    import mpicoll
+
+    assert mpicoll.all_reduce(np.ones(3, "f4"), "sum", mpicoll.WORLD)[0] == mpicoll.WORLD.size()
+    print("compiled" if "numba" in sys.modules else "loaded")
+"""
+
+
+def test_eight_ranks_start_cold_and_the_next_job_needs_no_numba(tmp_path):
+    # Users set these to debug their own functions.
+    settings = {"MPICOLL_CACHE_DIR": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
+    assert "compiled" in jobs.run_script(ONE_COLLECTIVE, ranks=8, env=settings).succeeded().stdout
+    assert jobs.run_script(ONE_COLLECTIVE, env=settings).succeeded().stdout.count("loaded") == 2
+
+
+def test_importing_and_help_start_nothing():
+    script = (
+        "import runpy, sys, mpicoll\n"
+        "repr(mpicoll.WORLD), mpicoll.Config(), mpicoll.ReduceOp.PREMUL_SUM(2)\n"
+        "for command in ([], ['bench'], ['doctor'], ['diagnose']):\n"
+        "    sys.argv = ['mpicoll', *command, '--help']\n"
+        "    try: runpy.run_module('mpicoll', run_name='__main__')\n"
+        "    except SystemExit as stop: assert not stop.code\n"
+        "assert not {'mpi4py.MPI', 'numba', 'cupy', 'torch'} & set(sys.modules)\n"
+    )
+    assert "usage:" in jobs.run([sys.executable, "-c", script]).succeeded().stdout
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPICOLL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return []
+
+
+def fetch(builds, target="this processor"):
+    assert cache.fetch("kernel", target, lambda: builds.append(target) or b"code") == b"code"
+    return len(builds)
+
+
+def test_each_processor_gets_its_own_code(builds):
+    assert [fetch(builds), fetch(builds), fetch(builds, "another")] == [1, 1, 2]
+
+
+def test_a_damaged_file_is_built_again(builds, tmp_path):
+    fetch(builds)
+    (stored,) = tmp_path.rglob("kernel.o")
+    stored.write_bytes(stored.read_bytes()[:-1])
+    assert [fetch(builds), fetch(builds)] == [2, 2]
+
+
+def test_an_unwritable_cache_falls_back_to_a_private_folder(builds, tmp_path):
+    (tmp_path / "cache").write_text("not a folder")
+    assert [fetch(builds), fetch(builds)] == [1, 1]
+    (tmp_path / f"mpicoll-cache-{os.getuid()}").chmod(0o777)
+    assert [fetch(builds), fetch(builds)] == [2, 3]

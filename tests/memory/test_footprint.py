@@ -1,0 +1,53 @@
+"""Memory stays flat over many collectives, and grows in proportion to the message."""
+
+import pytest
+
+from tests.support import jobs
+
+PRELUDE = """
+        import numpy as np
+        import mpicoll
+
+        def megabytes(field):
+            lines = open("/proc/self/status").read().splitlines()
+            return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+"""
+
+
+@pytest.mark.parametrize("transport", ["shm", "mpi"])
+def test_100_000_collectives(transport):
+    script = """
+        def work(calls):
+            for step in range(calls):
+                length = 70_000 if step % 1000 == 0 else step // 10 % 1100  # more than stay planned
+                result = mpicoll.all_reduce(np.ones(length, "f4"), "sum", mpicoll.WORLD, str(step))
+                if step % 3:
+                    result.wait()
+
+        work(25_000)
+        before = megabytes("VmRSS")
+        work(100_000)
+        assert megabytes("VmRSS") - before < 8, (before, megabytes("VmRSS"))
+    """
+    jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": transport}).succeeded()
+
+
+@pytest.mark.parametrize("transport", ["shm", "mpi"])
+def test_ten_times_the_message(transport):
+    script = """
+        def peak_after(megabytes_sent):
+            x = np.ones(megabytes_sent * 2**18, "f4")
+            for _ in range(5):
+                mpicoll.all_reduce(x, "sum", mpicoll.WORLD).wait()
+                mpicoll.barrier(mpicoll.WORLD)
+            return megabytes("VmHWM")
+
+        peak_after(1)
+        open("/proc/self/clear_refs", "w").write("5")  # forget the peak of compiling
+        base = megabytes("VmRSS")
+        small = peak_after(10) - base
+        large = peak_after(100) - base - small
+        assert large < 12 * small, (small, large)
+        assert large < 6 * 100, large
+    """
+    jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": transport}).succeeded()

@@ -1,0 +1,114 @@
+"""A call does not wait for peers, and peers need nothing more from a rank that has made it."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import mpicoll
+from mpicoll import WORLD, _tuning, all_reduce
+from tests.collectives import definitions
+from tests.support.arrays import assert_same
+
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3, 4)]
+
+WITHOUT_COUNT_ROUND = [
+    draw
+    for draw in definitions.DEFINITIONS
+    if draw not in (definitions.exchange, definitions.gather, definitions.all_gather_single)
+]
+
+
+@pytest.mark.parametrize("scale", [1, 30_000])
+def test_one_rank_at_a_time(scale, rng, rank, size, config, comm):
+    """Ranks start in turn, then wait in turn, while the others sit in their own barrier."""
+    trials = [draw(rng, definitions.Ranks(rank, size, scale)) for draw in WITHOUT_COUNT_ROUND]
+    for turn in range(size):
+        if turn == rank:
+            results = [trial.call(trial.own, WORLD, config=config) for trial in trials]
+            ranks = mpicoll.all_gather_single(rank, 0, WORLD, config=config)
+            total = mpicoll.exact_sum(0.5, WORLD, config=config)
+        comm.Barrier()
+    for turn in range(size):
+        if turn == rank:
+            assert (total, ranks.tolist()) == (size / 2, list(range(size)))
+            for trial, result in reversed(list(zip(trials, results, strict=True))):
+                assert_same(result, trial.expected)
+        comm.Barrier()
+
+
+def test_a_wait_keeps_the_callers_own_messages_moving(rank, size, comm, config):
+    message = np.full(2**21, rank, np.float32)
+    if rank == 1:
+        comm.Send(message, 0)
+    request = comm.Irecv(message, 1) if rank == 0 else None
+    assert all_reduce(1, "sum", WORLD, config=config) == size
+    if request:
+        request.Wait()
+        assert (message == 1).all()
+
+
+@pytest.mark.parametrize("length", [1, 3000])
+def test_1024_calls_before_any_peer_starts(length, rank, size, config, comm):
+    if rank:
+        comm.Barrier()
+    steps = range(_tuning.MAX_OUTSTANDING)
+    results = [all_reduce(np.full(length, step), "sum", WORLD, config=config) for step in steps]
+    if not rank:
+        comm.Barrier()
+    assert [result[-1] for result in results] == [step * size for step in steps]
+
+
+@pytest.mark.ranks(2)
+def test_back_pressure_can_time_out_and_loses_nothing(rank, transport, comm):
+    hasty, calls = mpicoll.Config(transport, timeout=0.05), 1500
+    results = []
+
+    def start_the_rest(config):
+        while len(results) < calls:
+            results.append(all_reduce(len(results), "sum", WORLD, config=config))
+
+    if rank == 0:
+        with pytest.raises(mpicoll.CollectiveTimeout):
+            start_the_rest(hasty)
+        assert len(results) >= _tuning.MAX_OUTSTANDING
+    comm.Barrier()
+    start_the_rest(mpicoll.Config(transport))
+    assert [result.wait(60) for result in results] == list(range(0, 2 * calls, 2))
+
+
+def test_results_may_be_awaited_long_after_the_ring_has_turned(rank, size, config):
+    results = []
+    for step in range(5000):
+        results.append(all_reduce(np.full(40, step), "sum", WORLD, config=config))
+        if rank == 0:
+            results[-1].wait()
+    assert [result[39] for result in results] == [step * size for step in range(5000)]
+
+
+@pytest.mark.parametrize("copy_input", [True, False])
+def test_dropped_inputs_and_results(copy_input, rank, size, transport):
+    config, length = mpicoll.Config(transport, copy_input), 2**20
+    for step in range(6):
+        result = all_reduce(np.full(length, step + 1.0), "sum", WORLD, config=config)
+        if rank != step % size:
+            result = None
+        gc.collect(0)
+        litter = np.full(length, -1.0)
+        assert result is None or (result == (step + 1) * size).all()
+        del litter
+
+
+def test_writing_to_a_result_does_not_reach_a_slower_peer(rank, size, config, comm):
+    x = np.ones((size, 20_000))
+    results = [
+        all_reduce(x, "max", WORLD, config=config),
+        mpicoll.all_gather_single(x, 0, WORLD, config=config),
+        mpicoll.reduce_scatter_single(x, "max", 0, WORLD, config=config),
+        mpicoll.broadcast(x, 0, WORLD, config=config),
+    ]
+    for turn in range(size):
+        for result in results * (turn == rank):
+            assert (result == 1).all()
+            result[...] = -1
+        comm.Barrier()
