@@ -17,12 +17,11 @@ set -euo pipefail
 # module load ...
 
 # srun and the library must speak one protocol. SLURM_MPI_TYPE, if set, decides.
-case $(python -m mpi4py --mpi-lib-version) in
+case $(python -m mpi4py --mpi-lib-version | tr -d '\0') in
 "Open MPI"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix} ;;
 "MPICH Version"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmi2} ;;
 esac
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
-export MPICOLL_HISTORY_DIR=${MPICOLL_HISTORY_DIR:-mpicoll-history/$SLURM_JOB_ID}
 
 # Without --kill-on-bad-exit, the peers of a killed rank can wait until the time limit.
 launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$OMP_NUM_THREADS" --cpu-bind=cores)

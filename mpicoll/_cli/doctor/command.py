@@ -8,6 +8,7 @@ import importlib.metadata
 import os
 import platform
 import sys
+import time
 from pathlib import Path
 
 import mpi4py
@@ -27,6 +28,7 @@ from mpicoll.cuda import _routes
 
 _PACKAGES = ("mpi4py", "numpy", "numba")
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
+_HEAD_START_SECONDS = 0.3
 _PATIENCE_SECONDS = 120  # a peer may be compiling kernels
 
 
@@ -86,6 +88,8 @@ def _describe_launch(report: Report, started: Launcher | None) -> None:
 
 
 def _start_mpi(report: Report) -> None:
+    if not report.is_speaker:  # if MPI_Init aborts here, the launcher ends the speaker too
+        time.sleep(_HEAD_START_SECONDS)
     if not MPI.Is_initialized():  # at the level that importing mpi4py would have asked for
         level = mpi4py.rc.thread_level if mpi4py.rc.threads else "single"
         MPI.Init_thread(getattr(MPI, f"THREAD_{level.upper()}", MPI.THREAD_MULTIPLE))
