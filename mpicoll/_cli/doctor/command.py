@@ -151,7 +151,7 @@ def _describe_threads(report: Report) -> None:
 
 
 def _describe_cache(report: Report) -> None:
-    folder = next(filter(cache._make_writable, cache._roots()), None)
+    folder = cache.folder()
     report.fact("kernel cache", str(folder or "none"))
     chosen = os.environ.get("MPICOLL_CACHE_DIR")
     if folder is None or (chosen and folder != Path(chosen)):
