@@ -63,7 +63,7 @@ class Contender:
 
 
 class Timing(NamedTuple):
-    """Seconds that the slowest rank took, over all rounds."""
+    """Seconds that the slowest rank took, over all calls."""
 
     median: float
     lower_quartile: float

@@ -12,13 +12,17 @@ import numpy as np
 from mpicoll._bench.case import MIB, Contender, Timing, Trial
 from mpicoll._mpi import MPI
 
-MIN_ROUNDS, MAX_ROUNDS = 5, 20_000
+MIN_CALLS, MAX_CALLS = 5, 20_000
+# A short call is slowed by what its predecessor left in the caches, several times over if that
+# was gloo. So when time allows a turn has several calls, and the median is one of the later ones.
+_MAX_CALLS_IN_TURN, _ROUNDS_BEFORE_LONGER_TURNS = 10, 6
 _WARM_UP_SHARE = 0.1
 
 
 class Measurement(NamedTuple):
     timings: dict[str, Timing]
-    rounds: int
+    #: Timed calls of each contender.
+    calls: int
     #: The contenders that gave a wrong result on some rank.
     wrong: list[str]
 
@@ -33,7 +37,7 @@ def settle_allocator() -> None:
 
 
 def measure(trial: Trial, seconds: float) -> Measurement:
-    """Run rounds, in which each contender is called once, for about `seconds`."""
+    """Run rounds, in which each contender has a turn, for about `seconds`."""
     comm, rounds = MPI.COMM_WORLD, _Rounds(trial)
     rounds.run(check=True)  # compiles kernels, and opens connections
     warm_up, count = 0.0, 1
@@ -46,15 +50,16 @@ def measure(trial: Trial, seconds: float) -> Measurement:
         if warm_up >= _WARM_UP_SHARE * seconds:
             break
         count *= 2
-    count = int(min(max(seconds * count / elapsed, MIN_ROUNDS), MAX_ROUNDS))
-    samples = np.array([rounds.run() for _ in range(count)], np.float64) / 1e9
+    calls = int(min(max(seconds * count / elapsed, MIN_CALLS), MAX_CALLS))
+    in_turn = min(max(calls // _ROUNDS_BEFORE_LONGER_TURNS, 1), _MAX_CALLS_IN_TURN)
+    samples = np.concatenate([rounds.run(in_turn) for _ in range(calls // in_turn)]) / 1e9
     rounds.run(check=True)  # not among the samples, because checking disturbs the caches
     comm.Allreduce(MPI.IN_PLACE, samples, MPI.MAX)
     timings = {
         contender.name: _summarise(contender, *samples[:, index].T)
         for index, contender in enumerate(trial.contenders)
     }
-    return Measurement(timings, count, sorted(set().union(*comm.allgather(rounds.wrong))))
+    return Measurement(timings, len(samples), sorted(set().union(*comm.allgather(rounds.wrong))))
 
 
 def orders(count: int) -> Iterator[list[int]]:
@@ -74,11 +79,11 @@ class _Rounds:
         self._versions = itertools.count()
         self.wrong: set[str] = set()
 
-    def run(self, check: bool = False) -> list[tuple[int, int]]:
-        """Nanoseconds in `start` and in `call`, by contender."""
-        times = [(0, 0)] * len(self._trial.contenders)
+    def run(self, calls: int = 1, check: bool = False) -> np.ndarray:
+        """Nanoseconds by call and contender: those in `start`, and those in `call`."""
+        times = np.empty((calls, len(self._trial.contenders), 2))
         for index in next(self._orders):
-            times[index] = self._time(self._trial.contenders[index], check)
+            times[:, index] = [self._time(self._trial.contenders[index], check) for _ in times]
         return times
 
     def _time(self, contender: Contender, check: bool) -> tuple[int, int]:

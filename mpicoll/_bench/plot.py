@@ -32,15 +32,37 @@ def save(report: Record, path: Path) -> None:
 
 def _draw(axes: Any, case: Record) -> None:
     rows = case["rows"]
+    axes.set_title(case["name"] + f", {rows[0]['label']}" * (len(rows) == 1), fontsize=10)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    if rows[0]["shares"]:  # a ratio of two waits would pass for a speed-up of the whole call
+        _draw_shares(axes, rows)
+    else:
+        _draw_speedups(axes, rows)
+
+
+def _draw_shares(axes: Any, rows: list[Record]) -> None:
+    names = list(rows[0]["shares"])
+    width = 0.8 / len(names)
+    for index, name in enumerate(names):
+        shares = [row["shares"][name] for row in rows]
+        places = [at - 0.4 + (index + 0.5) * width for at in range(len(rows))]
+        bars = axes.bar(places, [max(share, 0) for share in shares], 0.9 * width, label=name)
+        axes.bar_label(bars, [f"{share:.1%}" for share in shares], fontsize=8, padding=2)
+    axes.set_xticks(range(len(rows)), [row["label"] for row in rows])
+    axes.set_yticks((0, 0.5, 1), ("0%", "50%", "100%"))
+    axes.set_ylim(0, 1.4)
+    axes.legend(fontsize=8, frameon=False, loc="upper right")
+
+
+def _draw_speedups(axes: Any, rows: list[Record]) -> None:
     names = list(dict.fromkeys(name for row in rows for name in row["speedup"]))
     spare = iter(_OTHER_COLOURS * len(names))
     colours = [_COLOURS.get(name) or next(spare) for name in names]
     if len(rows) > 1:
         _draw_lines(axes, rows, names, colours)
-        axes.set_title(case["name"], fontsize=10)
     else:
         _draw_bars(axes, rows[0], colours)
-        axes.set_title(f"{case['name']}, {rows[0]['label']}", fontsize=10)
     speedups = [1, *(speedup for row in rows for speedup in row["speedup"].values())]
     low, high = min(speedups) / 2, max(speedups) * 2
     axes.set_yscale("log")
@@ -50,8 +72,6 @@ def _draw(axes: Any, case: Record) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
     axes.axhspan(low, 1, color="0.93", zorder=0)
     axes.axhline(1, color="0.3", linewidth=0.8)
-    axes.tick_params(labelsize=8)
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _draw_lines(axes: Any, rows: list[Record], names: list[str], colours: list[str]) -> None:

@@ -22,7 +22,7 @@ def row(nbytes: int, trial: Trial, measured: Measurement) -> Record:
     return {
         "bytes": nbytes,
         "label": trial.label or size_text(nbytes),
-        "rounds": measured.rounds,
+        "calls": measured.calls,
         "seconds": {name: timing._asdict() for name, timing in measured.timings.items()},
         "bus_bytes_per_second": trial.bus_bytes / subject.median or None,
         "speedup": {name: timing.median / subject.median for name, timing in rivals},

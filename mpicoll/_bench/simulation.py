@@ -48,7 +48,7 @@ def _exact_sum(settings: Settings, nbytes: int) -> Trial:
         contenders,
         lambda version: np.multiply(values, scale(version), x),
         equal_to(lambda version: total * scale(version)),
-        label=f"{n} each",
+        label=f"{n:,} each",
     )
 
 
@@ -117,7 +117,7 @@ def _exchange(settings: Settings, nbytes: int) -> Trial:
         Contender("radix argsort", lambda: by_hand(dest.astype(narrow))),
     ]
     bus_bytes = particles.nbytes * (ranks - 1) / ranks
-    return Trial(contenders, ramp.rewrite, equal_to(expected), bus_bytes, f"{n} each")
+    return Trial(contenders, ramp.rewrite, equal_to(expected), bus_bytes, f"{n:,} each")
 
 
 def _halo(settings: Settings, nbytes: int) -> Trial:

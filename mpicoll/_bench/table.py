@@ -5,7 +5,7 @@ from __future__ import annotations
 from mpicoll._bench.results import Record
 from mpicoll._bench.units import size_text, time_text
 
-_LABEL, _TIME, _BANDWIDTH, _RIVAL = 14, 11, 10, 21
+_LABEL, _TIME, _BANDWIDTH, _RIVAL = 15, 11, 10, 22
 
 
 def describe_run(report: Record) -> list[str]:
