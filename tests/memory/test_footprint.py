@@ -14,7 +14,7 @@ PRELUDE = """
 """
 
 
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
+@pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on {}".format)
 def test_100_000_collectives(transport):
     script = """
         def work(calls):
@@ -32,7 +32,7 @@ def test_100_000_collectives(transport):
     jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": transport}).succeeded()
 
 
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
+@pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on {}".format)
 def test_ten_times_the_message(transport):
     script = """
         def peak_after(megabytes_sent):
