@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from types import FrameType
 
 import numpy as np
@@ -10,12 +11,17 @@ from mpicoll._config import Config
 from mpicoll._runtime import reports
 from mpicoll._runtime.operation import Operation, Waitable
 from mpicoll._runtime.plan import Plan, Starter
-from mpicoll._transports.pattern import Flow, Movement, Spec, cut, whole
+from mpicoll._transports.pattern import Flow, Movement, Pattern, Spec, cut, whole
 from mpicoll._transports.schedule import Buffers
 
 _CALL = np.dtype(
     [("signature", np.int64), ("balance", np.int64), ("transport", "S16"), ("text", "S480")]
 )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Round(Movement):
+    subject: Pattern  # the call that it checks, for the history
 
 
 def checked(plan: Plan, start: Starter) -> Starter:
@@ -25,7 +31,8 @@ def checked(plan: Plan, start: Starter) -> Starter:
         [(pattern.signature, pattern.balance, plan.transport, pattern.description.encode())], _CALL
     )
     everyone = Spec((channel.size,), _CALL)
-    gather = Movement(
+    gather = _Round(
+        subject=pattern,
         name=pattern.name,
         signed_as="check",
         agreed="",

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from mpicoll._mpi import MPI
 
 FAREWELL_TAG = 1
+_ALARM_TAG = 3
 _NEAR_RANKS = 32
 
 
@@ -31,15 +32,22 @@ class Farewells:
         self._distances = sorted({*near, *far})
         self._comm = comm
         self._sending: list[MPI.Request] | None = None
+        self._alarms: list[MPI.Request] = []
         self._lock = threading.Lock()
         self.received: dict[int, Farewell] = {}
 
     def send(self, farewell: Farewell) -> None:
         """Only the first call counts."""
         if self._sending is None:
-            comm, self._message = self._comm, array("q", farewell)
-            peers = [(comm.rank + distance) % comm.size for distance in self._distances]
-            self._sending = [comm.Isend(self._message, peer, FAREWELL_TAG) for peer in peers]
+            self._message = array("q", farewell)
+            self._sending = self._tell_peers(self._message, FAREWELL_TAG)
+
+    def raise_alarm(self) -> None:
+        """Tell the peers that the job is about to be aborted. Nobody receives these messages."""
+        self._alarms += self._tell_peers(b"", _ALARM_TAG)
+
+    def hears_alarm(self) -> bool:
+        return self._comm.Iprobe(MPI.ANY_SOURCE, _ALARM_TAG)
 
     def collect(self) -> dict[int, Farewell]:
         """Those that have come so far, by group rank."""
@@ -53,3 +61,9 @@ class Farewells:
     def are_exchanged(self) -> bool:
         everyone = len(self.collect()) == len(self._distances)
         return everyone and self._sending is not None and MPI.Request.Testall(self._sending)
+
+    def _tell_peers(self, message: bytes | array[int], tag: int) -> list[MPI.Request]:
+        comm = self._comm
+        return [
+            comm.Isend(message, (comm.rank + step) % comm.size, tag) for step in self._distances
+        ]

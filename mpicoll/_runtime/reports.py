@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from mpicoll._errors import CollectiveError, CollectiveMismatch
@@ -18,6 +21,32 @@ if TYPE_CHECKING:
 
 _UNUSED_TAG = 2  # a probe that finds a message returns without making progress
 _STRAGGLER_SECONDS = 1.0
+_EXIT_NAP_SECONDS = 0.0005
+
+#: Front ends that hide stderr add a way around it.
+listeners: list[Callable[[str], None]] = []
+
+
+def say(text: str) -> None:
+    """One write, so that the lines of several ranks stay apart."""
+    # The program may have closed or replaced the stream, and a signal may come while it is in use.
+    for write in (_write_to_stderr, *listeners):
+        with contextlib.suppress(Exception):
+            write(f"mpicoll: {text}\n")
+
+
+def _write_to_stderr(line: str) -> None:
+    sys.stderr.write(line)
+    sys.stderr.flush()
+
+
+def callers_sites(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
+    """Those of the frames, given with their line numbers, that are not mpicoll's."""
+    return [
+        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+        for frame, line in frames
+        if not frame.f_globals.get("__name__", "").startswith("mpicoll._")
+    ]
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
@@ -34,13 +63,16 @@ def format_ranks(ranks: Iterable[int]) -> str:
     )
 
 
+def name_world_ranks(ranks: Iterable[int]) -> str:
+    listed = list(ranks)
+    return f"{'rank' if len(listed) == 1 else 'ranks'} {format_ranks(listed)}"
+
+
 def name_ranks(channel: Channel, group_ranks: Iterable[int]) -> str:
     """World ranks, which are what launchers print, and group ranks where those differ."""
     own = list(group_ranks)
     world = [channel.world_ranks[rank] for rank in own]
-    noun = "rank" if len(own) == 1 else "ranks"
-    in_group = "" if world == own else f" (group {noun} {format_ranks(own)})"
-    return f"{noun} {format_ranks(world)}{in_group}"
+    return name_world_ranks(world) + ("" if world == own else f" (group {name_world_ranks(own)})")
 
 
 def headline(name: str, tag: str, channel: Channel) -> str:
@@ -59,13 +91,19 @@ class _OnChannel:
     def details(self) -> list[str]:
         if not (window := self._channel.window):
             return []
-        missing = [rank for rank in self._peers if not window.has_arrived(rank, self._sequence)]
-        if missing:
+        if missing := self._missing():
             return [f"not arrived: {name_ranks(self._channel, missing)}"]
         return [
             "all ranks have arrived:",
             *_calls(self._channel, {r: window.description(r, self._sequence) for r in self._peers}),
         ]
+
+    def not_arrived(self) -> list[int]:
+        return [self._channel.world_ranks[rank] for rank in self._missing()]
+
+    def _missing(self) -> list[int]:
+        window = self._channel.window
+        return [r for r in self._peers if window and not window.has_arrived(r, self._sequence)]
 
     def keep_mpi_moving(self) -> None:
         if threads.may_call_mpi():
@@ -116,6 +154,29 @@ class BackPressure(_OnChannel):
     def keep_mpi_moving(self) -> None:
         super().keep_mpi_moving()
         os.sched_yield()
+
+
+class Exit:
+    """The wait for the other ranks to reach their exit too."""
+
+    def headline(self) -> str:
+        return "the exit of this rank"
+
+    def details(self) -> list[str]:
+        return [
+            "no other rank has reached its exit: if they wait for this one in an MPI call of "
+            "their own, the job hangs",
+            "`python -m mpi4py script.py` ends the job when a rank exits with a non-zero status",
+        ]
+
+    def not_arrived(self) -> list[int]:
+        return []
+
+    def keep_mpi_moving(self) -> None:
+        time.sleep(_EXIT_NAP_SECONDS)  # looking for farewells has moved it already
+
+    def check_peers(self) -> None:
+        """Their leaving is what it waits for."""
 
 
 def mismatch(

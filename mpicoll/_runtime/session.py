@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import atexit
-import os
+import sys
 import threading
 import time
 
-from mpicoll import _mpi
+from mpicoll import _tuning
 from mpicoll._config import default_config
 from mpicoll._errors import CollectiveError
 from mpicoll._memory import free_list
 from mpicoll._mpi import MPI
-from mpicoll._runtime import background, failure, launch_guard, reports, trace, waiting
+from mpicoll._runtime import (
+    background,
+    beacons,
+    failure,
+    history,
+    history_requests,
+    launch_guard,
+    reports,
+    trace,
+    waiting,
+)
 from mpicoll._runtime.channel import Channel
 from mpicoll._runtime.farewell import Farewell
 from mpicoll._runtime.operation import unreported_failures
@@ -25,34 +35,39 @@ freed_channels: list[Channel] = []
 #: Groups that some thread is still making.
 unfinished_openings: set[waiting.Subject] = set()
 
-_EXIT_NAP_SECONDS = 0.0005
+_TOO_LATE = "mpicoll has shut down; register exit handlers that use it after importing it"
 _lock = threading.RLock()
-_pid = 0  # of the process that started, which a forked child is not
-_has_shut_down = False
+_has_started = _has_shut_down = False
+_next_peer_check = 0.0
 
 
 def start() -> None:
     """Make sure that MPI runs and that mpicoll may use it. Cheap after the first call."""
-    global _pid
+    global _has_started
     if MPI.Is_finalized():
         raise CollectiveError(
             "MPI has been finalized; call MPI.Finalize() after the last collective"
         )
-    if _pid:
+    if _has_shut_down:
+        raise CollectiveError(_TOO_LATE)
+    if _has_started:
         return
     if not MPI.Is_initialized():
         raise CollectiveError("MPI is not initialized; call MPI.Init_thread() before using mpicoll")
     with _lock:
-        if _pid:
+        if _has_started:
             return
         launch_guard.check()
         # A bad environment variable must surface now, not in the middle of an operation.
         default_config(), free_list.cap_bytes(), waiting.warn_after_seconds()
         background.is_enabled()
         trace.start()
+        history.start(channels)
+        history_requests.start()
+        failure.watch_mpi4py_abort()
         # MPI_Finalize begins by deleting the attributes of COMM_SELF, while MPI still works.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_on_finalize), True)
-        _pid = os.getpid()
+        _has_started = True
 
 
 def progress() -> None:
@@ -65,9 +80,13 @@ def progress() -> None:
     >>> while not total.is_completed():
     ...     progress()
     """
+    global _next_peer_check
+    if checks_peers := (now := time.monotonic()) >= _next_peer_check:
+        _next_peer_check = now + _tuning.PEER_CHECK_SECONDS
     for channel in list(channels):
         for operation in list(channel.pending.values()):
-            operation.test()
+            if not operation.test() and checks_peers:
+                reports.PendingOperation(operation).check_peers()
 
 
 def exited_world_ranks() -> set[int]:
@@ -100,30 +119,41 @@ def close_freed_channels() -> None:
 
 
 def _on_finalize(*_: object) -> None:
-    _shut_down()
-    for channel in channels:
-        channel.refuse_calls("MPI has been finalized")
+    # From a `finally` block, this exception may never get as far as being printed.
+    handling = f" while handling {error!r}" if (error := sys.exception()) else ""
+    _shut_down(f"called MPI.Finalize(){handling}", "MPI has been finalized")
 
 
 def _at_exit() -> None:
-    if not _mpi.is_running():
+    failure.end_job_if_hook_was_replaced()
+    if not failure.is_rank():
         return
-    if not _pid and trace.is_enabled():
+    if (status := failure.status_for_mpi4py) and MPI.COMM_WORLD.size > 1:
+        failure.announce(SystemExit(status))
+        background.stop()
+        return
+    if not _has_started and trace.is_enabled():
         start()  # the other ranks will ask for this one's part of the trace
-    if _pid == os.getpid():
-        _shut_down()
+    _shut_down("reached the end of the program or sys.exit()", _TOO_LATE)
 
 
-def _shut_down() -> None:
+def _shut_down(how: str, why_refused: str) -> None:
     global _has_shut_down
     if _has_shut_down:
         return
     _has_shut_down = True
+    history.note_leaving(how)
+    if beacon := beacons.light(beacons.EXITED):
+        beacon.detach()  # it must outlast the interpreter, since MPI_Finalize does
+    if not _has_started:
+        return
     try:
         _finish_everything()
         trace.write()
     except BaseException as error:
         failure.end_job(error)
+    for channel in channels:
+        channel.refuse_calls(why_refused)
     background.stop()
     mpi_ops.free_datatypes()
 
@@ -140,16 +170,22 @@ def _finish_everything() -> None:
     for operation in unreported_failures:
         raise operation.error or CollectiveError()
     # This waits no longer than MPI_Finalize would, and leaves no message unreceived.
+    # Ranks often wait long for one that writes the output, so only a rank that left alone warns.
+    waiting.block(_all_have_left, reports.Exit(), None, lambda: not exited_world_ranks())
+
+
+def _all_have_left() -> bool:
+    exchanged = [channel.farewells.are_exchanged() for channel in channels]
     for channel in channels:
-        while not channel.farewells.are_exchanged():
-            time.sleep(_EXIT_NAP_SECONDS)
         for rank, farewell in channel.farewells.received.items():
             if farewell.started < channel.started:
                 raise CollectiveError(
                     f"{reports.name_ranks(channel, [rank])} exited after {farewell.started} calls "
                     f"on group {channel.name!r}, where this rank made {channel.started}"
                 )
+    return all(exchanged)
 
 
 # Registered on import, so that it runs after the exit handlers of the program that imports us.
 atexit.register(_at_exit)
+failure.install_hook()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -11,6 +10,7 @@ from typing import Protocol
 from mpicoll import _environment, _tuning
 from mpicoll._errors import CollectiveTimeout
 from mpicoll._mpi import MPI
+from mpicoll._runtime import history, history_requests, reports
 
 
 class Subject(Protocol):
@@ -21,6 +21,9 @@ class Subject(Protocol):
 
     def details(self) -> list[str]:
         """What else is known, a line each."""
+
+    def not_arrived(self) -> list[int]:
+        """The world ranks that are known to hold it up. Makes no MPI call."""
 
     def keep_mpi_moving(self) -> None:
         """Peers may be blocked on the caller's own messages, which advance only inside MPI."""
@@ -35,25 +38,45 @@ def warn_after_seconds() -> float:
     return chosen or _tuning.WARN_AFTER_SECONDS
 
 
-def block(is_ready: Callable[[], bool], subject: Subject, timeout: float | None) -> None:
+def block(
+    is_ready: Callable[[], bool],
+    subject: Subject,
+    timeout: float | None,
+    deserves_warning: Callable[[], bool] = lambda: True,
+) -> None:
     """Call `is_ready`, which should spin or nap briefly, until it is true."""
     start = time.monotonic()
-    next_look = _tuning.PEER_CHECK_SECONDS
-    warn_at = warn_after_seconds() if timeout is None else None
-    while not is_ready():
+    # Nearly all waits end within this time, and pay for nothing that follows.
+    brief = min(_tuning.PEER_CHECK_SECONDS, float("inf") if timeout is None else timeout)
+    while time.monotonic() - start < brief:
+        if is_ready():
+            return
         subject.keep_mpi_moving()
-        waited = time.monotonic() - start
-        if waited >= next_look:
-            next_look = waited + _tuning.PEER_CHECK_SECONDS
-            subject.check_peers()
-        if timeout is not None and waited >= timeout:
-            raise CollectiveTimeout(_report(f"timed out after {timeout:g} s", subject))
-        if warn_at is not None and waited >= warn_at:
-            report = _report(f"is still waiting after {warn_at:g} s", subject)
-            sys.stderr.write(f"mpicoll: warning on rank {MPI.COMM_WORLD.rank}: {report}\n")
-            sys.stderr.flush()
-            warn_at = None
+
+    history.long_waits.append(subject)
+    try:
+        with history_requests.answering_sigterm():
+            next_look = 0.0
+            warn_at = warn_after_seconds() if timeout is None else None
+            while not is_ready():
+                subject.keep_mpi_moving()
+                waited = time.monotonic() - start
+                if waited >= next_look:
+                    next_look = waited + _tuning.PEER_CHECK_SECONDS
+                    history_requests.relay_alarm()
+                    subject.check_peers()
+                if timeout is not None and waited >= timeout:
+                    state = f"timed out after {float(timeout):g} s"
+                    note = history.write_on_timeout(subject)
+                    raise CollectiveTimeout(_report(subject, state, note))
+                if warn_at is not None and waited >= warn_at:
+                    if deserves_warning():
+                        report = _report(subject, f"is still waiting after {warn_at:g} s")
+                        reports.say(f"warning on rank {MPI.COMM_WORLD.rank}: {report}")
+                    warn_at = None
+    finally:
+        history.long_waits.remove(subject)
 
 
-def _report(state: str, subject: Subject) -> str:
-    return "\n  ".join((f"{subject.headline()} {state}", *subject.details()))
+def _report(subject: Subject, state: str, note: str = "") -> str:
+    return "\n  ".join(filter(None, (f"{subject.headline()} {state}", *subject.details(), note)))
