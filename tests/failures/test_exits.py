@@ -1,0 +1,182 @@
+"""Ranks that leave: too early, with work pending, or through MPI.Finalize()."""
+
+import pytest
+
+
+@pytest.mark.parametrize(("transport", "status"), [("shm", 0), ("mpi", 3)])
+def test_exit_while_peers_wait(scene, transport, status):
+    job = scene.fail(
+        f"""
+        warm_up()
+        if rank == 2:
+            fault()
+            sys.exit({status})
+        total(tag="energy").wait()
+        """,
+        ranks=3,
+        env={"MPICOLL_TRANSPORT": transport},
+    )
+    assert (
+        "all_reduce (tag 'energy') on group 'world' can never finish: "
+        "rank 2 exited without starting it"
+    ) in job.stderr
+    report = scene.diagnose()
+    assert "Missing from call 2 of group 'world': rank 2." in report
+    assert "rank 2: reached the end of the program or sys.exit()" in report
+
+
+def test_exit_on_another_node(scene, two_nodes):
+    job = scene.fail(
+        """
+        warm_up()
+        if rank == 3:
+            fault()
+            sys.exit()
+        total().wait()
+        """,
+        ranks=4,
+        env=two_nodes,
+    )
+    assert "rank 3 exited without starting it" in job.stderr
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "fault(), sys.exit() if rank == 1 else total().wait()",
+        "warm_up(), fault(), sys.exit() if rank == 1 else new_group([1, 0])",
+    ],
+    ids=["world", "subgroup"],
+)
+def test_exit_before_the_group_is_made(scene, source):
+    assert "rank 1 exited without joining it" in scene.fail(source).stderr
+
+
+@pytest.mark.parametrize(
+    "peer",
+    ["total()", "result = total()\nwhile not result.is_completed(): progress()"],
+    ids=["dropped", "polled"],
+)
+def test_exit_while_a_peer_does_not_block(scene, peer):
+    job = scene.fail(f"warm_up()\nfault()\nif rank == 1: sys.exit()\n{peer}")
+    assert "rank 1 exited without starting it" in job.stderr
+
+
+def test_mpi4py_runner_still_aborts_when_peers_are_in_plain_mpi(scene):
+    job = scene.fail(
+        """
+        warm_up()
+        if rank == 1:
+            total()
+            fault()
+            sys.exit(3)
+        comm.Barrier()
+        """,
+        python=["-m", "mpi4py"],
+    )
+    assert job.status == 3
+    assert "rank 1 ends the job: SystemExit: 3" in job.stderr
+
+
+def test_rank_that_leaves_alone_warns(scene):
+    job = scene.run(
+        """
+        warm_up()
+        if rank == 0:
+            time.sleep(2)
+        """,
+        env={"MPICOLL_WARN_AFTER": "0.2"},
+    ).succeeded()
+    assert job.stderr.count("warning on rank 1: the exit of this rank is still waiting") == 1
+
+
+@pytest.mark.parametrize("ending", ["", "MPI.Finalize()"])
+def test_exit_with_operations_pending(scene, ending):
+    job = scene.run(
+        f"""
+        warm_up()
+        big, configs = np.full(4 << 20, rank + 1.0), [Config("shm"), Config("mpi")]
+        pair = new_group([2, 0])
+        if rank == 0:
+            time.sleep(0.3)  # the others are gone by now
+        results = [all_reduce(big, "sum", WORLD, config=config) for config in configs]
+        results += [total(config=config) for config in configs for _ in range(20)]
+        if rank != 1:
+            all_reduce(big, "sum", pair)
+        if rank == 0:
+            say([float(result.min()) for result in results[:3]])
+        del big, results
+        {ending}
+        """,
+        ranks=3,
+        python=["-W", "error", "-X", "dev"],
+    ).succeeded()
+    assert (job.stdout, job.stderr) == ("[6.0, 6.0, 3.0]\n", "")
+    assert not (scene.folder / "mpicoll-history").exists()
+
+
+def test_results_outlive_finalize_and_calls_do_not(scene):
+    job = scene.run("""
+        result = all_reduce(np.ones(1 << 20), "sum", WORLD, config=Config("mpi"))
+        total().wait()
+        MPI.Finalize()
+        assert (result == 2).all()
+        for call in (total, lambda: barrier(WORLD), lambda: new_group([1, 0])):
+            try:
+                call()
+            except CollectiveError as error:
+                say(error)
+    """).succeeded()
+    assert job.stdout.count("MPI has been finalized") == 6
+    assert job.stderr == ""
+
+
+def test_finalize_in_a_finally_block_does_not_hide_the_cause(scene):
+    job = scene.fail("""
+        warm_up()
+        try:
+            if rank == 1:
+                fault()
+                raise KeyError("k")
+            total().wait()
+        finally:
+            if rank == 1:
+                MPI.Finalize()
+    """)
+    assert "rank 1 exited without starting it" in job.stderr
+    assert "rank 1: called MPI.Finalize() while handling KeyError('k')" in scene.diagnose()
+
+
+def test_exit_handlers(scene):
+    job = scene.run(
+        """
+        import atexit
+        def too_late():
+            try:
+                total()
+            except mpicoll.CollectiveError as error:
+                say(error)
+        atexit.register(too_late)
+        from tests.failures.in_job import *
+        atexit.register(lambda: say(total().tolist()))
+        """,
+        prelude=False,
+    ).succeeded()
+    assert job.stdout.count("[2.0, 2.0, 2.0, 2.0]") == 2
+    assert job.stdout.count("register exit handlers that use it after importing it") == 2
+
+
+def test_ranks_that_never_use_mpicoll_may_leave_early(scene):
+    job = scene.run(
+        """
+        from mpi4py import MPI
+        rank = MPI.COMM_WORLD.rank
+        if rank != 3:
+            import mpicoll
+        if rank < 2:
+            assert mpicoll.all_reduce(1, "sum", [0, 1]).tolist() == 2
+        """,
+        ranks=4,
+        prelude=False,
+    ).succeeded()
+    assert job.stderr == ""

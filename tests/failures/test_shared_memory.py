@@ -1,0 +1,57 @@
+"""Machines on which shared memory is scarce or out of reach."""
+
+import shutil
+import subprocess
+
+import pytest
+
+_PRIVATE_DEV_SHM = (
+    *("unshare", "--map-root-user", "--mount", "sh", "-c"),
+    *('mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "sh"),
+)
+
+
+def test_full_dev_shm(scene):
+    if not shutil.which("unshare") or subprocess.run([*_PRIVATE_DEV_SHM, "true"]).returncode:
+        pytest.skip("this user may not make a mount namespace")
+    scene.run(
+        """
+        comm.Dup().allgather(bytes(1000))  # MPI itself needs some pages there
+        if rank == 0:
+            before = set(os.listdir("/dev/shm"))
+            free = os.statvfs("/dev/shm")
+            with open("/dev/shm/filler", "wb") as filler:
+                os.posix_fallocate(filler.fileno(), 0, free.f_bavail * free.f_frsize - (1 << 20))
+        comm.Barrier()
+        barrier(WORLD)
+        if rank == 0:
+            with open("/dev/shm/rest", "wb") as filler:
+                free = os.statvfs("/dev/shm")
+                os.posix_fallocate(filler.fileno(), 0, free.f_bavail * free.f_frsize)
+            assert os.statvfs("/dev/shm").f_bavail == 0
+        barrier(WORLD)
+        big = np.arange(10 << 20, dtype=float)  # larger than all of /dev/shm
+        assert np.array_equal(all_reduce(big, "sum", WORLD, config=Config("shm")), big * 2)
+        barrier(WORLD)
+        if rank == 0:
+            os.remove("/dev/shm/filler"), os.remove("/dev/shm/rest")
+            assert set(os.listdir("/dev/shm")) <= before
+        barrier(WORLD)
+        """,
+        wrapper=_PRIVATE_DEV_SHM,
+    ).succeeded()
+
+
+def test_one_rank_that_cannot_share_memory_leads_all_to_mpi(scene):
+    job = scene.run("""
+        import resource
+        if rank == 1:
+            resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
+        big = np.arange(1 << 20, dtype=float)
+        assert np.array_equal(all_reduce(big, "sum", WORLD), big * 2)
+        try:
+            total(config=Config("shm"))
+        except ValueError as error:
+            say(error)
+    """).succeeded()
+    assert job.stdout.count("rank 1 cannot share memory: virtual memory is limited") == 2

@@ -1,0 +1,136 @@
+"""A rank that is late, stuck or has skipped a call, in a whole job."""
+
+import json
+
+import pytest
+
+
+@pytest.mark.parametrize("transport", ["shm", "mpi"])
+def test_stalled_rank(scene, transport):
+    job = scene.fail(
+        f"""
+        warm_up()
+        fault()
+        if rank == 1:
+            time.sleep(60)
+        total(tag="energy", config=Config({transport!r}, timeout=1)).wait()
+        """,
+        ranks=3,
+    )
+    headline = "all_reduce (tag 'energy') on group 'world' timed out after 1 s"
+    assert f"mpicoll.CollectiveTimeout: {headline}\n" in job.stderr
+    for detail in ("shape=(4,), dtype=float64", "not arrived: rank 1\n", "mpicoll diagnose /"):
+        assert detail in job.stderr
+    report = scene.diagnose()
+    assert "Missing from call 2 of group 'world': rank 1." in report
+    assert scene.site("time.sleep") in report.partition("rank 1: running, or blocked")[2]
+
+
+def test_rank_stalled_before_the_first_collective(scene):
+    job = scene.fail(
+        """
+        comm.Barrier()
+        fault()
+        if rank == 1:
+            time.sleep(60)
+        all_reduce(x, "sum", WORLD, tag="first")
+        """,
+        env={"MPICOLL_TIMEOUT": "1"},
+    )
+    assert "(tag 'first') on group 'world', while making group 'world', timed out" in job.stderr
+    assert "not arrived: rank 1\n" in job.stderr
+    assert scene.site("first") in job.stderr
+    assert "while making group 'world': rank 1." in scene.diagnose()
+
+
+def test_stalled_rank_on_another_node(scene, two_nodes):
+    """Each half has beacons of its own, so the request for the history must cross by MPI."""
+    scene.fail(
+        """
+        mpicoll._runtime.beacons._prefix = lambda: f"{os.environ['TEST_JOB']}-{rank // 2}"
+        warm_up()
+        fault()
+        if rank == 3:
+            time.sleep(60)
+        total().wait(timeout=1 if rank == 0 else None)
+        """,
+        ranks=4,
+        env=two_nodes,
+    )
+    report = scene.diagnose()
+    assert "4 of 4 ranks wrote" in report
+    assert "Missing from call 2 of group 'world': rank 3." in report
+
+
+def test_skipped_collective(scene):
+    job = scene.fail("""
+        warm_up()
+        barrier(WORLD)
+        fault()
+        for step in range(3):
+            if (rank, step) != (1, 1):
+                all_reduce(x, "sum", WORLD, tag=f"mass {step}").wait()
+            all_reduce(x, "sum", WORLD, tag=f"energy {step}").wait()
+        barrier(WORLD)
+    """)
+    assert "CollectiveMismatch" in job.stderr
+    report = scene.diagnose()
+    assert "The ranks diverged at call 8 of group 'world'" in report
+    drift = report.partition("out of step since call 5 of group 'world'")[2].splitlines()
+    assert "rank 0: all_reduce(" in drift[1]
+    assert "tag 'mass 1'" in drift[1]
+    assert "tag 'energy 1'" in drift[2]
+
+
+def test_long_wait_warns_once(scene):
+    job = scene.run(
+        """
+        warm_up()
+        time.sleep(2 * rank)
+        total(tag="slow").wait()
+        """,
+        env={"MPICOLL_WARN_AFTER": "0.2"},
+    ).succeeded()
+    warning = "warning on rank 0: all_reduce (tag 'slow') on group 'world' is still waiting"
+    assert job.stderr.count(warning) == 1
+    assert "not arrived: rank 1" in job.stderr.partition(warning)[2]
+    assert not (scene.folder / "mpicoll-history").exists()
+
+
+_CAUGHT_TIMEOUT = """
+    warm_up()
+    os.chdir("/")
+    if rank == 0:
+        try:
+            total().wait(0.01)
+        except CollectiveTimeout as error:
+            say(error)
+    comm.Barrier()
+    if rank == 1:
+        total()
+"""
+
+
+def test_jobs_get_folders_of_their_own(scene):
+    for _ in range(2):
+        job = scene.run(_CAUGHT_TIMEOUT, env={"MPICOLL_HISTORY_DIR": "logs/calls"}).succeeded()
+    files = sorted(scene.folder.glob("logs/calls/*/*"), key=lambda path: path.stat().st_mtime)
+    assert [path.name for path in files] == ["rank-0.json"] * 2
+    assert f"diagnose {files[1].parent}\n" in job.stdout
+    history = json.loads(files[1].read_text())
+    assert (history["version"], history["reason"]) == (1, "timeout")
+    assert [call["finished"] for call in history["groups"][0]["calls"]] == [True, True, False]
+    assert f"Job {files[1].parent.name}: 1 of 2" in scene.diagnose("logs/calls")
+
+
+def test_folder_that_cannot_be_written(scene):
+    job = scene.run(_CAUGHT_TIMEOUT, env={"MPICOLL_HISTORY_DIR": "job.py"}).succeeded()
+    assert "timed out" in job.stdout
+    assert "the call history could not be written" in job.stdout
+
+
+def test_history_turned_off(scene):
+    job = scene.run(_CAUGHT_TIMEOUT, env={"MPICOLL_HISTORY_DIR": "/dev/null"}).succeeded()
+    assert "timed out" in job.stdout
+    assert "history" not in job.stdout
+    assert not list(scene.folder.rglob("*.json"))
