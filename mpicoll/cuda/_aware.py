@@ -1,0 +1,189 @@
+"""The direct and moved routes, on which a CUDA-aware MPI gets device buffers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mpicoll._kernels.layout import DONE, PENDING
+from mpicoll._mpi import MPI
+from mpicoll._runtime.channel import Channel
+from mpicoll._transports import arithmetic, mpi_calls, mpi_ops
+from mpicoll._transports.copies import c_strides, contiguous_offset
+from mpicoll._transports.mpi_calls import Span, Starter
+from mpicoll._transports.pattern import Flow, Movement, Pattern, Reduction, Spread
+from mpicoll._transports.schedule import Buffers
+from mpicoll._transports.window_schedule import announcer
+from mpicoll.cuda import _device, _kernels
+from mpicoll.cuda._device import DeviceArray
+from mpicoll.cuda._launching import launcher
+from mpicoll.cuda._packing import Fills, Layout, keep_own_message, part_of, places, without_own
+from mpicoll.cuda._schedule import DeviceSchedule
+
+
+class _OnDeviceBuffers(DeviceSchedule):
+    """What is sent and received are flat device arrays."""
+
+    _start_calls: Starter
+
+    def __init__(self, device: Any, channel: Channel, pattern: Pattern, transport: str) -> None:
+        super().__init__(device, transport)
+        self._fills = Fills(pattern, device)
+        self._announce = announcer(channel.window, pattern, transport) if channel.window else None
+
+    def _start(self, sequence: int, send: DeviceArray, receive: DeviceArray) -> list[MPI.Request]:
+        requests = self._start_calls(_device.mpi_buffer(send), _device.mpi_buffer(receive))
+        if self._announce:
+            self._announce(sequence)
+        return requests
+
+    def _test(self, communication: list[MPI.Request], patient: int) -> int:
+        try:
+            return DONE if all(request.Test() for request in communication) else PENDING
+        except MPI.Exception as error:
+            return -abs(error.Get_error_code())
+
+
+class DeviceMovement(_OnDeviceBuffers):
+    def __init__(
+        self, device: Any, channel: Channel, pattern: Movement, transport: str, direct: bool
+    ) -> None:
+        super().__init__(device, channel, pattern, transport)
+        self._pattern, comm, rank = pattern, channel.comm, pattern.rank
+        dtype = pattern.outputs[0].dtype
+        # A multicast works in place: this rank's message lies among those that it receives.
+        sends = {} if pattern.is_multicast else without_own(pattern.sends, rank)
+        receives = pattern.receives if pattern.is_multicast else without_own(pattern.receives, rank)
+        self._sends = Layout(sends, dtype)
+        self._receives = Layout(dict(sorted(receives.items())), dtype)
+        in_output = _spans_in_output(pattern, self._receives)
+        self._needs_finish = in_output is None
+        into = self._into = self._receives.spans if in_output is None else in_output
+
+        if direct and pattern.flow is Flow.BROADCAST:
+            ((root, span),) = into.items()
+            self._start_calls = mpi_calls.broadcast(comm, root, span)
+        elif direct and pattern.flow is Flow.ALL_GATHER:
+            self._start_calls = mpi_calls.all_gather(comm, list(into.values()))
+        elif direct and pattern.flow is Flow.ALL_TO_ALL:
+            self._start_calls = mpi_calls.all_to_all(comm, self._sends.spans, into)
+        elif pattern.is_multicast:
+            out = {peer: into[rank] for peer in pattern.sends if peer != rank}
+            others = {peer: span for peer, span in into.items() if peer != rank}
+            self._start_calls = mpi_calls.point_to_point(comm, out, others)
+        else:
+            self._start_calls = mpi_calls.point_to_point(comm, self._sends.spans, into)
+
+    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
+        pattern = self._pattern
+        self._fills.apply(outputs)
+        receive = self._receives.empty() if self._needs_finish else outputs[0].ravel()
+        if not pattern.is_multicast:
+            keep_own_message(pattern, inputs, outputs)
+            return self._sends.pack(inputs), receive
+        if pattern.rank in self._into:
+            own = part_of(receive, self._into[pattern.rank])
+            for box, place in places(pattern.sends[pattern.rank], own):
+                _device.copy(place, _device.window(inputs[box.array], box))
+        return receive, receive
+
+    def _finish(self, receive: DeviceArray, outputs: Buffers) -> None:
+        self._receives.unpack(receive, outputs)
+
+
+def _spans_in_output(pattern: Movement, receives: Layout) -> dict[int, Span] | None:
+    """Where the messages lie in a lone output, if each is contiguous there."""
+    if len(pattern.outputs) > 1:
+        return None
+    strides, spans = [c_strides(pattern.outputs[0].shape, receives.dtype.itemsize)], {}
+    for peer, boxes in receives.messages.items():
+        if (offset := contiguous_offset(boxes, pattern.outputs, strides)) is None:
+            return None
+        spans[peer] = Span(offset, receives.spans[peer].nbytes)
+    return spans
+
+
+class _DeviceReduction(_OnDeviceBuffers):
+    """It receives rows of this rank's part, which a kernel folds into the outputs."""
+
+    def __init__(
+        self, device: Any, channel: Channel, pattern: Reduction, transport: str, rows: int
+    ) -> None:
+        super().__init__(device, channel, pattern, transport)
+        self._pattern, self._rows = pattern, rows
+        self._parts = Layout(dict(enumerate(pattern.parts)), pattern.inputs[0].dtype)
+        self._boxes = pattern.parts[pattern.own_part]
+        self._row_items = sum(box.size for box in self._boxes)
+        self._wire = self._wire_dtype()
+        self._fold = launcher(_kernels.fold(pattern.op, self._wire, pattern.dtype), device.id)
+
+    def _wire_dtype(self) -> Any:
+        return self._parts.dtype
+
+    def _new_rows(self) -> DeviceArray:
+        return _device.empty((self._rows * self._row_items,), self._wire)
+
+    def _finish(self, receive: DeviceArray, outputs: Buffers) -> None:
+        if not self._pattern.source_count:  # rank 0 of an exclusive scan has its fill
+            return
+        stride, start = self._fold.items_in(self._row_items * self._wire.itemsize), 0
+        for output, box in zip(outputs, self._boxes, strict=False):  # `reduce` may have no box
+            self._fold((output, receive[start:]), stride, self._rows, self._pattern.divisor)
+            start += box.size
+
+
+class DirectReduction(_DeviceReduction):
+    """MPI reduces. The fold of its one row divides, rounds, and makes the ranks' NaNs equal."""
+
+    def __init__(self, device: Any, channel: Channel, pattern: Reduction, transport: str) -> None:
+        super().__init__(device, channel, pattern, transport, rows=1)
+        comm, given = channel.comm, self._parts.dtype
+        self._widen = launcher(_kernels.widen(given), device.id) if given != self._wire else None
+        op, datatype = mpi_ops.op_and_datatype(arithmetic.simplify(pattern.op, self._wire))
+        spans = list(Layout(self._parts.messages, self._wire).spans.values())
+        if pattern.spread is Spread.SCATTER:
+            self._start_calls = mpi_calls.reduce_scatter(comm, op, datatype, spans)
+        else:
+            call = {
+                Spread.ALL: comm.Iallreduce,
+                Spread.SCAN: comm.Iscan,
+                Spread.EXCLUSIVE_SCAN: comm.Iexscan,
+            }[pattern.spread]
+            self._start_calls = mpi_calls.elementwise(call, op, datatype, spans[0])
+
+    def _wire_dtype(self) -> Any:
+        return arithmetic.accumulation_dtype(self._pattern.dtype)
+
+    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
+        self._fills.apply(outputs)
+        send = packed = self._parts.pack(inputs)
+        if self._widen:
+            send = _device.empty(packed.shape, self._wire)
+            self._widen((send, packed), 0, 1, 1)
+        return send, self._new_rows()
+
+
+class MovedReduction(_DeviceReduction):
+    """Row r comes from rank r. All ranks fold the rows in that order, and so get equal bits."""
+
+    def __init__(self, device: Any, channel: Channel, pattern: Reduction, transport: str) -> None:
+        super().__init__(device, channel, pattern, transport, rows=pattern.source_count)
+        rank, spans = pattern.rank, self._parts.spans
+        self._own_part = spans[pattern.own_part]
+        row_bytes = self._own_part.nbytes
+        rows = {source: Span(source * row_bytes, row_bytes) for source in range(self._rows)}
+        self._own_row = rows.get(rank)  # an exclusive scan has none
+        if pattern.spread is not Spread.SCATTER:
+            first = 0 if pattern.spread is Spread.ALL else rank + 1
+            spans = dict.fromkeys(range(first, pattern.size), spans[0])
+        out, into = (
+            {peer: span for peer, span in side.items() if peer != rank and span.nbytes}
+            for side in (spans, rows)
+        )
+        self._start_calls = mpi_calls.point_to_point(channel.comm, out, into)
+
+    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
+        self._fills.apply(outputs)
+        send, receive = self._parts.pack(inputs), self._new_rows()
+        if self._own_row is not None:
+            _device.copy(part_of(receive, self._own_row), part_of(send, self._own_part))
+        return send, receive

@@ -1,0 +1,170 @@
+"""Device arrays with the rest of mpicoll, and with other kinds of array."""
+
+import numpy as np
+import pytest
+
+import mpicoll
+from mpicoll import WORLD, Config, ReduceOp
+from mpicoll.cuda import _routes
+from tests.cuda.support import assert_equal, last_transport, needs_double
+
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
+
+
+def test_the_lazy_result_acts_as_a_cupy_array(cupy, route, size):
+    def start():
+        return mpicoll.all_reduce(cupy.asarray(np.ones((2, 3))), "sum", WORLD, config=route)
+
+    result = start()
+    view = result.reshape(3, 2).T[1:]
+    assert isinstance(view, mpicoll.AsyncCollectiveTensor)
+    assert (view.shape, view.dtype, view.device.id) == ((1, 3), float, cupy.cuda.Device().id)
+    assert "not yet awaited" in repr(result)
+    assert_equal(view, np.full((1, 3), 1.0 * size))
+    one = cupy.asarray(np.ones((2, 3)))
+    for use in (
+        lambda x: x + one,
+        lambda x: one + x,
+        lambda x: np.add(x, one),
+        lambda x: cupy.add(x, one),
+        lambda x: cupy.asarray(x) + one,
+        lambda x: cupy.from_dlpack(x) + one,
+    ):
+        used = use(start())
+        assert isinstance(used, cupy.ndarray)
+        assert used.tolist() == [[size + 1] * 3] * 2
+    assert start().get().tolist() == [[size] * 3] * 2
+    with pytest.raises(TypeError, match="Implicit conversion"):
+        np.asarray(result)
+
+
+class _ByInterface:
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+
+class _ByDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("foreign", [_ByInterface, _ByDlpack])
+def test_arrays_of_other_libraries_give_cupy_results(cupy, route, size, foreign):
+    own = foreign(cupy.asarray(np.arange(6).reshape(2, 3)).T)
+    result = mpicoll.all_reduce(own, "sum", WORLD, config=route)
+    assert isinstance(result.wait(), cupy.ndarray)
+    assert_equal(result, np.arange(6).reshape(2, 3).T * size)
+
+
+def test_batch_fuses_small_arrays_with_numpys(cupy, route, size):
+    small, large = cupy.asarray(np.ones(3)), cupy.asarray(np.ones(10_000))
+    mpicoll.barrier(WORLD)
+    started = WORLD._channel.started
+    with mpicoll.batch():
+        results = [mpicoll.all_reduce(x, "sum", WORLD, config=route) for x in (small, small[:1])]
+        on_host = mpicoll.all_reduce(1.0, "sum", WORLD, config=route)
+        scaled = mpicoll.all_reduce(small, ReduceOp.PREMUL_SUM(small + 1), WORLD, config=route)
+        alone = mpicoll.broadcast(large, 0, WORLD, config=route)
+        small.fill(-5)
+        for result in (results[0], alone):
+            with pytest.raises(mpicoll.CollectiveError, match="inside the batch"):
+                result.wait()
+    assert WORLD._channel.started == started + 3
+    assert [x.tolist() for x in (*results, on_host)] == [[size] * 3, [size], size]
+    assert_equal(scaled, np.full(3, 2.0 * size))
+    assert_equal(alone, np.ones(10_000))
+
+
+def test_numpy_and_cupy_ranks_work_together_when_staged(cupy, use_route, config, rank, size):
+    use_route("staged")
+    place = cupy.asarray if rank % 2 else np.asarray
+    own, line = place(np.full((2, 2), rank, np.float16)), mpicoll.init_device_mesh("cuda", (size,))
+    results = [
+        mpicoll.all_reduce(own, "sum", WORLD, config=config),
+        *mpicoll.all_reduce_coalesced([own, own], ReduceOp.PREMUL_SUM(2), WORLD, config=config),
+        mpicoll.broadcast(own, 1, WORLD, config=config),
+        mpicoll.halo_exchange(own, 1, line, fill=-1, config=config),
+    ]
+    assert {type(result.wait()) for result in results} == {type(own)}
+    total = sum(range(size))
+    assert [x.numpy()[0, 0] for x in results] == [total, 2 * total, 2 * total, 1, rank - 1]
+
+
+def test_check_mode_names_a_numpy_rank_among_device_buffers(cupy, use_route, rank, size):
+    use_route("moved")
+    own, config = cupy.asarray(np.ones(2)), Config(check=True)
+    with pytest.raises(mpicoll.CollectiveMismatch, match="on cuda-moved"):
+        mpicoll.all_reduce(own if rank else np.ones(2), "sum", WORLD, config=config)
+    assert mpicoll.all_reduce(own, "sum", WORLD, config=config).tolist() == [size] * 2
+
+
+@needs_double
+@pytest.mark.parametrize(
+    ("name", "op", "expected"),
+    [
+        ("direct", "sum", "cuda-direct"),
+        ("direct", "max", "cuda-moved"),
+        ("moved", "sum", "cuda-moved"),
+    ],
+)
+def test_the_chosen_route_is_taken(cupy, use_route, name, op, expected):
+    use_route(name)
+    mpicoll.all_reduce(cupy.asarray(np.ones(2)), op, WORLD).wait()
+    assert last_transport() == expected
+
+
+@pytest.mark.one_node
+def test_the_window_can_be_asked_for(cupy, use_route, size):
+    use_route("moved")
+    result = mpicoll.all_reduce(cupy.asarray([1]), "sum", WORLD, config=Config(transport="shm"))
+    assert (result.tolist(), last_transport()) == ([size], "shm")
+
+
+@needs_double
+def test_a_group_stages_unless_all_its_ranks_agree(cupy, use_route, rank, size):
+    for name, choices, expected in [
+        ("cuda-alike", ("moved", "moved"), ["cuda-moved"]),
+        ("cuda-unlike", ("direct", "moved"), ["shm", "mpi"]),
+    ]:
+        use_route(choices[rank == 0])
+        group = mpicoll.new_group(range(size), name)
+        assert mpicoll.all_reduce(cupy.asarray([1]), "sum", group).tolist() == [size]
+        assert last_transport(group) in expected
+
+
+def test_errors_come_before_communication(cupy, route, monkeypatch, size):
+    own = cupy.asarray(np.ones(3, np.int8))
+    mpicoll.barrier(WORLD)
+    started = WORLD._channel.started
+    for error, message, call in [
+        (TypeError, "array 0: reduceOp='avg'", lambda: _coalesced([own, own], "avg")),
+        (TypeError, "mix array types", lambda: _coalesced([own, np.ones(3)], "sum")),
+        (TypeError, "cannot hold", lambda: _premul(own, 0.5)),
+        (TypeError, "cannot hold", lambda: _premul(own, cupy.asarray([300]))),
+        (ValueError, "must broadcast", lambda: _premul(own, own[:2])),
+        (IndexError, "gather_dim=1", lambda: mpicoll.all_gather_single(own, 1, WORLD)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    with monkeypatch.context() as patch:
+        patch.setenv(_routes.VARIABLE, "fast")
+        with pytest.raises(ValueError, match="MPICOLL_CUDA_ROUTE='fast' is unknown"):
+            mpicoll.all_reduce(own, "sum", WORLD)
+    assert WORLD._channel.started == started
+    assert mpicoll.all_reduce(own, "sum", WORLD, config=route).tolist() == [size] * 3
+
+
+def _coalesced(arrays, op):
+    return mpicoll.all_reduce_coalesced(arrays, op, WORLD)
+
+
+def _premul(array, factor):
+    return mpicoll.all_reduce(array, ReduceOp.PREMUL_SUM(factor), WORLD)
+
+
+@needs_double
+def test_one_call_takes_arrays_of_one_gpu(cupy):
+    with cupy.cuda.Device(1):
+        other = cupy.empty((2,))
+    with pytest.raises(ValueError, match="several GPUs"):
+        _coalesced([cupy.empty((2,)), other], "sum")
