@@ -61,6 +61,10 @@ def getDeviceCount():
     return 2
 
 
+def getDeviceProperties(device):
+    return {"name": b"double"}
+
+
 class Stream:
     def __init__(self, null=False, non_blocking=False):
         self.ptr, self.device_id = next(_stream_numbers), Device().id
@@ -290,6 +294,10 @@ def asarray(a):
     return result
 
 
+def asnumpy(a):
+    return a.get()
+
+
 def _described(interface, lease):
     """NumPy checks that it lies within the block."""
     offset = interface["data"][0] - lease.memory.ctypes.data
@@ -361,20 +369,23 @@ def from_cuda_array_interface(desc, owner=None, sync=True):
     return ndarray(_described(desc, owner._lease), owner._lease)
 
 
-def _module(name, *members, **submodules):
+def _module(name, *members, **others):
     module = types.ModuleType(name)
-    vars(module).update({member.__name__: member for member in members}, **submodules)
+    vars(module).update({member.__name__: member for member in members}, **others)
     return module
 
 
-_runtime = _module("cupy.cuda.runtime", getDeviceCount, CUDARuntimeError)
+_runtime = _module("cupy.cuda.runtime", getDeviceCount, getDeviceProperties, CUDARuntimeError)
 _cuda = _module(
     "cupy.cuda", Device, Event, MemoryPointer, Stream, get_current_stream, runtime=_runtime
 )
 _numba_cuda = _module("numba.cuda", external_stream, from_cuda_array_interface, grid, gridsize, jit)
 MODULES = {
     "cupy": _module(
-        "cupy", ndarray, add, asarray, broadcast_to, copyto, empty, from_dlpack, cuda=_cuda
+        "cupy",
+        *(ndarray, add, asarray, asnumpy, broadcast_to, copyto, empty, from_dlpack),
+        cuda=_cuda,
+        __version__="0",
     ),
     "cupyx": _module("cupyx", empty_pinned),
     "numba": _module("numba", cuda=_numba_cuda),

@@ -1,0 +1,135 @@
+"""Cases on CuPy arrays, against staging through the host as one would write it by hand."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import mpicoll
+from mpicoll import WORLD, Config
+from mpicoll._bench.case import (
+    HAND_WRITTEN,
+    SUBJECT,
+    Case,
+    Contender,
+    Settings,
+    Trial,
+    Unavailable,
+    equal_to,
+)
+from mpicoll._bench.ramp import Ramp
+from mpicoll._bench.reductions import all_reduce_bus_bytes
+from mpicoll._mpi import MPI
+from mpicoll.cuda import _routes, bind_device
+
+
+def hardware() -> dict[str, Any]:
+    """Binds each rank to a GPU, too."""
+    problem = ""
+    try:
+        _routes.own_policy()
+        device = bind_device()
+    except (ImportError, RuntimeError, ValueError) as error:
+        problem = str(error)
+    if problems := list(filter(None, MPI.COMM_WORLD.allgather(problem))):
+        raise Unavailable(problems[0])
+    cupy = importlib.import_module("cupy")
+    return {
+        "gpu": cupy.cuda.runtime.getDeviceProperties(device)["name"].decode(),
+        "gpus": cupy.cuda.runtime.getDeviceCount(),
+        "cupy": cupy.__version__,
+        "cuda_routes": _routes.report(),
+    }
+
+
+def _trial(
+    ramp: Ramp,
+    config: Config | None,
+    ours: Callable[..., Any],
+    on_host: Callable[[np.ndarray, np.ndarray], object],
+    expected: Callable[[int], np.ndarray],
+    bus_bytes: float,
+) -> Trial:
+    cupy = importlib.import_module("cupy")
+    stream, x = cupy.cuda.get_current_stream(), cupy.empty(ramp.array.shape, ramp.array.dtype)
+    reused, is_right = np.empty_like(expected(0)), equal_to(expected)
+
+    def rewrite(version: int) -> None:
+        ramp.rewrite(version)
+        x.set(ramp.array)
+        stream.synchronize()
+
+    def hand_written() -> Any:
+        on_host(cupy.asnumpy(x), reused)
+        result = cupy.asarray(reused)
+        stream.synchronize()
+        return result
+
+    contenders = [
+        Contender(SUBJECT, lambda: ours(x, group=WORLD, config=config).wait()),
+        Contender(HAND_WRITTEN, hand_written),
+    ]
+    return Trial(contenders, rewrite, lambda got, version: is_right(got.get(), version), bus_bytes)
+
+
+def _all_reduce(settings: Settings, nbytes: int) -> Trial:
+    ramp = Ramp.of_bytes(nbytes, settings.dtype)
+    ours = functools.partial(mpicoll.all_reduce, reduceOp="sum")
+    bus_bytes = all_reduce_bus_bytes(ramp.array.nbytes)
+    return _trial(ramp, settings.config, ours, MPI.COMM_WORLD.Allreduce, ramp.total, bus_bytes)
+
+
+def _reduce_scatter(settings: Settings, nbytes: int) -> Trial:
+    comm = MPI.COMM_WORLD
+    ramp = Ramp.of_bytes(nbytes, settings.dtype, pieces=comm.size)
+    return _trial(
+        ramp,
+        settings.config,
+        functools.partial(mpicoll.reduce_scatter_single, reduceOp="sum", scatter_dim=0),
+        comm.Reduce_scatter_block,
+        lambda version: np.split(ramp.total(version), comm.size)[comm.rank],
+        ramp.array.nbytes * (comm.size - 1) / comm.size,
+    )
+
+
+def _all_gather(settings: Settings, nbytes: int) -> Trial:
+    comm = MPI.COMM_WORLD
+    ramp = Ramp.of_bytes(-(-nbytes // comm.size), settings.dtype)  # the size is the result's
+    return _trial(
+        ramp,
+        settings.config,
+        functools.partial(mpicoll.all_gather_single, gather_dim=0),
+        comm.Allgather,
+        lambda version: np.concatenate([ramp.on_rank(r, version) for r in range(comm.size)]),
+        ramp.array.nbytes * (comm.size - 1),
+    )
+
+
+def _all_to_all(settings: Settings, nbytes: int) -> Trial:
+    comm = MPI.COMM_WORLD
+    ramp = Ramp.of_bytes(nbytes, settings.dtype, pieces=comm.size)
+    n = ramp.array.size // comm.size
+    own = slice(comm.rank * n, (comm.rank + 1) * n)
+    return _trial(
+        ramp,
+        settings.config,
+        functools.partial(
+            mpicoll.all_to_all_single, output_split_sizes=None, input_split_sizes=None
+        ),
+        comm.Alltoall,
+        lambda version: np.concatenate([ramp.on_rank(r, version, own) for r in range(comm.size)]),
+        ramp.array.nbytes * (comm.size - 1) / comm.size,
+    )
+
+
+_AGAINST = "against asnumpy, the blocking mpi4py call and asarray"
+CASES = (
+    Case("all_reduce", f"sum, {_AGAINST}", _all_reduce),
+    Case("reduce_scatter_single", f"sum, {_AGAINST}", _reduce_scatter),
+    Case("all_gather_single", _AGAINST, _all_gather),
+    Case("all_to_all_single", _AGAINST, _all_to_all),
+)
