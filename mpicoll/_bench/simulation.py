@@ -13,7 +13,6 @@ from mpicoll._bench.case import HAND_WRITTEN, SUBJECT, Case, Contender, Settings
 from mpicoll._bench.ramp import Ramp
 from mpicoll._mpi import MPI
 
-_REUSED = "reused buffers"
 _FRACTION_BITS = 50
 _PARTICLE_FIELDS = 6  # position and velocity
 
@@ -66,12 +65,19 @@ def _transpose(settings: Settings, nbytes: int) -> Trial:
     def field(rows: np.ndarray, planes: np.ndarray, version: int, out: Any = None) -> Any:
         return np.add(planes * n + rows + 1j * version, 1j * n * columns, out)
 
-    def by_hand(packed: np.ndarray, out: np.ndarray) -> np.ndarray:
+    def pack(packed: np.ndarray) -> np.ndarray:
         for start, stop in edges:
             piece = packed[own * start * n : own * stop * n]
             piece.reshape(own, stop - start, n)[...] = x[:, start:stop]
-        comm.Alltoallv([packed, counts], [out, counts])  # the pieces arrive in their places
+        return packed
+
+    def by_hand(packed: np.ndarray, out: np.ndarray) -> np.ndarray:
+        comm.Alltoallv([pack(packed), counts], [out, counts])  # the pieces arrive in their places
         return out
+
+    def in_equal_pieces() -> np.ndarray:
+        comm.Alltoall(pack(packing), reused)
+        return reused
 
     def ours() -> Any:
         return all_to_all(
@@ -81,8 +87,10 @@ def _transpose(settings: Settings, nbytes: int) -> Trial:
     contenders = [
         Contender(SUBJECT, ours),
         Contender(HAND_WRITTEN, lambda: by_hand(np.empty(x.size, dtype), np.empty(shape, dtype))),
-        Contender(_REUSED, lambda: by_hand(packing, reused)),
+        Contender("reused buffers", lambda: by_hand(packing, reused)),
     ]
+    if not uneven:
+        contenders.append(Contender("Alltoall", in_equal_pieces))
     return Trial(
         contenders,
         lambda version: field(y, z[first:last], version, x),
