@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from mpicoll import _environment
 
@@ -35,6 +36,9 @@ class Config:
     )
     check: bool = field(default_factory=lambda: _environment.flag("MPICOLL_CHECK", False))
 
+    #: Stands for it in a plan's key, since hashing a dataclass takes a tenth of a small call.
+    _key: ClassVar[str]
+
     def __post_init__(self) -> None:
         if self.transport not in TRANSPORTS:
             raise ValueError(
@@ -44,6 +48,7 @@ class Config:
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"Config: {name}={getattr(self, name)!r} must be True or False")
         check_timeout("Config", self.timeout)
+        object.__setattr__(self, "_key", repr(self))
 
 
 def check_timeout(call: str, timeout: object) -> None:

@@ -66,8 +66,8 @@ class ReduceOp:
 
 _INEXACT = (np.float32, np.float64, np.complex64, np.complex128)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_NAMES = ("sum", "avg", "product", "min", "max", *BITWISE_OPS)
-_BY_NAME = {name: ReduceOp(name) for name in _NAMES}
+CANONICAL_NAMES = ("sum", "avg", "product", "min", "max", *BITWISE_OPS)
+_BY_NAME = {name: ReduceOp(name) for name in CANONICAL_NAMES}
 for _op in _BY_NAME.values():
     setattr(ReduceOp, _op._name.upper(), _op)
 _BY_NAME |= {"prod": ReduceOp.PRODUCT, "mean": ReduceOp.AVG}
@@ -87,7 +87,7 @@ def resolve_op(call: str, op: object) -> ReduceOp:
     if isinstance(op, str):
         if found := _BY_NAME.get(op) or _BY_NAME.get(op.lower()):
             return found
-        fix = f"use one of {', '.join(_NAMES)}, or ReduceOp.PREMUL_SUM(factor)"
+        fix = f"use one of {', '.join(CANONICAL_NAMES)}, or ReduceOp.PREMUL_SUM(factor)"
         raise ValueError(f"{call}: reduceOp={op!r} is unknown; {fix}")
     if isinstance(op, ReduceOp):
         return op

@@ -283,4 +283,4 @@ def wait_tensors(tensors: Iterable[Any]) -> list[Any]:
             f"wait_tensors: tensors must be a list of results, not a {type(tensors).__name__}; "
             "use wait_tensor for a single one"
         )
-    return [wait_tensor(tensor) for tensor in tensors]
+    return [x.wait() if type(x) is AsyncCollectiveTensor else wait_tensor(x) for x in tensors]

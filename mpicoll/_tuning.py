@@ -42,6 +42,12 @@ CALLS_PER_TRIAL = 64
 #: Kernels reduce this much at a time. With 4 KiB, loads and stores took turns on the memory bus
 #: and a large reduction was half as slow again.
 BLOCK_BYTES = 512
+#: An input that goes both to the window and to the output is read in pieces that stay in L1.
+PAIRED_COPY_BYTES = 2 * KIB
+#: Between these sizes, each of two ranks also captures its input in its output and adds the
+#: other's to it. Then no line is read by both, which across dies halves the reduction's time.
+#: For larger payloads the extra write to memory costs more than that.
+PRIVATE_COPY_BYTES = range(32 * KIB, STREAMING_BYTES)
 
 # Buffers
 
@@ -88,4 +94,4 @@ BUCKET_BYTES = 1 * MIB
 BUCKET_CALLS = 1024
 
 #: Plans cached for each group. Programs whose shapes keep changing must not grow without bound.
-MAX_PLANS = 512
+MAX_PLANS = 1024

@@ -10,12 +10,15 @@ from types import FrameType
 import numpy as np
 
 from mpicoll._collectives import planning
+from mpicoll._collectives.request import calling_frame
 from mpicoll._errors import CollectiveError
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._runtime.operation import Waitable
 from mpicoll._runtime.plan import Plan
 from mpicoll._tensor import AsyncCollectiveTensor
 from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS
+
+_new = object.__new__  # a third of the cost of calling the class
 
 #: By thread. Usually empty, which is all that a call needs to see.
 open_scopes: dict[int, Scope] = {}
@@ -28,6 +31,7 @@ class _Bucket:
         "caller",
         "group",
         "inputs",
+        "is_ready",
         "nbytes",
         "operation",
         "outputs",
@@ -43,17 +47,19 @@ class _Bucket:
         self.inputs: list[np.ndarray] = []
         self.outputs: list[np.ndarray] = []
         self.tags: dict[str, None] = {}
-        self.nbytes = 0
+        self.nbytes, self.is_ready = 0, False
         self.operation: Waitable | None = None
 
     def send(self) -> None:
         plan = planning.plan_fusion("batch", self.plans, self.group, copied=True)
-        tag, caller = ", ".join(filter(None, self.tags)), self.caller
+        tag, caller = ", ".join(self.tags), self.caller
         assert caller is not None
         self.operation = plan.start(plan, tuple(self.inputs), tuple(self.outputs), tag, caller)
         self.caller, self.plans, self.inputs, self.outputs = None, [], [], []
 
     def wait(self, timeout: float | None = None) -> None:
+        if self.is_ready:
+            return
         if self.scope.is_open:
             raise CollectiveError(
                 "a result was used inside the batch() that started it, where it may not have "
@@ -62,6 +68,7 @@ class _Bucket:
         if self.operation is None:
             raise CollectiveError("the batch() of this result failed before it could be sent")
         self.operation.wait(timeout)
+        self.is_ready = True
 
     def test(self) -> bool:
         return not self.scope.is_open and (self.operation is None or self.operation.test())
@@ -73,30 +80,33 @@ class Scope:
         self._buckets: dict[object, _Bucket] = {}
 
     def add(
-        self,
-        plan: Plan,
-        inputs: tuple[np.ndarray, ...],
-        group: ProcessGroup,
-        tag: str,
-        caller: FrameType,
+        self, plan: Plan, inputs: tuple[np.ndarray, ...], group: ProcessGroup, tag: str
     ) -> AsyncCollectiveTensor:
-        output, nbytes = plan.allocate(), plan.batch_bytes
+        nbytes = plan.batch_bytes
         if nbytes is None:
-            return AsyncCollectiveTensor(
-                output, self.guard(plan.start(plan, inputs, (output,), tag, caller), group, caller)
-            )
-        bucket = self._buckets.get(plan.bucket)
-        if bucket is None:
-            bucket = self._buckets[plan.bucket] = _Bucket(self, group, caller)
-        for array in inputs:
-            bucket.inputs.append(array.copy())
+            output, caller = plan.allocate(), calling_frame()
+            operation = plan.start(plan, inputs, (output,), tag, caller)
+            return AsyncCollectiveTensor(output, self.guard(operation, group, caller))
+        try:
+            bucket = self._buckets[plan.bucket]
+        except KeyError:
+            bucket = self._buckets[plan.bucket] = _Bucket(self, group, calling_frame())
+        if plan.can_overwrite_input:
+            output = inputs[0].copy()
+            bucket.inputs.append(output)
+        else:
+            output = plan.allocate()
+            bucket.inputs.extend([array.copy() for array in inputs])
         bucket.plans.append(plan)
         bucket.outputs.append(output)
-        bucket.tags[tag] = None
+        if tag:
+            bucket.tags[tag] = None
         bucket.nbytes += nbytes
         if bucket.nbytes >= BUCKET_BYTES or len(bucket.plans) >= BUCKET_CALLS:
             self._buckets.pop(plan.bucket).send()
-        return AsyncCollectiveTensor(output, bucket)
+        result = _new(AsyncCollectiveTensor)
+        result._array, result._pending = output, bucket
+        return result
 
     def guard(self, operation: Waitable, group: ProcessGroup, caller: FrameType) -> Waitable:
         """Make an operation that started alone as unusable in the scope as the fused ones."""

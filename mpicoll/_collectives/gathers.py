@@ -10,7 +10,7 @@ import numpy as np
 
 from mpicoll._arguments import axis_of, check_group_rank, integer, integers, joined_lengths
 from mpicoll._collectives.arrays import array_list, as_array
-from mpicoll._collectives.launch import first_round, launch, launch_all
+from mpicoll._collectives.launch import first_round, launch, launch_list
 from mpicoll._collectives.request import Request, common_fields, shape_text
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
@@ -80,8 +80,8 @@ def all_gather_single_coalesced(
     """
     call = "all_gather_single_coalesced"
     arrays = array_list(call, "self", self)
-    requests = [Request(describe_all_gather_single, x, (0, None)) for x in arrays]
-    return launch_all(call, requests, group, tag, config)
+    arguments = ((0, None),) * len(arrays)
+    return launch_list(call, describe_all_gather_single, arrays, arguments, group, tag, config)
 
 
 def gather(

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Hashable, Sequence
-from types import FrameType
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,16 @@ import numpy as np
 from mpicoll._collectives import planning
 from mpicoll._collectives.arrays import as_array
 from mpicoll._collectives.batch import current_scope, open_scopes, outside_batch
-from mpicoll._collectives.request import Describe, Request, call_name
+from mpicoll._collectives.coalescing import Coalesced
+from mpicoll._collectives.request import Describe, Request, call_name, calling_frame
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._reduce_op import ReduceOp
-from mpicoll._runtime.plan import Plan
 from mpicoll._tensor import Afterwards, AsyncCollectiveTensor
 
 _ndarray, _getframe, _new = np.ndarray, sys._getframe, object.__new__
+_layout_of = operator.attrgetter("shape", "strides", "dtype")
 
 
 def launch(
@@ -38,23 +40,59 @@ def launch(
     if type(array) is _ndarray and type(tag) is str:
         if type(group) is not ProcessGroup:
             group = resolve_group(call_name(describe), group)
-        key: Hashable = (describe, arguments, array.shape, array.strides, array.dtype, config)
         inputs: tuple[np.ndarray, ...] = (array,)
         try:
+            options = None if config is None else config._key
+            key: Hashable = (describe, arguments, array.shape, array.strides, array.dtype, options)
             if premultiplier is not None:
                 key, inputs = (key, 2), (array, premultiplier._scalars[array.dtype])
             plan = group._plans[key]
-        except (KeyError, TypeError):
+        except (KeyError, AttributeError):
             pass
         else:
-            if open_scopes and (scope := current_scope()):
-                return scope.add(plan, inputs, group, tag, _getframe(2))
+            if open_scopes and (scope := open_scopes.get(get_ident())):
+                return scope.add(plan, inputs, group, tag)
             result = _new(AsyncCollectiveTensor)
             output = result._array = plan.allocate()
             result._pending = plan.start(plan, inputs, (output,), tag, _getframe(2))
             return result
     request = Request(describe, array, arguments, premultiplier)
     return launch_all(call_name(describe), [request], group, tag, config)[0]
+
+
+def launch_list(
+    name: str,
+    describe: Describe,
+    arrays: Sequence[Any],
+    arguments: tuple[tuple[Hashable, ...], ...],
+    group: GroupLike,
+    tag: str,
+    config: Config | None,
+    premultiplier: ReduceOp | None = None,
+) -> list[Any]:
+    """Start a coalesced call, straight from its public function. `arguments` is by array."""
+    if premultiplier is None and _are_ndarrays(arrays) and not current_scope():
+        planning.check_options(name, tag, config)
+        group = resolve_group(name, group)
+        key = (name, arguments, config, *map(_layout_of, arrays))
+        coalesced: Coalesced | None = group._plans.get(key)
+        if coalesced is None and all(array.dtype.isnative for array in arrays):
+            requests = [Request(describe, *pair) for pair in zip(arrays, arguments, strict=True)]
+            checked = _check_all(name, requests, group, config)
+            plans = [planning.plan_for(entry, group, tag, config) for entry in checked]
+            coalesced = planning.remember(group, key, Coalesced(name, plans, group))
+        if coalesced is not None:
+            return coalesced.start(arrays, tag, _getframe(2))
+    requests = [
+        Request(describe, array, own, premultiplier)
+        for array, own in zip(arrays, arguments, strict=True)
+    ]
+    return launch_all(name, requests, group, tag, config)
+
+
+def _are_ndarrays(arrays: Sequence[Any]) -> bool:
+    # The first test spares torch.compile the second.
+    return len(arrays) > 0 and type(arrays[0]) is _ndarray and len(set(map(type, arrays))) == 1
 
 
 def launch_all(
@@ -74,14 +112,14 @@ def launch_all(
     own_group = resolve_group(name, group)
     checked = _check_all(name, requests, own_group, config)
     plans = [planning.plan_for(entry, own_group, tag, config) for entry in checked]
-    caller = calling_frame()
     if open_scopes and (scope := current_scope()):
         results = [
-            scope.add(plan, entry.inputs, own_group, tag, caller)
+            scope.add(plan, entry.inputs, own_group, tag)
             for plan, entry in zip(plans, checked, strict=True)
         ]
     else:
-        results = _start_fused(name, plans, checked, own_group, tag, caller)
+        inputs = [array for entry in checked for array in entry.inputs]
+        results = Coalesced(name, plans, own_group).start(inputs, tag, calling_frame())
     return [
         result if request.array.dtype.isnative else in_dtype(result, request.array.dtype)
         for result, request in zip(results, requests, strict=True)
@@ -106,32 +144,6 @@ def _check_all(
     return checked
 
 
-def _start_fused(
-    name: str,
-    plans: list[Plan],
-    checked: list[planning.Checked],
-    group: ProcessGroup,
-    tag: str,
-    caller: FrameType,
-) -> list[AsyncCollectiveTensor]:
-    outputs = [plan.allocate() for plan in plans]
-    buckets: dict[object, list[int]] = {}
-    for index, plan in enumerate(plans):
-        buckets.setdefault(plan.bucket, []).append(index)
-    operations = {}
-    for bucket, members in buckets.items():
-        plan = plans[members[0]]
-        if len(members) > 1:
-            plan = planning.plan_fusion(name, [plans[at] for at in members], group, copied=False)
-        inputs = tuple([array for at in members for array in checked[at].inputs])
-        own_outputs = tuple([outputs[at] for at in members])
-        operations[bucket] = plan.start(plan, inputs, own_outputs, tag, caller)
-    return [
-        AsyncCollectiveTensor(output, operations[plan.bucket])
-        for output, plan in zip(outputs, plans, strict=True)
-    ]
-
-
 def first_round(
     name: str, request: Request, group: ProcessGroup, tag: str, config: Config | None
 ) -> np.ndarray:
@@ -148,11 +160,3 @@ def in_dtype(result: AsyncCollectiveTensor, dtype: np.dtype[Any]) -> AsyncCollec
     return AsyncCollectiveTensor(
         converted, Afterwards(result, functools.partial(np.copyto, converted))
     )
-
-
-def calling_frame() -> FrameType:
-    """The innermost frame that is not mpicoll's."""
-    frame = _getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpicoll."):
-        frame = frame.f_back
-    return frame

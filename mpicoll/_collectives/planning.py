@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from mpicoll._runtime.plan import Plan, fused_plan
 from mpicoll._transports.arithmetic import accumulation_dtype
 from mpicoll._transports.copies import c_strides
 from mpicoll._transports.pattern import Pattern, Reduction, Spec
+
+Planned = TypeVar("Planned")
 
 
 class Checked(NamedTuple):
@@ -41,7 +43,8 @@ def check(request: Request, group: ProcessGroup, config: Config | None) -> Check
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     inputs: tuple[np.ndarray, ...] = (array,)
-    key: Hashable = (describe, arguments, array.shape, array.strides, array.dtype, config)
+    options = None if config is None else config._key
+    key: Hashable = (describe, arguments, array.shape, array.strides, array.dtype, options)
     if premultiplier is not None:
         inputs = _premultiplied(
             call_name(describe), array, factor_for(call_name(describe), premultiplier, array.dtype)
@@ -95,7 +98,8 @@ def plan_for(checked: Checked, group: ProcessGroup, tag: str, config: Config | N
     key, planned, inputs = checked
     if isinstance(planned, Plan):
         return planned
-    if plan := group._plans.get(key):  # an earlier array of the same coalesced call
+    plan: Plan | None = group._plans.get(key)
+    if plan:  # made for an earlier array of the same coalesced call
         return plan
     config = open_group(group, planned.name, tag, config)
     plan = Plan(group._channel, planned, [array.strides for array in inputs], config)
@@ -105,7 +109,8 @@ def plan_for(checked: Checked, group: ProcessGroup, tag: str, config: Config | N
 def plan_fusion(name: str, members: Sequence[Plan], group: ProcessGroup, copied: bool) -> Plan:
     """`copied` says that the inputs are C-ordered copies of those that the members expect."""
     key = (name, copied, *members)
-    if plan := group._plans.get(key):
+    plan: Plan | None = group._plans.get(key)
+    if plan:
         return plan
     strides = [
         c_strides(spec.shape, spec.dtype.itemsize) if copied else own
@@ -115,7 +120,7 @@ def plan_fusion(name: str, members: Sequence[Plan], group: ProcessGroup, copied:
     return remember(group, key, fused_plan(name, members, strides))
 
 
-def remember(group: ProcessGroup, key: Any, plan: Plan) -> Plan:
+def remember(group: ProcessGroup, key: Hashable, plan: Planned) -> Planned:
     if len(group._plans) >= _tuning.MAX_PLANS:
         group._plans.clear()
     group._plans[key] = plan

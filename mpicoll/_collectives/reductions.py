@@ -16,12 +16,19 @@ from mpicoll._arguments import (
     split_lengths,
 )
 from mpicoll._collectives.arrays import array_list
-from mpicoll._collectives.launch import launch, launch_all
-from mpicoll._collectives.request import Request, common_fields
+from mpicoll._collectives.launch import launch, launch_list
+from mpicoll._collectives.request import common_fields
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._reduce_op import ReduceOp, ReduceOpLike, check_reducible, number_kind, resolve_op
+from mpicoll._reduce_op import (
+    CANONICAL_NAMES,
+    ReduceOp,
+    ReduceOpLike,
+    check_reducible,
+    number_kind,
+    resolve_op,
+)
 from mpicoll._transports.pattern import Box, Reduction, Spec, Spread, cut, whole
 
 
@@ -52,9 +59,10 @@ def all_reduce(
     >>> all_reduce(np.array([1, 2]) * (rank + 1), "sum", WORLD).tolist()
     [3, 6]
     """
+    if type(reduceOp) is str and reduceOp in CANONICAL_NAMES:
+        return launch(describe_all_reduce, self, (reduceOp,), group, tag, config)
     op = resolve_op("all_reduce", reduceOp)
-    premultiplier = None if op._factor is None else op
-    return launch(describe_all_reduce, self, (op._name,), group, tag, config, premultiplier)
+    return launch(describe_all_reduce, self, (op._name,), group, tag, config, _premultiplier(op))
 
 
 def describe_all_reduce(spec: Spec, group: ProcessGroup, op: str) -> Reduction:
@@ -79,10 +87,9 @@ def all_reduce_coalesced(
     """
     call = "all_reduce_coalesced"
     op = resolve_op(call, reduceOp)
-    arguments, premultiplier = (op._name,), _premultiplier(op)
     arrays = array_list(call, "self", self)
-    requests = [Request(describe_all_reduce, x, arguments, premultiplier) for x in arrays]
-    return launch_all(call, requests, group, tag, config)
+    describe, arguments = describe_all_reduce, ((op._name,),) * len(arrays)
+    return launch_list(call, describe, arrays, arguments, group, tag, config, _premultiplier(op))
 
 
 def reduce_scatter_single(
@@ -155,11 +162,8 @@ def reduce_scatter_single_coalesced(
             f"{call}: scatter_dim={list(dims)} must give one dimension for each of the "
             f"{len(arrays)} inputs"
         )
-    requests = [
-        Request(describe_reduce_scatter_single, x, (op._name, dim, None), _premultiplier(op))
-        for x, dim in zip(arrays, dims, strict=True)
-    ]
-    return launch_all(call, requests, group, tag, config)
+    describe, arguments = describe_reduce_scatter_single, tuple([(op._name, d, None) for d in dims])
+    return launch_list(call, describe, arrays, arguments, group, tag, config, _premultiplier(op))
 
 
 def reduce(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any, NamedTuple
 
 from mpicoll._groups.process_group import ProcessGroup
@@ -33,3 +35,11 @@ def shape_text(spec: Spec, *free_axes: int) -> str:
     """The input as all ranks must have it, with "*" for lengths that may differ."""
     lengths = ["*" if axis in free_axes else str(n) for axis, n in enumerate(spec.shape)]
     return f"shape=({', '.join(lengths)}{',' * (len(lengths) == 1)}), dtype={spec.dtype}"
+
+
+def calling_frame() -> FrameType:
+    """The innermost frame that is not mpicoll's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpicoll."):
+        frame = frame.f_back
+    return frame

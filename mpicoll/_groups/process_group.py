@@ -8,16 +8,13 @@ import operator
 import threading
 import zlib
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpicoll._config import default_config
 from mpicoll._mpi import MPI
 from mpicoll._runtime import opening, session
 from mpicoll._runtime.channel import Channel
 from mpicoll._runtime.reports import format_ranks
-
-if TYPE_CHECKING:
-    from mpicoll._runtime.plan import Plan
 
 Ranks = tuple[int, ...]
 
@@ -38,7 +35,7 @@ class ProcessGroup:
 
     def __init__(self, _name: str, _channel: Channel | None, _periodic: bool = False) -> None:
         self._name, self._known_channel, self._periodic = _name, _channel, _periodic
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, Any] = {}  # whatever was prepared for a call, by its arguments
 
     def rank(self) -> int:
         """This process's rank within the group, or -1 if it is no member."""

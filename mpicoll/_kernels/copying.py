@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from mpicoll._kernels import layout
 from mpicoll._kernels.intrinsics import (
     copy_bytes,
@@ -14,6 +16,7 @@ from mpicoll._kernels.intrinsics import (
     words,
 )
 from mpicoll._kernels.layout import ABSOLUTE, BUFFER, CACHE_LINE, WORD, Arrays
+from mpicoll._tuning import PAIRED_COPY_BYTES
 
 _copy_at, _COPY_BYTES = record_at(layout.Copy), layout.size_of(layout.Copy)
 _loop_at, _LOOP_BYTES = record_at(layout.Loop), layout.size_of(layout.Loop)
@@ -24,6 +27,8 @@ _SHORTEST_STREAM = 8 * CACHE_LINE  # a shorter run is mostly partial lines
 @helper
 def move_bytes(target: int, source: int, nbytes: int, streaming: int) -> None:
     """memcpy, or a copy past the cache, which the caller must end with `stream_fence`."""
+    if target == source:  # an input that is its own output
+        return
     if not streaming or nbytes < _SHORTEST_STREAM:
         copy_bytes(target, source, nbytes)
         return
@@ -89,21 +94,53 @@ def _run_copy(address: int, target: int, source: int, factor: int, streaming: in
 
 
 @helper
+def _run_pair(first: int, targets: Any, source: int, factor: int, streaming: Any) -> None:
+    """Two copies of one contiguous range, in pieces, so that the second reads from the cache."""
+    copy = _copy_at(first)
+    done, nbytes = 0, copy.item_bytes * _loop_at(first + _COPY_BYTES).extent
+    while done < nbytes:
+        piece = min(PAIRED_COPY_BYTES, nbytes - done)
+        for which in range(2):
+            to, item = targets[which] + done, copy.item_bytes
+            if copy.convert:
+                _call_convert(
+                    copy.convert, to, source + done, item, piece // item, factor, streaming[which]
+                )
+            else:
+                move_bytes(to, source + done, piece, streaming[which])
+        done += piece
+    stream_fence()
+
+
+@helper
+def _target_of(copy: Any, outputs: int, buffer: int, stream_buffer: int) -> tuple[int, int]:
+    """Its address, and whether to write past the cache."""
+    if copy.target == BUFFER:
+        return buffer + copy.target_offset, copy.streaming | stream_buffer
+    return data_of(outputs, copy.target) + copy.target_offset, copy.streaming
+
+
+@helper
 def run_copies(table: int, inputs: int, outputs: int, buffer: int, stream_buffer: int) -> None:
     """With `stream_buffer`, all writes to the buffer go past the cache."""
-    address = table + WORD
-    for _ in range(words(table)[0]):
+    address, remaining = table + WORD, words(table)[0]
+    while remaining:
         copy = _copy_at(address)
-        source, target = copy.source_offset, copy.target_offset
+        source = copy.source_offset
         if copy.source == BUFFER:
             source += buffer
         elif copy.source != ABSOLUTE:
             source += data_of(inputs, copy.source)
-        target += buffer if copy.target == BUFFER else data_of(outputs, copy.target)
         factor = data_of(inputs, copy.source + 1) if copy.scaled else 0
-        streaming = copy.streaming | (stream_buffer if copy.target == BUFFER else 0)
-        _run_copy(address, target, source, factor, streaming)
-        address += _COPY_BYTES + copy.loop_count * _LOOP_BYTES
+        target, streaming = _target_of(copy, outputs, buffer, stream_buffer)
+        nbytes = _COPY_BYTES + copy.loop_count * _LOOP_BYTES
+        if copy.paired:
+            other = _target_of(_copy_at(address + nbytes), outputs, buffer, stream_buffer)
+            _run_pair(address, (target, other[0]), source, factor, (streaming, other[1]))
+        else:
+            _run_copy(address, target, source, factor, streaming)
+        address += nbytes * (1 + copy.paired)
+        remaining -= 1 + copy.paired
 
 
 def capture(table: int, inputs: Arrays, outputs: Arrays, buffers: Arrays) -> int:

@@ -62,6 +62,7 @@ class Copy(NamedTuple):
     streaming: int
     convert: int  # kernel that handles the innermost loop, or 0 to move bytes
     scaled: int  # whether the next input is a factor for `convert`
+    paired: int  # whether the next Copy reads the same contiguous bytes
     loop_count: int
 
 

@@ -96,11 +96,12 @@ class Operation:
 
     def wait(self, timeout: float | None = None) -> None:
         ticket, plan = self._ticket, self.plan
-        if ticket is not None and not self._job and plan.poll(ticket, 1) == DONE:
-            self._ticket = self._outputs = None
-            plan.channel.pending.pop(self.sequence, None)
-            return
-        self.complete(timeout)
+        if ticket is not None:
+            if not self._job and plan.poll(ticket, 1) == DONE:
+                self._ticket = self._outputs = None
+                plan.channel.pending.pop(self.sequence, None)
+                return
+            self.complete(timeout)
         if self.error:
             unreported_failures.pop(self, None)
             raise self.error.with_traceback(None)

@@ -16,7 +16,7 @@ from mpicoll._runtime.operation import Operation, Waitable
 from mpicoll._transports import fusion
 from mpicoll._transports.copies import Strides
 from mpicoll._transports.mpi_schedule import MpiSchedule
-from mpicoll._transports.pattern import Pattern
+from mpicoll._transports.pattern import Pattern, Reduction, Spread
 from mpicoll._transports.schedule import Buffers, Schedule
 from mpicoll._transports.window_schedule import WindowSchedule, announcer
 
@@ -57,6 +57,12 @@ class Plan:
         #: What it adds to a bucket of batch(), or None if it starts alone. Equal on all ranks.
         self.batch_bytes = (
             input_bytes if pattern.uniform and input_bytes < _tuning.FUSED_INPUT_BYTES else None
+        )
+        #: Whether the output may be the very array that is passed as the input.
+        self.can_overwrite_input = (
+            isinstance(pattern, Reduction)
+            and (pattern.spread, pattern.inputs) == (Spread.ALL, pattern.outputs)
+            and config.copy_input
         )
         self.background: background.ProgressThread | None = None
         # A plan that is only ever fused with others is never lowered.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -60,10 +61,17 @@ class CopyTable:
     def __init__(self, pattern: Pattern, strides: Strides = ()) -> None:
         self._pattern, self._strides = pattern, strides
         self._streaming = pattern.nbytes >= _tuning.STREAMING_BYTES
-        self._words = [0]
+        self._copies: list[tuple[Copy, list[Loop]]] = []
 
     def build(self) -> Words:
-        return Words(self._words)
+        words, partner_due = [len(self._copies)], False
+        for this, following in itertools.zip_longest(self._copies, self._copies[1:]):
+            copy, loops = this
+            partner_due = not partner_due and following is not None and _can_pair(this, following)
+            words += copy._replace(paired=True) if partner_due else copy
+            for loop in loops:
+                words += loop
+        return Words(words)
 
     def pack(self, boxes: Sequence[Box], offset: int, wire: np.dtype[Any] | None = None) -> int:
         """Copy input boxes to the buffer, as `wire` if given. Returns the offset after them."""
@@ -119,12 +127,17 @@ class CopyTable:
         if not convert and loops and loops[0][1:] == (item_bytes, item_bytes):
             item_bytes *= loops.pop(0).extent
         loops = loops or [Loop(1, item_bytes, item_bytes)]
-        self._words[0] += 1
-        self._words += Copy(
-            *source[:2], *target[:2], item_bytes, self._streaming, convert, scaled, len(loops)
-        )
-        for loop in loops:
-            self._words += loop
+        options = (self._streaming, convert, scaled, False, len(loops))
+        self._copies.append((Copy(*source[:2], *target[:2], item_bytes, *options), loops))
+
+
+def _can_pair(first: tuple[Copy, list[Loop]], second: tuple[Copy, list[Loop]]) -> bool:
+    copy, loops = first
+    if copy[:2] != second[0][:2] or loops[0].extent * copy.item_bytes <= _tuning.PAIRED_COPY_BYTES:
+        return False
+    retargeted = second[0]._replace(target=copy.target, target_offset=copy.target_offset)
+    contiguous = len(loops) == 1 and loops[0][1:] == (copy.item_bytes, copy.item_bytes)
+    return contiguous and first == (retargeted, second[1])
 
 
 def _merged_loops(shape: Shape, source_strides: Shape, target_strides: Shape) -> list[Loop]:

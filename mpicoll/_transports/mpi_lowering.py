@@ -133,7 +133,9 @@ def lower_reduction(
     if mpi_ops.leaves_nans_unequal(plain) and pattern.spread is Spread.ALL:
         unify = load("reduce.unify_nans", plain.element).address
     if not direct or pattern.divisor > 1 or wire.kind == "b":  # a lone bool is still made 0 or 1
-        kernel = arithmetic.fold_kernel(pattern.op, wire, pattern.dtype)
+        # With a single source the op is never applied, so all ops share the kernel of one.
+        any_op = "min" if wire == arithmetic.LOCATED else "sum"
+        kernel = arithmetic.fold_kernel(any_op, wire, pattern.dtype)
     folding = None
     if kernel or unify:
         how = Folding(kernel, pattern.divisor, streaming=False, in_place=-1, prepare=unify)

@@ -170,8 +170,12 @@ def _lower_reduction(pattern: Reduction, strides: Strides) -> _Lowered:
         and pattern.size > 2  # with two ranks, sharing would move more bytes than it saves
         and part_bytes[0] >= _tuning.SHARED_REDUCTION_BYTES
     )
-    # Nobody else reads a rank's own part of a scatter, so it is captured where it will end up.
-    in_place = pattern.spread is Spread.SCATTER and wire == pattern.dtype
+    # Nobody else reads a rank's own part of a scatter, so it is captured only where it ends up.
+    private = pattern.spread is Spread.SCATTER and wire == pattern.dtype
+    in_place = private or (
+        (pattern.spread, pattern.size, wire) == (Spread.ALL, 2, pattern.dtype)
+        and part_bytes[0] in _tuning.PRIVATE_COPY_BYTES
+    )
     claim_bytes = 0
     if shared:
         chunk_bytes = max(part_bytes[0] // pattern.size, _tuning.MIN_CHUNK_BYTES)
@@ -187,7 +191,7 @@ def _lower_reduction(pattern: Reduction, strides: Strides) -> _Lowered:
             folds = own_folds(pattern, wire, offset)
         if index == pattern.own_part and in_place:
             capture.keep(part, [whole(box.shape)._replace(array=at) for at, box in enumerate(part)])
-        else:
+        if index != pattern.own_part or not private:
             capture.pack(part, offset, wire)
         offset += nbytes
 
