@@ -11,7 +11,16 @@ import sys
 from tests.support import jobs
 
 WORLDS = ("plain", "1", "2", "3", "4", "8", "two-nodes")
-_PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short")
+_PYTEST = (
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "-p",
+    "no:cacheprovider",
+    "--tb=short",
+    "--color=no",
+)
 _LIMIT_SECONDS = 900
 _NO_TESTS_COLLECTED = 5
 

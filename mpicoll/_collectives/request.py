@@ -37,9 +37,12 @@ def shape_text(spec: Spec, *free_axes: int) -> str:
     return f"shape=({', '.join(lengths)}{',' * (len(lengths) == 1)}), dtype={spec.dtype}"
 
 
+_LIBRARIES = ("mpicoll.", "torch.")
+
+
 def calling_frame() -> FrameType:
-    """The innermost frame that is not mpicoll's."""
+    """The innermost frame of the user's own code."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("mpicoll."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame = frame.f_back
     return frame
