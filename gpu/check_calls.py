@@ -14,6 +14,7 @@ import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import cupy
 import cupyx
@@ -21,10 +22,13 @@ import ml_dtypes
 import numba.cuda
 import numpy as np
 from mpi4py import MPI
+from numba.cuda import dispatcher
+from numba.cuda.cudadrv import devices, driver
 
 import mpicoll
 from mpicoll._transports.pattern import Box, whole
-from mpicoll.cuda import _device, _packing
+from mpicoll.cuda import _device, _kernels, _packing
+from mpicoll.cuda._launching import Launcher
 from mpicoll.cuda._tensor import AsyncCudaTensor
 from tests.cuda import double
 
@@ -149,8 +153,34 @@ def views_of_real_arrays() -> Checks:
         yield f"{what} waits for a lazy result", waits(use)
 
 
+def a_launch_up_to_the_driver() -> Checks:
+    """Numba compiles, links and marshals as it would for a GPU. Only the driver is replaced."""
+    context, half = mock.MagicMock(), np.dtype(np.float16)
+    context.device.compute_capability = (9, 0)
+    context.create_external_stream = functools.partial(driver.Context.create_external_stream, None)
+    target, rows = unbacked((2, 3), half), unbacked((18,), half)[6:]
+    with (
+        mock.patch.object(devices._runtime, "get_or_create_context", return_value=context),
+        mock.patch.object(driver.driver, "get_active_context"),
+        mock.patch.object(dispatcher, "LaunchConfig"),
+        mock.patch.object(dispatcher, "launch") as launch,
+    ):
+        fold = Launcher(_kernels.fold("avg", half, half))
+        image = context.create_module_image.call_args.args[0]
+        yield "a kernel is linked to a cubin", image.code.startswith(b"\x7fELF")
+        for pointer in (0, 0x1230):
+            with mock.patch.object(_device, "stream_pointer", return_value=pointer):
+                fold((target, rows), 6, 2, 2)
+            stream, _, _, *passed = launch.call_args.args
+            words = [getattr(word, "value", word) for word in passed]
+            # An array is two unused words, its size, item size, address, shape and stride.
+            expected = [w for x in (target, rows) for w in (0, 0, x.size, 2, x.data.ptr, x.size, 2)]
+            yield f"a launch goes to stream {pointer}", int(stream.handle) == pointer
+            yield "a launch passes its arguments", words == [*expected, 6, 2, 2]
+
+
 def main() -> int:
-    checks = [*calls_in_the_source(), *views_of_real_arrays()]
+    checks = [*calls_in_the_source(), *views_of_real_arrays(), *a_launch_up_to_the_driver()]
     for name, module in double.MODULES.items():
         checks += members_of_the_double(name, module, _REAL[name])
     failed = [what for what, holds in checks if not holds]

@@ -6,6 +6,7 @@ from typing import Any
 
 from mpicoll._kernels.layout import DONE, PENDING
 from mpicoll._mpi import MPI
+from mpicoll._runtime import background
 from mpicoll._runtime.channel import Channel
 from mpicoll._transports import arithmetic, mpi_calls, mpi_ops
 from mpicoll._transports.copies import c_strides, contiguous_offset
@@ -27,6 +28,9 @@ class _OnDeviceBuffers(DeviceSchedule):
 
     def __init__(self, device: Any, channel: Channel, pattern: Pattern, transport: str) -> None:
         super().__init__(device, transport)
+        # Any MPI call may advance our requests, and Open MPI then crashes in a thread that has no
+        # CUDA context (its issue 627).
+        background.stop()
         self._fills = Fills(pattern, device)
         self._announce = announcer(channel.window, pattern, transport) if channel.window else None
 

@@ -104,13 +104,21 @@ def record_event() -> Any:
 
 
 @contextlib.contextmanager
+def selected(device: Any) -> Iterator[None]:
+    """Make it current. A CUDA-aware MPI needs its context, which a new thread does not have."""
+    with cupy.cuda.Device(device.id) as current:
+        current.use()  # entering may skip this for device 0, where every thread starts
+        yield
+
+
+@contextlib.contextmanager
 def drained(device: Any) -> Iterator[None]:
     """Work on the caller's stream of a device, and block until that stream has done it.
 
     The pool hands out blocks on which this stream may still have work queued. So memory
     allocated up to here may be touched by MPI, or by another stream, only afterwards.
     """
-    with device:
+    with selected(device):
         try:
             yield
         finally:
@@ -120,7 +128,7 @@ def drained(device: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def on_own_stream(device: Any) -> Iterator[None]:
     """Work on a stream of ours, which does not queue behind anything of the caller's."""
-    with device, _own_stream(device.id):
+    with selected(device), _own_stream(device.id):
         yield
 
 

@@ -61,12 +61,12 @@ class DeviceSchedule(abc.ABC):
         with _device.drained(self._device):
             transfer = Transfer(*self._capture(inputs, outputs), outputs)
         _in_flight.add(transfer)
-        with self._device:  # a CUDA-aware MPI works in the thread's current context
+        with _device.selected(self._device):
             transfer.communication = self._start(sequence, transfer.send, transfer.receive)
         return transfer
 
     def poll(self, transfer: Transfer, patient: int) -> int:
-        with transfer.lock, self._device:
+        with transfer.lock, _device.selected(self._device):
             status = self._advance(transfer, patient)
         if status == DONE:  # after an error, other requests may still use the buffers
             _in_flight.discard(transfer)
@@ -86,5 +86,5 @@ class DeviceSchedule(abc.ABC):
         return DONE if transfer.finished.done else PENDING
 
     def job(self, transfer: Transfer) -> tuple[int, int, int] | None:
-        """None keeps it from the progress thread, which has no CUDA context."""
+        """Only communication in host memory has one."""
         return None

@@ -7,7 +7,7 @@ import pytest
 
 import mpicoll
 from mpicoll._groups.process_group import by_name
-from mpicoll._runtime import session
+from mpicoll._runtime import background, session
 from mpicoll.cuda import _routes
 from tests.cuda import double
 from tests.cuda.support import ON_GPU, install_double
@@ -39,6 +39,7 @@ def use_route(cupy, monkeypatch):
         monkeypatch.setenv(_routes.VARIABLE, route)
         if not ON_GPU:  # the double's memory suits every call of every library
             monkeypatch.setattr(_routes, "library", lambda: _routes.Library("MPICH", True))
+            monkeypatch.setattr(background, "stop", lambda: None)  # other tests need the thread
         elif route != "staged" and _routes.library().is_cuda_aware is False:
             pytest.skip("the MPI library is not CUDA-aware")
         for channel in session.channels:

@@ -75,6 +75,7 @@ def test_batch_fuses_small_arrays_with_numpys(cupy, route, size):
     assert_equal(alone, np.ones(10_000))
 
 
+@pytest.mark.ranks(2, 4)
 def test_numpy_and_cupy_ranks_work_together_when_staged(cupy, use_route, config, rank, size):
     use_route("staged")
     place = cupy.asarray if rank % 2 else np.asarray
@@ -90,6 +91,7 @@ def test_numpy_and_cupy_ranks_work_together_when_staged(cupy, use_route, config,
     assert [x.numpy()[0, 0] for x in results] == [total, 2 * total, 2 * total, 1, rank - 1]
 
 
+@pytest.mark.ranks(2, 4)
 def test_check_mode_names_a_numpy_rank_among_device_buffers(cupy, use_route, rank, size):
     use_route("moved")
     own, config = cupy.asarray(np.ones(2)), Config(check=True)

@@ -11,7 +11,7 @@ from tests.cuda import double
 from tests.support import jobs
 
 _ON_THE_DOUBLE = """
-import sys
+import sys, threading
 import numpy as np
 import mpicoll
 from mpicoll import WORLD
@@ -56,13 +56,16 @@ def test_ranks_bind_compute_and_exit_without_waiting(route, tmp_path):
     trace = tmp_path / "trace.json"
     source = """
         assert mpicoll.cuda.bind_device() == WORLD.rank() == cupy.cuda.Device().id
+        mpicoll.all_reduce(np.ones(40_000), "sum", WORLD)
         total = mpicoll.all_reduce(cupy.asarray(np.ones(40_000)), "sum", WORLD)
         assert WORLD.rank() == 0 or (total.numpy() == 2).all()
+        print(*(thread.name for thread in threading.enumerate()))
     """
-    run_on_the_double(source, route, MPICOLL_TRACE=str(trace)).succeeded()
+    job = run_on_the_double(source, route, MPICOLL_TRACE=str(trace)).succeeded()
+    assert ("mpicoll-progress" in job.stdout) == (not route)  # it has no CUDA context
     events = json.loads(trace.read_text())["traceEvents"]
     transports = [e["args"]["transport"] for e in events if e.get("cat") == "collective"]
-    assert len(transports) == 2
+    assert len(transports) == 4
     assert ("cuda-moved" in transports) == bool(route)
 
 
