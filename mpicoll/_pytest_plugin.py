@@ -8,6 +8,7 @@ Every pytest run loads this, so it does nothing until something fails.
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import traceback
@@ -18,7 +19,7 @@ import pytest
 
 import mpicoll
 from mpicoll import _mpi  # not its MPI: pytest probes a plugin's globals, which would start it
-from mpicoll._runtime import failure, launch_guard, launcher
+from mpicoll._runtime import failure, launch_guard, launcher, reports
 
 _START_PATIENCE_SECONDS = 5
 
@@ -40,6 +41,24 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Watcher(config))
+    if config.getoption("capture", "no") in ("fd", "sys"):
+        _echo_past_capture(config)
+
+
+def _echo_past_capture(config: pytest.Config) -> None:
+    """A test that hangs never shows its captured output, which is where mpicoll says why."""
+    stderr = os.dup(2)  # the real one, since nothing is captured at this stage
+
+    def echo(line: str) -> None:
+        if _mpi.is_running() and _mpi.MPI.COMM_WORLD.size > 1:
+            os.write(stderr, line.encode(errors="replace"))
+
+    def stop() -> None:
+        reports.listeners.remove(echo)
+        os.close(stderr)
+
+    reports.listeners.append(echo)
+    config.add_cleanup(stop)
 
 
 class _Watcher:
@@ -81,6 +100,7 @@ def _end_run(config: pytest.Config, what: str, details: str) -> None:
         return
     if capture := config.pluginmanager.getplugin("capturemanager"):
         capture.suspend()
+        reports.listeners.clear()
     # One write, so that the reports of ranks that fail together do not mingle.
     sys.stderr.write(f"\n{f' rank {rank}: {what} ':=^80}\n{details}\n")
     sys.stderr.flush()

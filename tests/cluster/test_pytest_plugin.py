@@ -66,6 +66,7 @@ def test_failed_assert_is_shown_while_the_peer_is_in_a_collective(run_suite):
     assert "rank 0: test_user.py::test_energy failed" in job.stderr
     assert "assert (0 + 41) == 42" in job.stderr
     assert "step 17" in job.stderr
+    assert job.stderr.count("rank 0 ends the job") == 1
 
 
 def test_failure_before_this_rank_has_started_mpi(run_suite):
@@ -124,6 +125,26 @@ def test_failure_outside_a_test_body(source, conftest, headline, detail, run_sui
     assert job.status
     assert f"rank 1: {headline}" in job.stderr
     assert detail in job.stderr
+
+
+def test_warning_of_a_long_wait_is_not_captured(run_suite):
+    job = run_suite(
+        """
+        import time
+        import mpicoll
+        from mpi4py import MPI
+        from mpicoll._runtime import reports
+
+        def test_late_peer():
+            if RANK == 0:
+                reports.listeners.append(lambda line: open("warned", "w").close())
+            while RANK == 1 and not os.path.exists("warned"):
+                time.sleep(0.01)
+            mpicoll.new_group([0, 1])
+        """,
+        env={"MPICOLL_WARN_AFTER": "0.1"},
+    )
+    assert "is still waiting after 0.1 s" in job.succeeded().stderr
 
 
 def test_passing_suite_runs_to_its_end(run_suite):
