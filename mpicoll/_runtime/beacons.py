@@ -13,6 +13,7 @@ import hashlib
 import os
 import re
 import socket
+import struct
 from pathlib import Path
 
 from mpicoll._mpi import MPI
@@ -20,6 +21,8 @@ from mpicoll._runtime import job
 
 #: This rank has reached its exit.
 EXITED = "exited"
+
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @functools.cache
@@ -62,5 +65,11 @@ def is_genuine(meaning: str, world_rank: int) -> bool:
     return connection is not None
 
 
+def pid_and_uid_behind(connection: socket.socket) -> tuple[int, int]:
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(raw)
+    return pid, uid
+
+
 def is_own_user(connection: socket.socket) -> bool:
-    return job.pid_and_uid_behind(connection)[1] == os.geteuid()
+    return pid_and_uid_behind(connection)[1] == os.geteuid()

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 from mpicoll import _environment, _mpi
 from mpicoll._mpi import MPI
-from mpicoll._runtime import history, history_requests, job, launch_guard, reports
+from mpicoll._runtime import early_abort, history, history_requests, reports
 
 _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
 
@@ -44,19 +44,23 @@ def end_job(error: BaseException, report: str = "") -> NoReturn:
 
 def announce(error: BaseException, report: str = "") -> None:
     """All that has to happen before the job is aborted."""
-    _print_cause(str(MPI.COMM_WORLD.rank), error, report)
+    _print_cause(MPI.COMM_WORLD.rank, error, report)
     if note := history.write("error", error):
         reports.say(note)
     history_requests.ask_all_ranks()
     _drain_output()
 
 
-def _print_cause(rank: str, error: BaseException, report: str) -> None:
+def _print_cause(rank: int, error: BaseException, report: str) -> None:
     cause = "".join(traceback.format_exception_only(error)).strip()
     if report:
         reports.say(f"rank {rank} failed:\n{report.rstrip()}")
         cause = cause.partition("\n")[0]
-    reports.say(f"rank {rank} ends the job: {cause}")
+    last_words = f"rank {rank} ends the job: {cause}"
+    reports.say(last_words)
+    if sys.stderr is not sys.__stderr__:  # many programs silence all ranks but the first
+        with contextlib.redirect_stderr(sys.__stderr__):
+            reports.say(last_words)
 
 
 def _status_of(error: BaseException) -> int:
@@ -108,6 +112,8 @@ def _on_uncaught(
     if error is not _uncaught_error() or not (end := _way_to_end_job()):
         previous(kind, error, trace)
         return
+    if isinstance(sys.stderr, io.StringIO):
+        sys.stderr = sys.__stderr__  # PyTorch's hook prints what we wrote only if we return
     # One write for the whole traceback, so that those of several ranks are not shuffled.
     report = io.StringIO()
     try:
@@ -148,13 +154,14 @@ def _way_to_end_job() -> Callable[[BaseException, str], None] | None:
     if is_rank():
         return end_job if MPI.COMM_WORLD.size > 1 else None
     has_had_mpi = _mpi.is_imported() and MPI.Is_initialized()
-    if has_had_mpi or launch_guard.is_task_farm() or not (launcher := job.launcher_connection()):
+    if has_had_mpi or not (found := early_abort.find()):
         return None
+    task, abort = found
 
     def end_before_mpi(error: BaseException, report: str) -> None:
-        _print_cause(_environment.text("PMI_RANK"), error, report)
+        _print_cause(task, error, report)
         _drain_output()
-        job.abort_before_mpi(launcher, _status_of(error))
+        abort(_status_of(error))
         os._exit(_status_of(error))
 
     return end_before_mpi

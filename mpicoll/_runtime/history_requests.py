@@ -22,9 +22,11 @@ from mpicoll._runtime import beacons, history, reports, threads
 from mpicoll._runtime.farewell import Farewells
 
 _LISTENING = "listening"
-#: How long a failing rank lets the others write. Only a peer that holds the GIL, or peers on
-#: other nodes, make it wait that long.
-_PATIENCE_SECONDS = 1.0
+#: How long a failing rank lets those on its node write. They answer at once, unless one holds
+#: the GIL or the file system is slow.
+_ANSWER_SECONDS = 3.0
+#: The same for other nodes, which do not answer.
+_RELAY_SECONDS = 1.0
 _NAP_SECONDS = 0.01
 
 # Python's own view misses the handlers that C libraries and faulthandler have set.
@@ -164,13 +166,13 @@ def ask_all_ranks() -> None:
     """Let the other ranks write their histories, since the job is about to be aborted."""
     if not history.is_enabled():
         return
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    start = time.monotonic()
     reaches_other_nodes = _raise_alarm()
     for peer in _ask_this_node():
         with contextlib.suppress(OSError), peer:
-            peer.settimeout(max(deadline - time.monotonic(), 0))
+            peer.settimeout(max(start + _ANSWER_SECONDS - time.monotonic(), 0))
             peer.recv(1)
-    while reaches_other_nodes and time.monotonic() < deadline:
+    while reaches_other_nodes and time.monotonic() < start + _RELAY_SECONDS:
         _hears_alarm()  # which keeps MPI moving
         time.sleep(_NAP_SECONDS)
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support import jobs
 
 
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
+@pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on-{}".format)
 def test_exception_before_an_all_reduce(scene, transport):
     job = scene.fail(
         """
@@ -89,6 +89,26 @@ def test_hook_that_replaces_ours(scene):
     """)
     assert "own hook" in job.stdout
     assert "rank 1 ends the job: KeyError" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("stream", "expected"),
+    [("io.StringIO()", "Traceback"), ("open(os.devnull, 'w')", "rank 1 ends the job: KeyError")],
+    ids=["as-pytorch-does", "silenced"],
+)
+def test_cause_is_seen_when_stderr_is_redirected(scene, stream, expected):
+    job = scene.fail(f"""
+        import io
+        def wrapper(*arguments, inner=sys.excepthook):
+            sys.stderr = {stream}
+            inner(*arguments)
+        sys.excepthook = wrapper
+        if rank == 1:
+            fault()
+            raise KeyError("k")
+        comm.Barrier()
+    """)
+    assert expected in job.stderr
 
 
 def test_opting_out_lets_the_others_finish(scene):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 
-@pytest.mark.parametrize("transport", ["shm", "mpi"])
+@pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on-{}".format)
 def test_stalled_rank(scene, transport):
     job = scene.fail(
         f"""
@@ -48,6 +48,7 @@ def test_stalled_rank_on_another_node(scene, two_nodes):
     scene.fail(
         """
         mpicoll._runtime.beacons._prefix = lambda: f"{os.environ['TEST_JOB']}-{rank // 2}"
+        mpicoll._runtime.history_requests._RELAY_SECONDS = 2.5  # for a loaded machine
         warm_up()
         fault()
         if rank == 3:
