@@ -25,21 +25,21 @@ PUBLISHED_CHECKSUMS = (
 )
 
 
-def transpose(u: np.ndarray, split: int, join: int, line: mpicoll.ProcessGroup) -> np.ndarray:
+def transpose(u: np.ndarray, split: int, join: int, line: mpicoll.DeviceMesh) -> np.ndarray:
     """Share out the axis `split` among a line of the mesh, and make the axis `join` whole."""
-    sizes = [len(block) for block in np.array_split(range(N), line.size())]
+    sizes = line.block_sizes(N)
     return mpicoll.all_to_all(u, split, join, line, split_sizes=sizes, concat_sizes=sizes)
 
 
 def forward(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
-    u = transpose(np.fft.fft(u, axis=X), X, Y, mesh.get_group("inner"))
-    u = transpose(np.fft.fft(u, axis=Y), Y, Z, mesh.get_group("outer"))
+    u = transpose(np.fft.fft(u, axis=X), X, Y, mesh["inner"])
+    u = transpose(np.fft.fft(u, axis=Y), Y, Z, mesh["outer"])
     return np.fft.fft(u, axis=Z)
 
 
 def backward(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
-    u = transpose(np.fft.ifft(u, axis=Z), Z, Y, mesh.get_group("outer"))
-    u = transpose(np.fft.ifft(u, axis=Y), Y, X, mesh.get_group("inner"))
+    u = transpose(np.fft.ifft(u, axis=Z), Z, Y, mesh["outer"])
+    u = transpose(np.fft.ifft(u, axis=Y), Y, X, mesh["inner"])
     return np.fft.ifft(u, axis=X)
 
 

@@ -157,7 +157,8 @@ class AsyncCollectiveTensor:
         return target(*arguments, **options)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.wait())
+        rows: Iterator[Any] = iter(self.wait())
+        return rows
 
     def __buffer__(self, flags: int) -> memoryview:
         return memoryview(self.wait())

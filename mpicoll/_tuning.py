@@ -25,6 +25,9 @@ MAX_COUNT = 2**31 - 1
 
 # Shared window
 
+#: A payload up to this size has a place of its own beside its slot, which saves the 2 µs of
+#: borrowing a block. A group that uses all these places holds 4.5 MiB on each rank.
+ANNEX_BYTES = 2 * KIB
 #: From this size, three or more ranks divide an all-reduce among themselves. Below it, claiming
 #: chunks costs more than each rank reading every input (agreed).
 SHARED_REDUCTION_BYTES = 32 * KIB

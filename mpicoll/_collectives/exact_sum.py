@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -55,22 +56,21 @@ def describe_exact_sum(spec: Spec, group: ProcessGroup) -> Reduction:
 def _accumulate(values: np.ndarray) -> np.ndarray:
     accumulator = np.zeros(layout.ACCUMULATOR_WORDS, np.int64)
     add = load("exact_sum.accumulate").call
-    runs: Any
-    if values.dtype == np.float64 and values.flags.forc:
-        flat = values.ravel("K")
-        runs = (flat[at : at + _LONGEST_RUN] for at in range(0, flat.size, _LONGEST_RUN))
-    else:
-        runs = np.nditer(
-            values,
-            ("buffered", "external_loop", "zerosize_ok"),
-            [("readonly", "contig")],
-            [np.float64],
-            casting="unsafe",
-            buffersize=_CONVERTED_RUN,
-        )
-    for run in runs:
+    for run in _float64_runs(values):
         add((accumulator, run), run.size)
     return accumulator
+
+
+def _float64_runs(values: np.ndarray) -> Iterator[np.ndarray]:
+    """All the values as contiguous float64 arrays, without a copy of the whole."""
+    if values.dtype == np.float64 and values.flags.forc:
+        flat = values.ravel("K")
+        return (flat[at : at + _LONGEST_RUN] for at in range(0, flat.size, _LONGEST_RUN))
+    flags: Any = ("buffered", "external_loop", "zerosize_ok")
+    runs: Any = np.nditer(
+        values, flags, None, np.float64, casting="unsafe", buffersize=_CONVERTED_RUN
+    )
+    return map(np.ascontiguousarray, runs)
 
 
 def _round(accumulator: list[int]) -> float:

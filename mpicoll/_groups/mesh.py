@@ -56,6 +56,7 @@ class DeviceMesh:
         self._whole = group_of_ranks(members, self._periodic == (True,))
         self._coordinate: tuple[int, ...] | None = None
         self._groups: list[ProcessGroup] = []
+        self._parts: dict[tuple[str, ...], DeviceMesh] = {}
         if self._whole.rank() >= 0:
             self._coordinate = tuple(map(int, np.unravel_index(self._whole.rank(), grid.shape)))
             self._groups = [
@@ -171,12 +172,24 @@ class DeviceMesh:
         >>> init_device_mesh("cpu", (2,)).block_slice(5, 0)  # on rank 0
         slice(0, 3, None)
         """
-        items, group = integer("block_slice", "n", n), self._group_along("block_slice", "dim", dim)
+        lengths = self._block_sizes("block_slice", n, dim)
+        start = sum(lengths[: self.get_local_rank(dim)])
+        return slice(start, start + lengths[self.get_local_rank(dim)])
+
+    def block_sizes(self, n: int, dim: Dimension | None = None) -> list[int]:
+        """The length of every rank's `block_slice`, as the `sizes` arguments want them.
+
+        >>> init_device_mesh("cpu", (2,)).block_sizes(5, 0)
+        [3, 2]
+        """
+        return self._block_sizes("block_sizes", n, dim)
+
+    def _block_sizes(self, call: str, n: int, dim: Dimension | None) -> list[int]:
+        items, ranks = integer(call, "n", n), self._group_along(call, "dim", dim).size()
         if items < 0:
-            raise ValueError(f"block_slice: n={items} must be zero or more")
-        (share, extra), rank = divmod(items, group.size()), group.rank()
-        start = rank * share + min(rank, extra)
-        return slice(start, start + share + (rank < extra))
+            raise ValueError(f"{call}: n={items} must be zero or more")
+        share, extra = divmod(items, ranks)
+        return [share + 1] * extra + [share] * (ranks - extra)
 
     def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:
         """The sub-mesh through this rank. Nothing is communicated."""
@@ -187,10 +200,12 @@ class DeviceMesh:
             )
         if wanted == known:
             return self
+        if wanted in self._parts:
+            return self._parts[wanted]
         axes, part = [known.index(name) for name in wanted], type(self).__new__(type(self))
         periodic = [self._periodic[axis] for axis in axes]
         part._describe("DeviceMesh", self._device_type, self._through_here(axes), wanted, periodic)
-        return part
+        return self._parts.setdefault(wanted, part)
 
     def _identity(self) -> tuple[Any, ...]:
         return self._device_type, self.shape, self._ranks.tobytes(), self._names, self._periodic

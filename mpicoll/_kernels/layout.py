@@ -92,8 +92,9 @@ class Folding(NamedTuple):
 #: when its peers have reached that point too. So no slot is reused while it may be read.
 RING_SLOTS = 2 * _tuning.MAX_OUTSTANDING + _tuning.CHECKPOINT_INTERVAL
 SLOT_BYTES = 512
-#: The ring is followed by the last checkpoint that its owner reached.
-CHECKPOINT_OFFSET = RING_SLOTS * SLOT_BYTES
+#: The slots are followed by an annex for each, and by the last checkpoint that the owner reached.
+ANNEXES_OFFSET = RING_SLOTS * SLOT_BYTES
+CHECKPOINT_OFFSET = ANNEXES_OFFSET + RING_SLOTS * _tuning.ANNEX_BYTES
 RING_BYTES = CHECKPOINT_OFFSET + CACHE_LINE
 
 
@@ -121,6 +122,10 @@ DESCRIPTION_OFFSET = 256
 LEDGER_OFFSET = SLOT_BYTES - CACHE_LINE
 INLINE_BYTES = DESCRIPTION_OFFSET - INLINE_OFFSET
 DESCRIPTION_BYTES = LEDGER_OFFSET - DESCRIPTION_OFFSET
+
+# Where a payload goes, when not to a borrowed block.
+IN_SLOT = 0
+IN_ANNEX = 1
 
 # How a window operation finishes.
 MOVE = 0

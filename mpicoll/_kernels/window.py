@@ -25,11 +25,14 @@ from mpicoll._kernels.intrinsics import (
     words,
 )
 from mpicoll._kernels.layout import (
+    ANNEXES_OFFSET,
     CACHE_LINE,
     CHECKPOINT_OFFSET,
     DESCRIPTION_BYTES,
     DESCRIPTION_OFFSET,
     DONE,
+    IN_ANNEX,
+    IN_SLOT,
     INLINE_OFFSET,
     LEDGER_OFFSET,
     MISMATCH,
@@ -41,7 +44,7 @@ from mpicoll._kernels.layout import (
     WORD,
     Arrays,
 )
-from mpicoll._tuning import POLLS_PER_YIELD, YIELDS_PER_WAIT
+from mpicoll._tuning import ANNEX_BYTES, POLLS_PER_YIELD, YIELDS_PER_WAIT
 
 _program_at = record_at(layout.WindowProgram)
 _header_at = record_at(layout.Header)
@@ -70,10 +73,14 @@ def _payload(program: int, rank: int, sequence: int) -> int:
 def post(
     program: int, payload: int, streaming: int, sequence: int, inputs: Arrays, outputs: Arrays
 ) -> int:
-    """Capture the inputs at the address `payload`, or in the slot if that is 0, and publish."""
+    """Capture the inputs at `payload` (an address, IN_SLOT or IN_ANNEX), and publish."""
     plan = _program_at(program)
     slot = _slot(program, plan.rank, sequence)
-    buffer = payload if payload else slot + INLINE_OFFSET
+    buffer = payload
+    if payload == IN_SLOT:
+        buffer = slot + INLINE_OFFSET
+    elif payload == IN_ANNEX:
+        buffer = words(plan.rings)[plan.rank] + ANNEXES_OFFSET + sequence % RING_SLOTS * ANNEX_BYTES
     ledger = _ledger_at(slot + LEDGER_OFFSET)
     ledger.status, ledger.outputs, ledger.next_chunk = PENDING, outputs, -1
     copy_bytes(slot + DESCRIPTION_OFFSET, plan.description, DESCRIPTION_BYTES)

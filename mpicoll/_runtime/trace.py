@@ -139,6 +139,6 @@ def _clock_offset(comm: MPI.Intracomm) -> int:
                 trips.append((back - sent, theirs - (sent + back) // 2))
             offset = min(trips)[1]
         leaders.Free()
-    offset = node.bcast(offset)
+    offset = int(node.bcast(offset))
     node.Free()
     return offset

@@ -51,7 +51,7 @@ def open_window(comm: MPI.Intracomm) -> Window | str:
     node.Free()
     if not on_one_node:
         return "the group spans several nodes"
-    own, ring, offer = None, 0, ()
+    own, ring, offer = None, 0, None
     try:
         own = arena.own_arena()
         ring = own.reserve(layout.RING_BYTES)

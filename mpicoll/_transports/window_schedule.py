@@ -6,7 +6,9 @@ import functools
 from array import array
 from collections.abc import Callable, Iterable
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mpicoll import _tuning
 from mpicoll._kernels import layout
@@ -49,8 +51,11 @@ class WindowSchedule:
         self._poll_address = poll.address
         self.poll: Callable[[int, int], int] = functools.partial(poll.call, self._program.address)
         self.post: Callable[[int, Buffers, Buffers], int]
-        if lowered.payload_bytes <= layout.INLINE_BYTES:
-            self.post = functools.partial(post.call, self._program.address, 0, False)
+        if lowered.payload_bytes <= _tuning.ANNEX_BYTES:
+            place = (
+                layout.IN_ANNEX if lowered.payload_bytes > layout.INLINE_BYTES else layout.IN_SLOT
+            )
+            self.post = functools.partial(post.call, self._program.address, place, False)
         else:
             self.post = _poster(self._program, size_class(lowered.payload_bytes))
 
@@ -88,7 +93,7 @@ def announcer(window: Window, pattern: Pattern, transport: str) -> Callable[[int
     lowered = _Lowered(Words([]), 0, nothing, layout.MOVE, nothing)
     program = _Program(window, pattern, lowered, -1, f"{pattern.description} on {transport}")
     publish = load("window.post").call
-    return lambda sequence: publish(program.address, 0, False, sequence, (), ())
+    return lambda sequence: publish(program.address, layout.IN_SLOT, False, sequence, (), ())
 
 
 class _Program:
@@ -144,7 +149,8 @@ def _lower_movement(pattern: Movement, strides: Strides) -> _Lowered:
         directory[entry] = layout.Parcel(_aligned(offset, nbytes), nbytes)
         offset = capture.pack(boxes, directory[entry].offset)
 
-    receives, tables = [], []
+    receives: list[int] = []
+    tables = []
     # Each rank begins after itself, so that they do not all read from one peer at once.
     for source in sorted(pattern.receives, key=lambda peer: (peer - rank) % pattern.size):
         if source != rank:
@@ -188,7 +194,7 @@ def _lower_reduction(pattern: Reduction, strides: Strides) -> _Lowered:
     for index, (part, nbytes) in enumerate(zip(pattern.parts, part_bytes, strict=True)):
         offset = _aligned(offset, nbytes)
         if index == pattern.own_part and not shared:
-            folds = own_folds(pattern, wire, offset)
+            folds = _staggered_folds(pattern, wire, offset, nbytes)
         if index == pattern.own_part and in_place:
             capture.keep(part, [whole(box.shape)._replace(array=at) for at, box in enumerate(part)])
         if index != pattern.own_part or not private:
@@ -203,3 +209,15 @@ def _lower_reduction(pattern: Reduction, strides: Strides) -> _Lowered:
     method = layout.REDUCE_SHARED if shared else layout.REDUCE
     finish = folding_table(folding, folds)
     return _Lowered(prologue, offset, capture.build(), method, finish, pattern.source_count)
+
+
+def _staggered_folds(
+    pattern: Reduction, wire: np.dtype[Any], offset: int, nbytes: int
+) -> list[layout.Fold]:
+    """Ranks begin at different places, since a line that another die has just read is slow."""
+    if pattern.spread is Spread.SCATTER or nbytes < _tuning.STREAMING_BYTES:
+        return own_folds(pattern, wire, offset)
+    share = round_up(nbytes // wire.itemsize // pattern.size + 1, _tuning.BLOCK_BYTES)
+    folds = own_folds(pattern, wire, offset, share)
+    first = pattern.rank * len(folds) // pattern.size
+    return folds[first:] + folds[:first]

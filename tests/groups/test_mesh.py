@@ -79,3 +79,4 @@ def test_block_slice_cuts_like_array_split(rank, size):
     for n in range(20):
         items = np.arange(n)
         assert items[mesh.block_slice(n, 0)].tolist() == np.array_split(items, size)[rank].tolist()
+        assert mesh.block_sizes(n) == [len(block) for block in np.array_split(items, size)]
