@@ -10,7 +10,7 @@ import pytest
 from mpicoll._runtime import launch_guard, launcher
 from tests.support import jobs
 
-SIZE = "import mpicoll; print('world of', mpicoll.WORLD.size())"
+SIZE = "import mpicoll; print(f'world of {mpicoll.WORLD.size()}')"  # in one piece
 FOUND_IS_STATUS = (
     "from mpicoll._runtime import launcher; "
     "found = launcher.find(); raise SystemExit(found.tasks if found else 0)"
