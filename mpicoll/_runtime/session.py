@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import sys
 import threading
 import time
+from typing import Any
 
 from mpicoll import _tuning
 from mpicoll._config import default_config
@@ -67,6 +69,7 @@ def start() -> None:
         failure.watch_mpi4py_abort()
         # MPI_Finalize begins by deleting the attributes of COMM_SELF, while MPI still works.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_on_finalize), True)
+        _stop_progress_before_finalize()
         _has_started = True
 
 
@@ -118,6 +121,19 @@ def close_freed_channels() -> None:
                     channel.window.close()
 
 
+def _stop_progress_before_finalize() -> None:
+    """MPI_Finalize calls back too late for this: MPICH has switched off its locks by then."""
+    module: Any = sys.modules["mpi4py.MPI"]
+    finalize = module.Finalize
+
+    @functools.wraps(finalize)
+    def stop_and_finalize() -> None:
+        background.stop()
+        finalize()
+
+    module.Finalize = stop_and_finalize
+
+
 def _on_finalize(*_: object) -> None:
     # From a `finally` block, this exception may never get as far as being printed.
     handling = f" while handling {error!r}" if (error := sys.exception()) else ""
@@ -148,13 +164,13 @@ def _shut_down(how: str, why_refused: str) -> None:
     if not _has_started:
         return
     try:
+        background.stop()
         _finish_everything()
         trace.write()
     except BaseException as error:
         failure.end_job(error)
     for channel in channels:
         channel.refuse_calls(why_refused)
-    background.stop()
     mpi_ops.free_datatypes()
 
 

@@ -117,10 +117,15 @@ def test_exit_with_operations_pending(scene, ending):
 
 def test_results_outlive_finalize_and_calls_do_not(scene):
     job = scene.run("""
-        result = all_reduce(np.ones(1 << 20), "sum", WORLD, config=Config("mpi"))
-        total().wait()
+        warm_up()
+        big = np.ones(4 << 20)
+        results = [all_reduce(big, "sum", WORLD, config=Config("mpi")) for _ in range(4)]
+        # Attributes are deleted last first, so this one sees the very start of MPI_Finalize.
+        note_threads = lambda *_: say([thread.name for thread in threading.enumerate()])
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=note_threads), True)
+        time.sleep(0.01)  # the progress thread is inside MPI by now
         MPI.Finalize()
-        assert (result == 2).all()
+        assert all((result == 2).all() for result in results)
         for call in (total, lambda: barrier(WORLD), lambda: new_group([1, 0])):
             try:
                 call()
@@ -128,6 +133,8 @@ def test_results_outlive_finalize_and_calls_do_not(scene):
                 say(error)
     """).succeeded()
     assert job.stdout.count("MPI has been finalized") == 6
+    assert job.stdout.count("MainThread") == 2
+    assert "mpicoll-progress" not in job.stdout
     assert job.stderr == ""
 
 
