@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._collectives import planning
-from mpicoll._collectives.arrays import as_array
+from mpicoll._collectives.arrays import ArrayLibrary, as_array
 from mpicoll._collectives.batch import current_scope, open_scopes, outside_batch
 from mpicoll._collectives.coalescing import Coalesced
 from mpicoll._collectives.request import Describe, Request, call_name, calling_frame
@@ -107,7 +107,8 @@ def launch_all(
         requests = [r._replace(array=array) for r, array in zip(requests, arrays, strict=True)]
         if len(set(libraries)) > 1:
             raise TypeError(f"{name}: the inputs mix array types; pass each type in its own call")
-        if library := libraries[0]:
+        library: ArrayLibrary | None = libraries[0]
+        if library:
             return library.launch_all(name, requests, group, tag, config)
     own_group = resolve_group(name, group)
     checked = _check_all(name, requests, own_group, config)
