@@ -48,7 +48,8 @@ class Config:
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"Config: {name}={getattr(self, name)!r} must be True or False")
         check_timeout("Config", self.timeout)
-        object.__setattr__(self, "_key", repr(self))
+        key = f"{self.transport} {self.copy_input} {self.timeout} {self.check}"
+        object.__setattr__(self, "_key", key)
 
 
 def check_timeout(call: str, timeout: object) -> None:

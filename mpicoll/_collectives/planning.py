@@ -86,11 +86,12 @@ def _premultiplied(call: str, array: np.ndarray, factor: np.ndarray) -> tuple[np
         return (np.multiply(array, factor, out=product, dtype=product.dtype),)
 
 
-def open_group(group: ProcessGroup, call: str, tag: str, config: Config | None) -> Config:
+def open_group(group: ProcessGroup, pattern: Pattern, tag: str, config: Config | None) -> Config:
     """Make the group's communicator if this is its first use. Returns the Config in force."""
     config, channel = config or default_config(), group._channel
     if not channel.is_open:
-        opening.open_channel(channel, config.timeout, reports.headline(call, tag, channel))
+        headline = reports.headline(pattern.name, tag, channel)
+        opening.open_channel(channel, config.timeout, headline, pattern.description)
     return config
 
 
@@ -101,7 +102,7 @@ def plan_for(checked: Checked, group: ProcessGroup, tag: str, config: Config | N
     plan: Plan | None = group._plans.get(key)
     if plan:  # made for an earlier array of the same coalesced call
         return plan
-    config = open_group(group, planned.name, tag, config)
+    config = open_group(group, planned, tag, config)
     plan = Plan(group._channel, planned, [array.strides for array in inputs], config)
     return remember(group, key, plan)
 

@@ -45,6 +45,7 @@ class Channel:
         self.history: collections.deque[Operation] = collections.deque(maxlen=HISTORY_LENGTH)
         #: A call whose sequence has reached this must first call `make_room`.
         self.next_checkpoint = CHECKPOINT_INTERVAL
+        self.next_peer_check = 0.0
         self.buckets: dict[Hashable, object] = {}
         self._oldest = 0
         self._why_unusable = ""
@@ -85,7 +86,7 @@ class Channel:
         self.check_usable()
         if self.started >= self.next_checkpoint:
             self._pass_checkpoint(timeout)
-        while len(self.pending) > REAP_BACKLOG and (oldest := self.oldest()) and oldest.test():
+        while len(self.pending) > REAP_BACKLOG and (oldest := self.oldest()) and oldest.advance():
             pass
 
     def oldest(self) -> Operation | None:
@@ -97,7 +98,7 @@ class Channel:
 
     def reap_background(self) -> None:
         """Free what the progress thread has finished, since its results may have been dropped."""
-        while (oldest := self.oldest()) and oldest.finished_in_background() and oldest.test():
+        while (oldest := self.oldest()) and oldest.finished_in_background() and oldest.advance():
             pass
 
     def _pass_checkpoint(self, timeout: float | None) -> None:

@@ -8,9 +8,9 @@ import itertools
 import os
 import re
 import socket
-from pathlib import Path
 
 from mpicoll import _environment
+from mpicoll._runtime import launcher
 
 _JOB_NAMES = ("PMIX_NAMESPACE", "PALS_APID", "FLUX_JOB_ID", "I_MPI_HYDRA_UUID")
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
@@ -39,16 +39,14 @@ def _raw_name() -> str:
 
 def _hydra_address() -> str:
     """MPICH's mpiexec names no job, but its proxy on each node is told where it listens."""
-    pid = os.getppid()
     with contextlib.suppress(OSError, IndexError):
-        while pid:
-            words = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+        for process in launcher.ancestors():
+            words = (process / "cmdline").read_bytes().split(b"\0")
             if b"--control-port" in words:
                 options = dict(itertools.pairwise(words))
                 spawn = options.get(b"--pgid", b"0")  # a spawned world has the same mpiexec
                 address = options[b"--control-port"] + (b"" if spawn == b"0" else b"." + spawn)
                 return address.decode(errors="replace")
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
     return ""
 
 

@@ -63,7 +63,7 @@ def _is_child_of_a_rank(launcher: Launcher) -> bool:
     """A rank's subprocess inherits its variables. A wrapper script, unlike a rank, has no MPI."""
     setting = f"{launcher.variable}={launcher.tasks}".encode()
     with contextlib.suppress(OSError):  # a launcher's daemon may belong to root
-        for process in _ancestors():
+        for process in ancestors():
             if setting not in (process / "environ").read_bytes().split(b"\0"):
                 break
             if b"/libmpi" in (process / "maps").read_bytes():
@@ -71,7 +71,8 @@ def _is_child_of_a_rank(launcher: Launcher) -> bool:
     return False
 
 
-def _ancestors() -> Iterator[Path]:
+def ancestors() -> Iterator[Path]:
+    """Their folders in /proc, the parent first."""
     pid = os.getppid()
     while pid:
         yield (process := Path(f"/proc/{pid}"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -10,7 +11,7 @@ from mpicoll._kernels.layout import DONE, MISMATCH, PENDING
 from mpicoll._mpi import MPI
 from mpicoll._runtime import reports, waiting
 from mpicoll._transports.schedule import Buffers
-from mpicoll._tuning import REAP_BACKLOG
+from mpicoll._tuning import PEER_CHECK_SECONDS, REAP_BACKLOG
 
 if TYPE_CHECKING:
     from mpicoll._runtime.plan import Plan
@@ -106,8 +107,20 @@ class Operation:
             unreported_failures.pop(self, None)
             raise self.error.with_traceback(None)
 
-    def test(self) -> bool:
+    def advance(self) -> bool:
+        """Finish it if that needs no waiting, and tell whether it is over."""
         return self._advance(patient=0)
+
+    def test(self) -> bool:
+        """`advance` for a caller who may be looping on it, and so needs what a wait does."""
+        if self.advance():
+            return True
+        subject, channel, now = reports.PendingOperation(self), self.plan.channel, time.monotonic()
+        subject.keep_mpi_moving()
+        if now >= channel.next_peer_check or channel.farewells.received:
+            channel.next_peer_check = now + PEER_CHECK_SECONDS
+            subject.check_peers()
+        return False
 
     def complete(self, timeout: float | None) -> None:
         """Wait until it is over, without raising the error with which it may end."""

@@ -6,10 +6,8 @@ import atexit
 import functools
 import sys
 import threading
-import time
 from typing import Any
 
-from mpicoll import _tuning
 from mpicoll._config import default_config
 from mpicoll._errors import CollectiveError
 from mpicoll._memory import free_list
@@ -40,7 +38,6 @@ unfinished_openings: set[waiting.Subject] = set()
 _TOO_LATE = "mpicoll has shut down; register exit handlers that use it after importing it"
 _lock = threading.RLock()
 _has_started = _has_shut_down = False
-_next_peer_check = 0.0
 
 
 def start() -> None:
@@ -83,13 +80,9 @@ def progress() -> None:
     >>> while not total.is_completed():
     ...     progress()
     """
-    global _next_peer_check
-    if checks_peers := (now := time.monotonic()) >= _next_peer_check:
-        _next_peer_check = now + _tuning.PEER_CHECK_SECONDS
     for channel in list(channels):
         for operation in list(channel.pending.values()):
-            if not operation.test() and checks_peers:
-                reports.PendingOperation(operation).check_peers()
+            operation.test()
 
 
 def exited_world_ranks() -> set[int]:
@@ -107,7 +100,7 @@ def close_freed_channels() -> None:
     """Release what can be released without waiting."""
     with _lock:
         for channel in list(freed_channels):
-            if not all(operation.test() for operation in list(channel.pending.values())):
+            if not all(operation.advance() for operation in list(channel.pending.values())):
                 continue
             farewells = channel.farewells
             farewells.send(Farewell(channel.started, exiting=False))

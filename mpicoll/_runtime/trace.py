@@ -80,8 +80,8 @@ class TracedOperation(Operation):
         self.complete(timeout)
         super().wait(timeout)
 
-    def test(self) -> bool:
-        over = super().test()
+    def advance(self) -> bool:
+        over = super().advance()
         self._note_completion()
         return over
 

@@ -54,7 +54,7 @@ def test_exit_before_the_group_is_made(scene, source):
 
 @pytest.mark.parametrize(
     "peer",
-    ["total()", "result = total()\nwhile not result.is_completed(): progress()"],
+    ["total()", "result = total()\nwhile not result.is_completed(): pass"],
     ids=["dropped", "polled"],
 )
 def test_exit_while_a_peer_does_not_block(scene, peer):

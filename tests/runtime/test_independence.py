@@ -1,6 +1,7 @@
 """A call does not wait for peers, and peers need nothing more from a rank that has made it."""
 
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -37,12 +38,16 @@ def test_one_rank_at_a_time(scale, rng, rank, size, config, comm):
         comm.Barrier()
 
 
-def test_a_wait_keeps_the_callers_own_messages_moving(rank, size, comm, config):
+@pytest.mark.parametrize("polls", [False, True])
+def test_a_wait_keeps_the_callers_own_messages_moving(polls, rank, size, comm, config):
     message = np.full(2**21, rank, np.float32)
     if rank == 1:
         comm.Send(message, 0)
     request = comm.Irecv(message, 1) if rank == 0 else None
-    assert all_reduce(1, "sum", WORLD, config=config) == size
+    total, deadline = all_reduce(1, "sum", WORLD, config=config), time.monotonic() + 60
+    while polls and not total.is_completed():
+        assert time.monotonic() < deadline
+    assert total == size
     if request:
         request.Wait()
         assert (message == 1).all()
