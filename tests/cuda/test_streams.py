@@ -93,6 +93,28 @@ def test_a_call_does_not_wait_for_peers_and_its_buffers_outlive_it(cupy, call, c
     assert rank or all((x.get() == -5).all() for x in recycled)
 
 
+def test_a_late_peer_reads_buffers_that_the_pool_has_not_reused(cupy, route, comm, rank, size):
+    """MPI copies a small message at once, but leaves a large one for the receiver to fetch."""
+
+    def start():
+        own = cupy.asarray(np.ones((size, 20_000)))
+        return [
+            mpicoll.all_to_all(own, 0, 1, WORLD, config=route),
+            mpicoll.reduce_scatter_single(own, "avg", 0, WORLD, config=route),
+        ]
+
+    mpicoll.wait_tensors(start())
+    if rank:
+        comm.Barrier()
+        assert all((result.numpy() == 1).all() for result in start())
+    else:
+        start()
+        cupy.asarray(np.full((size, 20_000), -5.0)).get()
+        comm.Barrier()
+    while WORLD._channel.pending:
+        mpicoll.progress()
+
+
 def test_peers_need_nothing_from_a_rank_that_is_busy_in_mpi(cupy, route, comm, rank, size):
     """The array is beyond every eager limit, and large enough for the progress thread."""
     own = cupy.asarray(np.full(40_000, rank))
