@@ -10,7 +10,7 @@ import numpy as np
 
 from mpicoll._collectives import launch, planning
 from mpicoll._collectives.batch import current_scope
-from mpicoll._collectives.request import Request
+from mpicoll._collectives.request import Request, calling_frame
 from mpicoll._config import Config, default_config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
@@ -61,7 +61,7 @@ def launch_all(
         plans = [planning.plan_for(entry, own_group, tag, config) for entry in checked]
         start = functools.partial(_start, name, own_group, tag, config)
         if scope := current_scope():
-            caller, results = launch.calling_frame(), []
+            caller, results = calling_frame(), []
             for request, plan, array in zip(requests, plans, inputs, strict=True):
                 if plan.batch_bytes is not None:
                     results.append(_join_host_batch(name, request, own_group, tag, config))
@@ -123,4 +123,4 @@ def _start(
         plan = DevicePlan(host, device, policy.route_of(host.pattern))
         planning.remember(group, (host, device.id), plan)
     outputs = tuple(_device.empty(*spec) for spec in plan.pattern.outputs)
-    return outputs, plan.start(plan, tuple(inputs), outputs, tag, launch.calling_frame())
+    return outputs, plan.start(plan, tuple(inputs), outputs, tag, calling_frame())
