@@ -1,0 +1,74 @@
+"""PyTorch's groups, meshes and reduce ops as mpicoll's."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from mpicoll import _reduce_op, _tensor
+from mpicoll._groups import resolve
+from mpicoll._groups.mesh import DeviceMesh
+from mpicoll._groups.process_group import ProcessGroup, new_group, rank_text
+from mpicoll._reduce_op import ReduceOp
+from mpicoll.torch._backend import Backend
+from mpicoll.torch._lazy import LazyTensor
+from mpicoll.torch._rendezvous import check_world
+
+_OPS = {
+    getattr(dist.ReduceOp, name): getattr(ReduceOp, name)
+    for name in ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
+}
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
+_meshes: dict[int, DeviceMesh] = {}  # by the id of PyTorch's, whose equality ignores its groups
+
+
+def _group(group: dist.ProcessGroup) -> ProcessGroup:
+    if isinstance(group, Backend):
+        return group.collectives
+    if group not in _groups:
+        check_world("group", dist.get_rank(), dist.get_world_size())
+        # A communicator for each of PyTorch's groups, since threads may have shared them out.
+        ranks = tuple(dist.get_process_group_ranks(group))
+        _groups[group] = new_group(ranks, f"torch:{group.group_name}[{rank_text(ranks)}]")
+    return _groups[group]
+
+
+def _mesh(theirs: dist.DeviceMesh) -> DeviceMesh:
+    if id(theirs) not in _meshes:
+        ours = DeviceMesh.__new__(DeviceMesh)
+        ours._describe("group", "cpu", theirs.mesh.tolist(), theirs.mesh_dim_names, False)
+        if theirs.get_coordinate() is not None:
+            ours._groups = [_group(group) for group in theirs.get_all_groups()]
+            if ours.ndim == 1:
+                ours._whole = ours._groups[0]
+        _meshes[id(theirs)] = ours
+        weakref.finalize(theirs, _meshes.pop, id(theirs))
+    return _meshes[id(theirs)]
+
+
+def _convert_group(value: Any) -> Any:
+    if isinstance(value, str) and dist.is_initialized():
+        try:
+            value = _resolve_process_group(value)
+        except RuntimeError:
+            return value
+    if isinstance(value, dist.ProcessGroup):
+        return _group(value)
+    return _mesh(value) if isinstance(value, dist.DeviceMesh) else value
+
+
+def _convert_op(value: Any) -> ReduceOp | None:
+    if isinstance(value, dist.ReduceOp.RedOpType):  # these also pass for ReduceOp objects
+        return _OPS.get(value)
+    if not isinstance(value, dist.ReduceOp):
+        return None
+    return _OPS.get(value.op) or ReduceOp.PREMUL_SUM(value.factor)
+
+
+def register() -> None:
+    resolve.converters.append(_convert_group)
+    _reduce_op.op_converters.append(_convert_op)
+    _tensor.lazy_types.append(LazyTensor)

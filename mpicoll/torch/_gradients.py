@@ -1,0 +1,178 @@
+"""The backward rules, for the sum of all ranks' losses.
+
+Each rule is one collective on the upstream gradient, its adjoint, and then a step that finishes
+the gradient. Eager mode and compiled graphs share them, and differ in the `run` that they pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from mpicoll._collectives import from_root, gathers, neighbours, reductions
+from mpicoll._collectives.request import Describe, call_name
+from mpicoll.torch._call import Call, Part
+from mpicoll.torch._shapes import joined, result_shape
+
+#: Makes a call on tensors, and returns its finished results.
+Run = Callable[[Call, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+_REDUCTIONS = ("all_reduce", "reduce_scatter_single", "reduce")
+_WITHOUT_GRADIENT = ("scan", "halo_exchange")
+
+
+def no_gradient(call: str) -> TypeError:
+    return TypeError(
+        f"{call}: this call has no gradient, but was given a tensor that requires one; "
+        "pass x.detach(), or call it under torch.no_grad()"
+    )
+
+
+def check_differentiable(call: Call) -> None:
+    if call.name in _WITHOUT_GRADIENT:
+        raise no_gradient(call.name)
+
+
+def reads_inputs(call: Call, factor: torch.Tensor | None) -> bool:
+    """Whether `finish` needs the values of the inputs."""
+    if factor is not None:
+        return factor.requires_grad
+    return _op(call.parts[0]) in ("min", "max", "product")
+
+
+def adjoint(
+    call: Call, upstream: Sequence[torch.Tensor], wanted: Sequence[bool]
+) -> tuple[Call, list[torch.Tensor]]:
+    """The collective that carries back the gradients of the `wanted` parts, and its inputs."""
+    back = adjoint_call(call, wanted)
+    gradients = [
+        gradient for gradient, is_wanted in zip(upstream, wanted, strict=True) if is_wanted
+    ]
+    if call.name in ("reduce", "gather") and call.group.rank() != call.parts[0].arguments[1]:
+        gradients = [_zeros(gradients[0], back.parts[0])]
+    return back, gradients
+
+
+def adjoint_call(call: Call, wanted: Sequence[bool]) -> Call:
+    rank, size = call.group.rank(), call.group.size()
+    parts = [
+        _adjoint(part, rank, size)
+        for part, is_wanted in zip(call.parts, wanted, strict=True)
+        if is_wanted
+    ]
+    name = call_name(parts[0].describe) + "_coalesced" * (len(parts) > 1)
+    tag = " ".join(filter(None, ("backward of", call.name, call.tag)))
+    return Call(name, call.group, tag, call.config, tuple(parts))
+
+
+def _adjoint(part: Part, rank: int, size: int) -> Part:
+    shape = result_shape(part, rank, size)
+    describe: Describe = part.describe
+    arguments: tuple[Any, ...]
+    match part.written:
+        case "all_reduce", op:
+            arguments = ("avg" if op == "avg" else "sum",)
+        case "reduce_scatter_single", _, dim, sizes:
+            describe, arguments = gathers.describe_all_gather_single, (dim, sizes)
+        case "reduce", _, dst:
+            describe, arguments, shape = from_root.describe_broadcast, (dst,), part.shape
+        case "all_gather_single", dim, sizes:
+            describe, arguments = reductions.describe_reduce_scatter_single, ("sum", dim, sizes)
+        case "gather", dim, dst, sizes:
+            describe, arguments = from_root.describe_scatter, (dim, dst, sizes)
+            shape = joined(part.shape, dim, sizes, size)
+        case "broadcast", src:
+            describe, arguments = reductions.describe_reduce, ("sum", src)
+        case "scatter", dim, src, sizes:
+            describe, arguments = gathers.describe_gather, (dim, src, sizes)
+        case "all_to_all_single", received, sent:
+            arguments = (sent, received)
+        case "all_to_all", split_dim, concat_dim, sent, received:
+            arguments = (concat_dim, split_dim, received, sent)
+        case "permute_tensor", src_dst:
+            arguments = (tuple(map(src_dst.index, range(size))),)
+        case "shift", offset, _:
+            arguments = (-offset, neighbours.Fill.of("shift", 0))
+        case name, *_:
+            raise no_gradient(name)
+    return Part(describe, arguments, shape, part.dtype)
+
+
+def finish(
+    call: Call,
+    carried: Sequence[torch.Tensor],
+    wanted: Sequence[bool],
+    inputs: Sequence[torch.Tensor],
+    factor: torch.Tensor | None,
+    run: Run,
+) -> tuple[list[torch.Tensor | None], torch.Tensor | None]:
+    """The gradients of the inputs and of the factor, from the results of the adjoint."""
+    gradients: list[torch.Tensor | None] = [None] * len(wanted)
+    of_factor = None
+    indices = [index for index, is_wanted in enumerate(wanted) if is_wanted]
+    for index, total in zip(indices, carried, strict=True):
+        part = call.parts[index]
+        if call.name in ("broadcast", "scatter") and call.group.rank() != _source(part):
+            gradients[index] = _zeros(total, part)
+            continue
+        total = total.reshape(part.shape)  # a 0-d input was gathered as (1,)
+        match _op(part):
+            case "avg" if call_name(part.describe) != "all_reduce":
+                total = total / call.group.size()
+            case "min" | "max" as op:
+                total = _shared_among_extremes(call, op, inputs[index], total, run)
+            case "product":
+                total = total * _product_of_others(call, inputs[index], run).conj()
+            case "premul_sum" if factor is not None:
+                if factor.requires_grad:
+                    wide = torch.promote_types(total.dtype, factor.dtype)
+                    share = (total.to(wide) * inputs[index].conj()).sum_to_size(factor.shape)
+                    share = _cast(share, factor.dtype)
+                    of_factor = share if of_factor is None else of_factor + share
+                total = _cast(total * factor.conj(), part.dtype)
+        gradients[index] = total
+    return gradients, of_factor
+
+
+def _op(part: Part) -> str | None:
+    return part.arguments[0] if call_name(part.describe) in _REDUCTIONS else None
+
+
+def _source(part: Part) -> Any:
+    return part.arguments[call_name(part.describe) == "scatter"]
+
+
+def _zeros(empty: torch.Tensor, like: Part) -> torch.Tensor:
+    """Made from a rooted call's empty result, so that all ranks' graphs stay alike."""
+    return empty.sum().expand(like.shape)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return (tensor if dtype.is_complex else tensor.real).to(dtype)
+
+
+def _further(
+    call: Call, describe: Describe, arguments: tuple[Any, ...], tensor: torch.Tensor, run: Run
+) -> torch.Tensor:
+    part = Part(describe, arguments, tuple(tensor.shape), tensor.dtype)
+    tag = f"backward of {call.name}"
+    return run(Call(call_name(describe), call.group, tag, call.config, (part,)), [tensor])[0]
+
+
+def _shared_among_extremes(
+    call: Call, op: str, own: torch.Tensor, total: torch.Tensor, run: Run
+) -> torch.Tensor:
+    # The forward result cannot serve: it may be scattered, or have been overwritten.
+    extreme = _further(call, reductions.describe_all_reduce, (op,), own.detach(), run)
+    holds = (own == extreme) | own.isnan()
+    holders = _further(call, reductions.describe_all_reduce, ("sum",), holds.int(), run)
+    return torch.where(holds, total / holders, 0)
+
+
+def _product_of_others(call: Call, own: torch.Tensor, run: Run) -> torch.Tensor:
+    """Dividing the result by `own` would fail at zeros."""
+    everyone = _further(call, gathers.describe_all_gather_single, (0, None), own[None], run)
+    rank = call.group.rank()
+    return everyone[:rank].prod(0) * everyone[rank + 1 :].prod(0)

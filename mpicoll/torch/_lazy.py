@@ -1,0 +1,136 @@
+"""The lazy result of a collective on tensors."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch.distributed import _functional_collectives as functional
+from torch.utils._pytree import tree_map_only
+
+from mpicoll._tensor import AsyncCollectiveTensor
+from mpicoll.torch._memory import from_numpy
+
+_aten = torch.ops.aten
+
+
+class LazyTensor(functional.AsyncCollectiveTensor):
+    """A tensor that a collective is still filling. Whatever needs its values waits for them.
+
+    It derives from PyTorch's own lazy result, which torch.compile knows to await on entry.
+    """
+
+    __slots__ = ["_buffer", "_source"]
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    _buffer: torch.Tensor
+    _source: AsyncCollectiveTensor | None  # None once it has been awaited
+
+    @staticmethod
+    def __new__(cls: Any, buffer: torch.Tensor, source: AsyncCollectiveTensor | None) -> Any:
+        self: Any = torch.Tensor._make_wrapper_subclass(
+            cls,
+            buffer.shape,
+            strides=buffer.stride(),
+            storage_offset=buffer.storage_offset(),
+            dtype=buffer.dtype,
+            device=buffer.device,
+        )
+        self._buffer, self._source = buffer, source
+        return self
+
+    @classmethod
+    def of(cls, result: AsyncCollectiveTensor) -> LazyTensor:
+        return cls(from_numpy(result._array), result)
+
+    def wait(self, timeout: float | None = None) -> torch.Tensor:
+        """The finished tensor, without a copy, and with its place in the autograd graph."""
+        values = self._values(timeout)
+        return _aten.alias.default(self) if self.requires_grad else values
+
+    def trigger_wait(self) -> torch.Tensor:
+        return self.wait()
+
+    def is_completed(self) -> bool:
+        """Whether a wait would end at once. It advances the collective, and never blocks."""
+        source = self._source
+        return source is None or source.is_completed()
+
+    def _values(self, timeout: float | None = None) -> torch.Tensor:
+        if (source := self._source) is not None:
+            source.wait(timeout)
+            self._source = None
+        return self._buffer
+
+    @property
+    def elem(self) -> torch.Tensor:
+        """PyTorch reads this when it takes apart a tensor that holds this one, as DTensor does."""
+        return self._values()
+
+    @property
+    def completed(self) -> bool:
+        return self._source is None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, meta: Any, size: Any, stride: Any) -> LazyTensor:
+        return LazyTensor(inner["elem"], None)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_lazy_view(func) and isinstance(base := args[0], cls):
+            source = base._source
+            # nn.Parameter insists that detach keeps the type.
+            if source is not None or func is _aten.detach.default:
+                views = func(base._buffer, *args[1:], **kwargs)
+                return tree_map_only(torch.Tensor, lambda view: cls(view, source), views)
+        if torch.Tag.inplace_view in func.tags and func is not _aten.detach_.default:
+            raise TypeError(
+                f"{func.__name__} would change the shape of a lazy result in place; "
+                "use the method without the underscore, or call wait_tensor first"
+            )
+        return func(*_awaited(args), **{name: _awaited(value) for name, value in kwargs.items()})
+
+    # These reach the memory without passing through the dispatcher.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.wait().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self._values().data_ptr()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.wait().__dlpack__(**options)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.wait(), spec)
+
+    def __str__(self) -> str:
+        return str(self.wait())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.wait().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(self.wait(), memo)
+
+    def __repr__(self) -> str:
+        if self._source is None:
+            return f"LazyTensor({self._buffer!r})"
+        return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, not yet awaited)"
+
+
+def _awaited(value: Any) -> Any:
+    if isinstance(value, LazyTensor):
+        return value._values()
+    return type(value)(map(_awaited, value)) if type(value) in (list, tuple) else value
+
+
+@functools.cache
+def _is_lazy_view(func: Any) -> bool:
+    # A wrapper cannot carry the bit that marks a conjugated or negated view.
+    return func not in (_aten._conj.default, _aten._neg_view.default) and bool(
+        functional._is_view_op(func)
+    )

@@ -1,0 +1,46 @@
+"""PyTorch as an ArrayLibrary of the core."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpicoll._collectives.request import Request
+from mpicoll._config import Config
+from mpicoll._groups.resolve import resolve_group
+from mpicoll._tensor import AsyncCollectiveTensor
+from mpicoll.torch import _eager
+from mpicoll.torch._call import Call, Part
+from mpicoll.torch._gradients import no_gradient
+from mpicoll.torch._lazy import LazyTensor
+from mpicoll.torch._memory import check_tensor, to_numpy
+
+
+def as_array(value: torch.Tensor) -> torch.Tensor:
+    return value
+
+
+def launch_all(
+    name: str, requests: Sequence[Request], group: Any, tag: str, config: Config | None
+) -> list[Any]:
+    parts, tensors = [], []
+    for describe, tensor, arguments, _ in requests:
+        check_tensor(name, tensor)
+        parts.append(Part(describe, arguments, tuple(tensor.shape), tensor.dtype))
+        tensors.append(tensor)
+    call = Call(name, resolve_group(name, group), tag, config, tuple(parts))
+    premultiplier = requests[0].premultiplier
+    return _eager.start(call, tensors, premultiplier and premultiplier._factor)
+
+
+def to_host(call: str, array: torch.Tensor) -> np.ndarray:
+    if _eager.needs_gradient(call, [array]):
+        raise no_gradient(call)
+    return to_numpy(call, array)
+
+
+def from_host(result: AsyncCollectiveTensor, like: torch.Tensor) -> LazyTensor:
+    return LazyTensor.of(result)

@@ -1,0 +1,148 @@
+"""The two nodes of a collective in a graph: `mpicoll::start` and `mpicoll::wait`.
+
+`start` returns a ticket, a number that `wait` exchanges for the results. The compiler thus never
+holds memory that is still being written, and may copy or reuse whatever it does hold.
+
+The ticket is a float tensor so that autograd passes along it. The backward of `wait` starts the
+adjoint collective and hands its ticket to the backward of `start`, which waits for it. What lay
+between the two nodes in the forward pass then overlaps the backward collective as well.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch._library.effects import EffectType
+
+from mpicoll._collectives.batch import outside_batch
+from mpicoll._tensor import AsyncCollectiveTensor
+from mpicoll._transports.pattern import Spec
+from mpicoll.torch import _encoding, _gradients
+from mpicoll.torch._call import Call
+from mpicoll.torch._memory import NUMPY_DTYPES, check_tensor, from_numpy
+from mpicoll.torch._shapes import result_shape
+
+_library = torch.library.Library("mpicoll", "DEF")
+# Without the first tag, a call on constants would be run once, while it is traced.
+_TAGS = (torch.Tag.nondeterministic_seeded, torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+_library.define(
+    "start(Tensor[] inputs, Tensor? factor, str call, SymInt[] numbers, bool[] wanted) -> Tensor",
+    tags=_TAGS,
+)
+#: `after` is not read. It holds what the compiler must compute before it waits.
+_library.define(
+    "wait(Tensor ticket, Tensor[] after, str call, SymInt[] numbers, bool[] wanted) -> Tensor[]",
+    tags=_TAGS,
+)
+
+_started: dict[float, list[AsyncCollectiveTensor]] = {}
+_tickets = itertools.count()
+
+
+def run_encoded(
+    text: str, numbers: list[int], tensors: Sequence[torch.Tensor], factor: torch.Tensor | None
+) -> list[torch.Tensor]:
+    """Dynamo traces this."""
+    wanted = _wanted(tensors, factor)
+    ticket = torch.ops.mpicoll.start.default(tensors, factor, text, numbers, wanted)
+    return list(torch.ops.mpicoll.wait.default(ticket, [], text, numbers, wanted))
+
+
+def _wanted(tensors: Sequence[torch.Tensor], factor: torch.Tensor | None) -> list[bool]:
+    """Which results have a gradient."""
+    every = factor is not None and factor.requires_grad
+    return [torch.is_grad_enabled() and (every or tensor.requires_grad) for tensor in tensors]
+
+
+def _run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return run_encoded(*_encoding.encode(call), tensors, None)
+
+
+def _start(
+    inputs: list[torch.Tensor], factor: torch.Tensor | None, text: str, numbers: list[int], _: Any
+) -> torch.Tensor:
+    with outside_batch():
+        results = _encoding.decode_cached(text, tuple(numbers)).start(inputs, factor)
+    ticket = float(next(_tickets))
+    _started[ticket] = results
+    return torch.from_numpy(np.array(ticket))
+
+
+def _wait(ticket: torch.Tensor, *_: Any) -> list[torch.Tensor]:
+    return [from_numpy(result.wait()) for result in _started.pop(ticket.item())]
+
+
+def _fake_start(
+    inputs: list[torch.Tensor], factor: torch.Tensor | None, text: str, numbers: list[Any], _: Any
+) -> torch.Tensor:
+    examples = [n.node.hint if isinstance(n, torch.SymInt) else n for n in numbers]
+    if None not in examples:  # else they depend on data, and are checked when the graph runs
+        call = _encoding.decode(text, examples)
+        for part, tensor in zip(call.parts, inputs, strict=True):
+            check_tensor(call.name, tensor)
+            part.describe(Spec(part.shape, NUMPY_DTYPES[part.dtype]), call.group, *part.arguments)
+    return inputs[0].new_empty((), dtype=torch.float64)
+
+
+def _fake_wait(
+    ticket: torch.Tensor, after: Any, text: str, numbers: list[int], _: Any
+) -> list[torch.Tensor]:
+    call = _encoding.decode(text, numbers)
+    rank, size = call.group.rank(), call.group.size()
+    return [
+        ticket.new_empty(result_shape(part, rank, size), dtype=part.dtype) for part in call.parts
+    ]
+
+
+def _remember_start(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    tensors, factor, text, numbers, ctx.wanted = inputs
+    ctx.call = _encoding.decode(text, numbers)
+    _gradients.check_differentiable(ctx.call)
+    read = tensors if _gradients.reads_inputs(ctx.call, factor) else ()
+    if factor is not None:
+        factor = factor.clone().requires_grad_(factor.requires_grad)
+    ctx.save_for_backward(factor, *(tensor.clone() for tensor in read))
+
+
+def _remember_wait(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
+    _, after, text, numbers, ctx.wanted = inputs
+    ctx.call, ctx.after_count = _encoding.decode(text, numbers), len(after)
+    ctx.mark_non_differentiable(
+        *(result for result, wanted in zip(output, ctx.wanted, strict=True) if not wanted)
+    )
+
+
+def _backward_of_wait(ctx: Any, upstream: list[torch.Tensor]) -> tuple[Any, ...]:
+    call, gradients = _gradients.adjoint(ctx.call, upstream, ctx.wanted)
+    text, numbers = _encoding.encode(call)
+    ticket = torch.ops.mpicoll.start.default(
+        gradients, None, text, numbers, [False] * len(gradients)
+    )
+    return ticket, [None] * ctx.after_count, None, None, None
+
+
+def _backward_of_start(ctx: Any, ticket: torch.Tensor) -> tuple[Any, ...]:
+    if torch.is_grad_enabled() and ticket.requires_grad:
+        raise RuntimeError(f"{ctx.call.name}: compiled code has no second derivatives")
+    factor, *inputs = ctx.saved_tensors
+    call = _gradients.adjoint_call(ctx.call, ctx.wanted)
+    text, numbers = _encoding.encode(call)
+    carried = torch.ops.mpicoll.wait.default(ticket, [], text, numbers, [False] * len(call.parts))
+    gradients, of_factor = _gradients.finish(ctx.call, carried, ctx.wanted, inputs, factor, _run)
+    return gradients, of_factor, None, None, None
+
+
+for _name, _kernel, _fake, _remember, _backward in (
+    ("start", _start, _fake_start, _remember_start, _backward_of_start),
+    ("wait", _wait, _fake_wait, _remember_wait, _backward_of_wait),
+):
+    _qualified = f"mpicoll::{_name}"
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(_qualified, _fake, lib=_library)
+    torch.library.register_autograd(_qualified, _backward, setup_context=_remember, lib=_library)
+    # Nodes with this effect are never dropped, merged, recomputed or reordered among themselves.
+    _library._register_effectful_op(_qualified, EffectType.ORDERED)

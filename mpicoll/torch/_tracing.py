@@ -1,0 +1,151 @@
+"""What Dynamo sees of the public functions.
+
+It traces their argument checks as they are, however they were imported, and meets a stand-in
+where they would launch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._dynamo.comptime import comptime
+
+import mpicoll
+from mpicoll._collectives import launch
+from mpicoll._collectives.planning import check_options
+from mpicoll._collectives.request import Describe, Request, call_name
+from mpicoll._config import Config
+from mpicoll._groups.resolve import resolve_group
+from mpicoll._reduce_op import ReduceOp
+from mpicoll.torch import _encoding, _operators
+from mpicoll.torch._backend import Backend
+from mpicoll.torch._call import Part
+from mpicoll.torch._graph_passes import finish_graph
+from mpicoll.torch._lazy import LazyTensor
+
+
+def _launch(
+    describe: Describe,
+    array: Any,
+    arguments: tuple[Any, ...],
+    group: Any,
+    tag: str,
+    config: Config | None,
+    premultiplier: ReduceOp | None = None,
+) -> Any:
+    request = Request(describe, array, arguments, premultiplier)
+    return _launch_all(call_name(describe), [request], group, tag, config)[0]
+
+
+def _launch_all(
+    name: str, requests: Sequence[Request], group: Any, tag: str, config: Config | None
+) -> list[Any]:
+    check_options(name, tag, config)
+    if not requests:
+        return []
+    tensors, outlines = [], []
+    numbers: list[int] = []
+    for describe, tensor, arguments, _ in requests:
+        if not isinstance(tensor, torch.Tensor):
+            _leave_graph(f"{name} is traced only on tensors")
+        tensors.append(tensor)
+        part = Part(describe, arguments, tuple(tensor.shape), tensor.dtype)
+        outlines.append(_encoding.outline(part, numbers))
+    options = _encoding.options_of(config)
+    text = _text_of(name, _group_name(name, group), tag, options, tuple(outlines))
+    premultiplier = requests[0].premultiplier
+    factor = None if premultiplier is None else _as_tensor(premultiplier._factor)
+    comptime(_finish_graph_at_the_end)
+    return _operators.run_encoded(text, numbers, tensors, factor)
+
+
+def _as_tensor(factor: Any) -> torch.Tensor:
+    if isinstance(factor, torch.Tensor):
+        return factor
+    if isinstance(factor, float):  # a product, so that a factor which varies stays symbolic
+        return torch.ones((), dtype=torch.float64, device="cpu") * factor
+    if isinstance(factor, int):
+        return torch.full((), factor, dtype=torch.int64, device="cpu")
+    return torch.as_tensor(np.asarray(factor), device="cpu")
+
+
+def _finish_graph_at_the_end(context: Any) -> None:
+    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    if finish_graph not in output.register_finalizer_fns:
+        output.add_graph_finalizer(finish_graph)
+
+
+def _group_name(call: str, group: Any) -> str:
+    if isinstance(group, tuple) and len(group) == 2 and hasattr(group[0], "get_group"):
+        if isinstance(group[0], dist.DeviceMesh):
+            return str(group[0].get_group(group[1]).group_name)
+        return _resolved_name(call, group[0], group[1])
+    if isinstance(group, dist.ProcessGroup):
+        return str(group.group_name)
+    return _resolved_name(call, group)
+
+
+# Dynamo runs these two for real, and guards on the identity of the objects that they are given.
+
+
+@torch.compiler.assume_constant_result
+def _resolved_name(call: str, group: Any, dim: int | str | None = None) -> str:
+    group = getattr(group, "real_obj", group)  # Dynamo's stand-in for a mesh of PyTorch's
+    return resolve_group(call, group if dim is None else (group, dim)).group_name
+
+
+@torch.compiler.assume_constant_result
+def _text_of(*arguments: Any) -> str:
+    return _encoding.text_of(*arguments)
+
+
+def _batch() -> contextlib.AbstractContextManager[None]:
+    """Calls in a graph are not fused."""
+    return contextlib.nullcontext()
+
+
+def _premul_sum(factor: Any) -> ReduceOp:
+    return ReduceOp("premul_sum", factor)
+
+
+def _leave_graph(reason: str) -> NoReturn:
+    torch._dynamo.graph_break(msg=f"mpicoll: {reason}")
+    raise AssertionError("only Dynamo runs this, and stops at the line before")
+
+
+def _untraced(reason: str) -> Callable[..., Any]:
+    def stand_in(*arguments: Any, **options: Any) -> None:
+        _leave_graph(reason)
+
+    return stand_in
+
+
+def register() -> None:
+    stand_ins: dict[Any, Any] = {
+        launch.launch: _launch,
+        launch.launch_all: _launch_all,
+        launch.first_round: _untraced("sizes='auto' is not traced; pass the sizes"),
+        mpicoll.batch: _batch,
+        ReduceOp.PREMUL_SUM: _premul_sum,
+    }
+    for name in ("exchange", "exact_sum", "all_reduce_loc", "barrier", "progress"):
+        stand_ins[getattr(mpicoll, name)] = _untraced(f"{name} is not traced")
+    for original, stand_in in stand_ins.items():
+        torch.compiler.substitute_in_graph(original, skip_signature_check=True)(stand_in)
+
+    # Dynamo ignores the stand-in of a method. This is the mark that torch.compiler.disable sets.
+    vars(mpicoll.AsyncCollectiveTensor.wait)["_torchdynamo_disable"] = True
+
+    # After a graph break, Dynamo would go on to compile whatever the call runs, NumPy included.
+    leave_alone = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+    for owner in (mpicoll, mpicoll.AsyncCollectiveTensor, LazyTensor, Backend):
+        for member in vars(owner).values():
+            if inspect.isfunction(function := getattr(member, "__func__", member)):
+                set_code_exec_strategy(inspect.unwrap(function).__code__, leave_alone)

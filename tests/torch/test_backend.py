@@ -1,0 +1,268 @@
+import concurrent.futures
+import datetime
+import importlib
+
+import pytest
+
+import mpicoll
+
+pytestmark = pytest.mark.mpi
+on_two, on_three, on_four = (pytest.mark.ranks(count) for count in (2, 3, 4))
+
+
+@pytest.fixture
+def functional(dist):
+    return importlib.import_module("torch.distributed._functional_collectives")
+
+
+@pytest.mark.ranks(1, 2, 3, 4)
+@pytest.mark.parametrize("length", [0, 5, 70_001, 2_200_000])
+def test_all_reduce_in_place(torch, dist, rank, size, length):
+    assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (rank, size, "mpicoll")
+    values = torch.arange(length + 2.0) % 1000
+    padded = values * (rank + 1)
+    dist.all_reduce(padded[1:-1])  # not aligned, and between values that must stay
+    assert torch.equal(padded[1:-1], values[1:-1] * (size * (size + 1) // 2))
+    assert padded[-1] == values[-1] * (rank + 1)
+
+
+@on_three
+def test_ops_and_layouts(torch, dist, rank):
+    ops, base = dist.ReduceOp, torch.arange(6.0).reshape(2, 3)
+    for op, x, expected in (
+        (ops.AVG, (base + rank).bfloat16(), (base + 1).bfloat16()),
+        (ops.MAX, (base + rank).T, (base + 2).T),
+        (ops.PRODUCT, (base + rank)[:, 1], torch.tensor([6.0, 120.0])),
+        (ops.BOR, torch.tensor(1 << rank), torch.tensor(7)),
+        (ops.SUM, torch.tensor([1j * rank]), torch.tensor([3j])),
+        (ops.PREMUL_SUM(rank + 0.5), torch.ones(2), torch.full((2,), 4.5)),
+        (ops.MIN, torch.nn.Parameter(base + rank).T, base.T),
+    ):
+        work = dist.all_reduce(x, op, async_op=True)
+        while not work.is_completed():
+            pass
+        torch.testing.assert_close(x, expected)
+
+
+def _every_call(torch, dist, group, rank, size):
+    def own(*shape):
+        return torch.arange(torch.Size(shape).numel() * 1.0).reshape(shape) + 100 * rank
+
+    def blanks():
+        return [torch.zeros(2, 3) for _ in range(size)]
+
+    rows = [[(s + 2 * t) % 3 for t in range(size)] for s in range(size)]
+    received, options, out = [row[rank] for row in rows], {"group": group}, {}
+    dist.broadcast(out.setdefault("broadcast", own(3, 2).T), 1, **options)
+    dist.reduce(reduced := own(3), 1, **options)
+    out["reduce"] = reduced if rank == 1 else None
+    dist.all_gather(out.setdefault("all_gather", blanks()), own(2, 3), **options)
+    dist.all_gather_single(out.setdefault("single", torch.zeros(2 * size)), own(2), **options)
+    whole = out["aliased"] = own(2 * size)
+    dist.all_gather_single(whole, whole[2 * rank : 2 * rank + 2], **options)
+    dist.gather(own(2, 3), out.setdefault("gather", blanks() if rank == 1 else None), 1, **options)
+    pieces = list(own(size, 2, 3))
+    out["scatter"], out["reduce_scatter"] = torch.zeros(2, 3), torch.zeros(2, 3)
+    dist.scatter(out["scatter"], pieces if rank == 1 else None, 1, **options)
+    dist.reduce_scatter(out["reduce_scatter"], pieces, **options)
+    dist.reduce_scatter_single(out.setdefault("piece", torch.zeros(2)), own(2 * size), **options)
+    dist.all_to_all_single(out.setdefault("even", torch.zeros(size, 2)), own(size, 2), **options)
+    out["uneven"] = torch.zeros(sum(received), 2)
+    dist.all_to_all_single(out["uneven"], own(sum(rows[rank]), 2), received, rows[rank], **options)
+    objects = [None] * size
+    dist.all_gather_object(objects, [rank] * rank, **options)
+    out["objects"] = objects
+    out["ring"] = torch.zeros(2, 3)
+    for work in dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, own(2, 3), (rank + 1) % size, **options),
+            dist.P2POp(dist.irecv, out["ring"], (rank - 1) % size, **options),
+        ]
+    ):
+        work.wait()
+    dist.barrier(**options)
+    return out
+
+
+@on_three
+def test_every_call_equals_that_of_a_gloo_group_beside_it(torch, dist, rank, size):
+    gloo = dist.new_group(backend="gloo")
+    assert dist.get_backend(gloo) == "gloo"
+    found, expected = (_every_call(torch, dist, group, rank, size) for group in (None, gloo))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert mpicoll.all_reduce(1, "sum", gloo).tolist() == size
+
+
+@on_three
+def test_lists_of_unequal_tensors(torch, dist, rank, size):
+    pieces = [torch.zeros(r, 2) for r in range(size)]
+    dist.all_gather(pieces, torch.full((rank, 2), float(rank)))
+    assert [piece.tolist() for piece in pieces] == [[[r, r]] * r for r in range(size)]
+    dist.all_to_all(pieces, [torch.full((rank, 2), 10.0 * rank + r) for r in range(size)])
+    assert [piece.tolist() for piece in pieces] == [[[10 * r + rank] * 2] * r for r in range(size)]
+
+
+@on_three
+def test_subgroups_with_and_without_this_rank(torch, dist, rank):
+    backwards = dist.new_group([2, 1], sort_ranks=False)
+    gloo = dist.new_group([1, 2], backend="gloo")  # the store's rank is no member
+    local = dist.new_group([0, 2], use_local_synchronization=True) if rank != 1 else None
+    x = torch.tensor([rank])
+    if rank:
+        assert mpicoll.all_gather_single(x, 0, backwards).tolist() == [2, 1]
+        assert mpicoll.all_gather_single(x, 0, backwards.group_name).tolist() == [2, 1]
+        dist.broadcast(x, 2, backwards)
+        dist.all_reduce(x, group=gloo)
+    if local:
+        dist.all_reduce(x, group=local)
+    assert x.item() == 4
+
+
+@on_two
+def test_threads_may_each_use_a_group_of_the_same_ranks(torch, dist, rank):
+    def count(group, step):
+        x = torch.zeros(step)
+        for _ in range(50):
+            dist.all_reduce(x.add_(step), dist.ReduceOp.MAX, group)
+        return x.tolist()
+
+    groups = [dist.new_group(), dist.new_group()]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(count, groups, (1, 2))) == [[50], [100, 100]]
+
+
+@on_two
+def test_send_and_recv(torch, dist, rank):
+    x = torch.zeros(3, 2).T
+    if rank == 0:
+        dist.send(torch.arange(6.0).reshape(2, 3), 1, tag=5)
+        dist.send(torch.ones(1), 1)
+    else:
+        assert dist.recv(x, tag=5) == 0
+        assert x.tolist() == [[0, 1, 2], [3, 4, 5]]
+        with pytest.raises(mpicoll.CollectiveMismatch, match="got 4 bytes for a tensor of 24"):
+            dist.recv(x, 0)
+
+
+@on_two
+def test_a_future_completes_unaided_and_its_callbacks_keep_their_place(torch, dist, rank, comm):
+    def again(future):
+        x = future.value()[0]
+        return dist.all_reduce(x, async_op=True).get_future().wait()[0]
+
+    if rank == 1:
+        comm.Barrier()  # so the callback runs in another thread on rank 0, and at once here
+    future = dist.all_reduce(torch.ones(2), async_op=True).get_future().then(again)
+    if rank == 0:
+        assert not future.done()
+        comm.Barrier()
+    dist.all_reduce(later := torch.full((2,), 10.0))
+    assert (future.wait().tolist(), later.tolist()) == ([4, 4], [20, 20])
+
+
+@on_two
+def test_a_timeout_names_the_call_and_reaches_the_future(torch, dist, rank, comm):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=0.05))
+    if rank == 1:
+        comm.Barrier()
+    work = dist.all_reduce(x := torch.ones(1), group=group, async_op=True)
+    if rank == 0:
+        with pytest.raises(mpicoll.CollectiveTimeout, match=r"(?s)all_reduce.*test_backend\.py"):
+            work.wait()
+        with pytest.raises(RuntimeError, match="timed out"):
+            work.get_future().wait()
+        comm.Barrier()
+    work.wait(datetime.timedelta(seconds=100))
+    assert x.item() == 2
+
+
+@on_two
+def test_a_bad_output_is_refused_before_anything_is_sent(torch, dist):
+    for output in (torch.zeros(3), torch.zeros(4, dtype=torch.int32)):
+        with pytest.raises(ValueError, match=r"must have the dtype and the number of elements"):
+            dist.all_gather_single(output, torch.ones(2))
+    dist.all_reduce(x := torch.ones(1))
+    assert x.item() == 2
+
+
+@on_two
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_pytorchs_functional_collectives(torch, dist, functional, rank):
+    world = dist.group.WORLD
+
+    def step(library, x):
+        return [
+            library.all_reduce(x, "sum", world),
+            library.all_gather_single(x, 1, world),
+            library.reduce_scatter_single(x, "sum", 0, world),
+            library.all_to_all_single(x, None, None, world),
+            *library.all_reduce_coalesced([x, x[0]], "sum", world),
+            *library.all_gather_single_coalesced([x, x[0]], world),
+            *library.reduce_scatter_single_coalesced([x, x], "sum", [0, 0], world),
+        ]
+
+    def outcome(run, library):
+        results = run(library, x)
+        gradient = torch.autograd.grad(sum((y**2).sum() for y in results), x)
+        return [y + 0 for y in (*results, *gradient, library.broadcast(x.detach(), 1, world))]
+
+    x = (torch.arange(6.0).reshape(2, 3) + rank).requires_grad_()
+    expected = outcome(step, mpicoll)
+    for run in (step, torch.compile(step, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(outcome(run, functional), expected)
+
+
+@on_two
+@pytest.mark.parametrize("hook", [None, "fp16_compress_hook"])
+def test_ddp_follows_the_loss_curve_of_gloo(torch, dist, rank, hook):
+    from torch import nn
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+    def losses(group):
+        torch.manual_seed(rank)  # DDP must broadcast the weights
+        layers = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 1))
+        model = nn.parallel.DistributedDataParallel(
+            layers, process_group=group, bucket_cap_mb=0.0005, find_unused_parameters=not hook
+        )
+        if hook:
+            model.register_comm_hook(group, getattr(default_hooks, hook))
+        optimizer, x, curve = torch.optim.SGD(model.parameters(), 0.03), torch.randn(32, 8), []
+        for _ in range(20):
+            optimizer.zero_grad()
+            loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
+            loss.backward()
+            optimizer.step()
+            curve.append(loss.item())
+        return curve
+
+    ours = losses(dist.group.WORLD)
+    assert ours == pytest.approx(losses(dist.new_group(backend="gloo")), rel=1e-6)
+    assert ours[-1] < ours[0] / 5
+
+
+@on_four
+def test_dtensor_on_a_2x2_mesh_gives_the_single_process_result(torch, dist, rank):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    def program(x, w1, w2):
+        y = (x @ w1).relu() @ w2
+        y.square().mean().backward()
+        return y, w1.grad, w2.grad
+
+    torch.manual_seed(0)
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+    whole = [torch.randn(*shape, requires_grad=True) for shape in ((7, 4), (4, 6), (6, 3))]
+    placements = ([Shard(0), Replicate()], [Replicate(), Shard(1)], [Replicate(), Shard(0)])
+    spread = [distribute_tensor(x, mesh, at) for x, at in zip(whole, placements, strict=True)]
+    results = program(*spread)
+    torch.testing.assert_close([y.full_tensor() for y in results], list(program(*whole)))
+    turned = results[0].redistribute(mesh, [Shard(1), Shard(0)])
+    torch.testing.assert_close(turned.full_tensor(), results[0].full_tensor())
+
+    def members(group):
+        return mpicoll.all_gather_single([rank], 0, group).tolist()
+
+    assert members(mesh) == [0, 1, 2, 3]
+    assert members((mesh, "data")) == members(mesh["data"]) == [rank % 2, rank % 2 + 2]
+    with pytest.raises(TypeError, match="to_local"):
+        mpicoll.all_reduce(spread[0], "sum", mesh)
