@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import sys
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 from mpicoll._collectives import from_root, gathers, launch, planning, reductions, transposes
 from mpicoll._collectives.barrier import describe_barrier
 from mpicoll._collectives.batch import outside_batch
-from mpicoll._collectives.request import Describe, Request, call_name
+from mpicoll._collectives.request import Describe, Request, call_name, calling_frame
 from mpicoll._config import Config, default_config
 from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, new_group, rank_text
 from mpicoll._reduce_op import ReduceOp, resolve_op
@@ -25,7 +24,7 @@ from mpicoll._runtime.plan import Plan
 from mpicoll.torch._memory import NUMPY_DTYPES, finished, from_numpy, is_literal, to_numpy
 from mpicoll.torch._messages import Mailbox, Message
 from mpicoll.torch._rendezvous import check_world
-from mpicoll.torch._work import Futures, Work
+from mpicoll.torch._work import Backlog, Work
 
 NAME = "mpicoll"
 _TAG = "torch.distributed"
@@ -39,7 +38,7 @@ class Backend(dist.ProcessGroup):
     def __init__(self, torch_name: str, group: ProcessGroup, timeout: timedelta) -> None:
         super().__init__(group.rank(), group.size())
         self._name, self._description, self.collectives = torch_name, "", group
-        self._futures, self._mailbox = Futures(), Mailbox.of(group)
+        self._backlog, self._mailbox = Backlog(), Mailbox.of(group)
         # With PyTorch's default, mpicoll's own holds: a long wait then warns after a minute.
         self._config: Config | None = None
         if timeout != dist.default_pg_timeout:
@@ -64,7 +63,7 @@ class Backend(dist.ProcessGroup):
         self._description = description
 
     def shutdown(self) -> None:
-        self._futures.settle()
+        self._backlog.settle()
 
     def __repr__(self) -> str:
         return f"<{NAME} process group {self._name!r}: rank {self.rank()} of {self.size()}>"
@@ -166,7 +165,10 @@ class Backend(dist.ProcessGroup):
         config = self._config
         if opts is not None and opts.timeout > timedelta(0):
             config = dataclasses.replace(default_config(), timeout=opts.timeout.total_seconds())
-        return self._into(nothing, describe_barrier, nothing, (), config=config)
+        earlier = list(self._backlog.unfinished)
+        work = self._into(nothing, describe_barrier, nothing, (), config=config)
+        work.include(earlier)  # as on gloo, where programs rely on it
+        return work
 
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
@@ -198,7 +200,7 @@ class Backend(dist.ProcessGroup):
         call, config = call_name(describe), config or self._config
         array = to_numpy(call, tensor)
         request = Request(describe, array, arguments, _premultiplier(call, op))
-        self._futures.settle()
+        self._backlog.settle()
         checked = planning.check(request, self.collectives, config)
         plan = planning.plan_for(checked, self.collectives, _TAG, config)
         output = finished(call, output)
@@ -212,8 +214,8 @@ class Backend(dist.ProcessGroup):
         if not (is_safe and target.flags.c_contiguous and is_literal(output)):
             target = plan.allocate()
             copies = [(output, from_numpy(target).view(output.shape))]
-        operation = plan.start(plan, checked.inputs, (target,), _TAG, _caller())
-        return Work(self._futures, [output], (operation,), copies)
+        operation = plan.start(plan, checked.inputs, (target,), _TAG, calling_frame())
+        return Work(self._backlog, [output], (operation,), copies)
 
     def _cut_into(
         self, pieces: list[Tensor], describe: Describe, tensor: Tensor, arguments: tuple[Any, ...]
@@ -224,8 +226,8 @@ class Backend(dist.ProcessGroup):
         whole = plan.allocate()
         sources = from_numpy(whole).split(_sizes(pieces)) if pieces else ()
         copies = [(to, source.view(to.shape)) for to, source in zip(pieces, sources, strict=True)]
-        operation = plan.start(plan, (request.array,), (whole,), _TAG, _caller())
-        return Work(self._futures, pieces, (operation,), copies)
+        operation = plan.start(plan, (request.array,), (whole,), _TAG, calling_frame())
+        return Work(self._backlog, pieces, (operation,), copies)
 
     def _each_into(
         self,
@@ -248,10 +250,10 @@ class Backend(dist.ProcessGroup):
             (output, from_numpy(result._array).view(output.shape))
             for output, result in zip(outputs, results, strict=True)
         ]
-        return Work(self._futures, outputs, [result._pending for result in results], copies)
+        return Work(self._backlog, outputs, [result._pending for result in results], copies)
 
     def _checked_plan(self, call: str, request: Request, outputs: list[Tensor]) -> Plan:
-        self._futures.settle()
+        self._backlog.settle()
         checked = planning.check(request, self.collectives, self._config)
         plan = planning.plan_for(checked, self.collectives, _TAG, self._config)
         _check_outputs(call, outputs, plan)
@@ -290,14 +292,6 @@ def _sizes(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
-
-
-def _caller() -> Any:
-    """The innermost frame that is neither mpicoll's nor torch.distributed's."""
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("mpicoll.", _TAG)):
-        frame = frame.f_back
-    return frame
 
 
 def _create(options: Any, _: object) -> Backend:

@@ -15,6 +15,7 @@ _CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
 
 
 def finish_graph(root: fx.GraphModule) -> None:
+    _keep_whole_under_ddp(root)
     for module in _graph_modules(root):
         for wait in reversed(_waits(module)):
             _sink(module.graph, wait)
@@ -22,6 +23,13 @@ def finish_graph(root: fx.GraphModule) -> None:
         if module is not root and any(map(_waits, _graph_modules(module))):
             theirs = module.meta.get(_CHECKPOINT_CONTEXTS, _recompute_everything)
             module.meta[_CHECKPOINT_CONTEXTS] = functools.partial(_saving_collectives, theirs)
+
+
+def _keep_whole_under_ddp(root: fx.GraphModule) -> None:
+    """Dynamo would cut the graph at DDP's buckets, and then takes effect tokens for outputs."""
+    for node in root.graph.find_nodes(op="placeholder"):
+        if isinstance(fake := node.meta.get("example_value"), torch.nn.Parameter):
+            fake._ddp_ignored = True
 
 
 def _graph_modules(root: fx.GraphModule) -> list[fx.GraphModule]:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed._functional_collectives import _are_we_tracing
 
 from mpicoll._collectives.request import Request
 from mpicoll._config import Config
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._tensor import AsyncCollectiveTensor
-from mpicoll.torch import _eager
+from mpicoll.torch import _eager, _operators
 from mpicoll.torch._call import Call, Part
 from mpicoll.torch._gradients import no_gradient
 from mpicoll.torch._lazy import LazyTensor
@@ -33,10 +34,22 @@ def launch_all(
         tensors.append(tensor)
     call = Call(name, resolve_group(name, group), tag, config, tuple(parts))
     premultiplier = requests[0].premultiplier
-    return _eager.start(call, tensors, premultiplier and premultiplier._factor)
+    factor = None if premultiplier is None else premultiplier._factor
+    if _is_traced(name):
+        return _operators.run(call, tensors, factor)
+    return _eager.start(call, tensors, factor)
+
+
+def _is_traced(call: str) -> bool:
+    """By torch.export or make_fx, which run this code and record only operators."""
+    if torch._C._is_tracing():
+        raise TypeError(f"{call}: torch.jit.trace cannot record this call; use torch.compile")
+    return torch._C._len_torch_dispatch_stack() > 0 and _are_we_tracing()
 
 
 def to_host(call: str, array: torch.Tensor) -> np.ndarray:
+    if _is_traced(call):
+        raise TypeError(f"{call}: this call cannot be traced; make it outside the traced code")
     if _eager.needs_gradient(call, [array]):
         raise no_gradient(call)
     return to_numpy(call, array)

@@ -26,6 +26,7 @@ _TYPE_STRINGS = {
     theirs: f"|V{ours.itemsize}" if theirs in _FOREIGN_TO_NUMPY else ours.str
     for theirs, ours in NUMPY_DTYPES.items()
 }
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -85,6 +86,8 @@ def is_literal(tensor: torch.Tensor) -> bool:
 
 def to_numpy(call: str, tensor: torch.Tensor) -> np.ndarray:
     tensor = finished(call, tensor)
+    if _is_transformed(tensor):
+        raise TypeError(f"{call}: torch.func transforms are not supported; use torch.autograd")
     if not tensor.data_ptr():  # it is empty, or one of autograd's zeros that own no memory
         if tensor.numel() and not tensor._is_zerotensor():
             raise ValueError(f"{call}: the tensor's storage has been freed; allocate it again")

@@ -40,16 +40,27 @@ _library.define(
 )
 
 _started: dict[float, list[AsyncCollectiveTensor]] = {}
-_tickets = itertools.count()
+_tickets = itertools.count(1)  # a zero that autograd makes up must redeem nothing
 
 
 def run_encoded(
-    text: str, numbers: list[int], tensors: Sequence[torch.Tensor], factor: torch.Tensor | None
+    text: str, numbers: list[int], tensors: Sequence[torch.Tensor], factor: Any
 ) -> list[torch.Tensor]:
     """Dynamo traces this."""
+    factor = None if factor is None else _as_tensor(factor)
     wanted = _wanted(tensors, factor)
     ticket = torch.ops.mpicoll.start.default(tensors, factor, text, numbers, wanted)
     return list(torch.ops.mpicoll.wait.default(ticket, [], text, numbers, wanted))
+
+
+def _as_tensor(factor: Any) -> torch.Tensor:
+    if isinstance(factor, torch.Tensor):
+        return factor
+    if isinstance(factor, float):  # a product, so that a factor which varies stays symbolic
+        return torch.ones((), dtype=torch.float64, device="cpu") * factor
+    if isinstance(factor, int):
+        return torch.full((), factor, dtype=torch.int64, device="cpu")
+    return torch.as_tensor(np.asarray(factor), device="cpu")
 
 
 def _wanted(tensors: Sequence[torch.Tensor], factor: torch.Tensor | None) -> list[bool]:
@@ -58,8 +69,8 @@ def _wanted(tensors: Sequence[torch.Tensor], factor: torch.Tensor | None) -> lis
     return [torch.is_grad_enabled() and (every or tensor.requires_grad) for tensor in tensors]
 
 
-def _run(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return run_encoded(*_encoding.encode(call), tensors, None)
+def run(call: Call, tensors: Sequence[torch.Tensor], factor: Any = None) -> list[torch.Tensor]:
+    return run_encoded(*_encoding.encode(call), tensors, factor)
 
 
 def _start(
@@ -132,7 +143,7 @@ def _backward_of_start(ctx: Any, ticket: torch.Tensor) -> tuple[Any, ...]:
     call = _gradients.adjoint_call(ctx.call, ctx.wanted)
     text, numbers = _encoding.encode(call)
     carried = torch.ops.mpicoll.wait.default(ticket, [], text, numbers, [False] * len(call.parts))
-    gradients, of_factor = _gradients.finish(ctx.call, carried, ctx.wanted, inputs, factor, _run)
+    gradients, of_factor = _gradients.finish(ctx.call, carried, ctx.wanted, inputs, factor, run)
     return gradients, of_factor, None, None, None
 
 

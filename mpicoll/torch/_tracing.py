@@ -11,9 +11,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
-import torch.distributed as dist
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo.comptime import comptime
 
@@ -23,7 +21,7 @@ from mpicoll._collectives.planning import check_options
 from mpicoll._collectives.request import Describe, Request, call_name
 from mpicoll._config import Config
 from mpicoll._groups.resolve import resolve_group
-from mpicoll._reduce_op import ReduceOp
+from mpicoll._reduce_op import ReduceOp, resolve_op
 from mpicoll.torch import _encoding, _operators
 from mpicoll.torch._backend import Backend
 from mpicoll.torch._call import Part
@@ -61,19 +59,9 @@ def _launch_all(
     options = _encoding.options_of(config)
     text = _text_of(name, _group_name(name, group), tag, options, tuple(outlines))
     premultiplier = requests[0].premultiplier
-    factor = None if premultiplier is None else _as_tensor(premultiplier._factor)
+    factor = None if premultiplier is None else premultiplier._factor
     comptime(_finish_graph_at_the_end)
     return _operators.run_encoded(text, numbers, tensors, factor)
-
-
-def _as_tensor(factor: Any) -> torch.Tensor:
-    if isinstance(factor, torch.Tensor):
-        return factor
-    if isinstance(factor, float):  # a product, so that a factor which varies stays symbolic
-        return torch.ones((), dtype=torch.float64, device="cpu") * factor
-    if isinstance(factor, int):
-        return torch.full((), factor, dtype=torch.int64, device="cpu")
-    return torch.as_tensor(np.asarray(factor), device="cpu")
 
 
 def _finish_graph_at_the_end(context: Any) -> None:
@@ -84,21 +72,32 @@ def _finish_graph_at_the_end(context: Any) -> None:
 
 def _group_name(call: str, group: Any) -> str:
     if isinstance(group, tuple) and len(group) == 2 and hasattr(group[0], "get_group"):
-        if isinstance(group[0], dist.DeviceMesh):
-            return str(group[0].get_group(group[1]).group_name)
         return _resolved_name(call, group[0], group[1])
-    if isinstance(group, dist.ProcessGroup):
-        return str(group.group_name)
+    if isinstance(group, mpicoll.DeviceMesh):  # Dynamo cannot guard on one that `mesh[name]` made
+        return group._whole.group_name
     return _resolved_name(call, group)
 
 
-# Dynamo runs these two for real, and guards on the identity of the objects that they are given.
+def _resolve_op(call: str, op: Any) -> ReduceOp:
+    if isinstance(op, ReduceOp):
+        return op
+    if (name := _op_name(call, op)) == "premul_sum":
+        _leave_graph("PyTorch's PREMUL_SUM is not traced; use mpicoll.ReduceOp.PREMUL_SUM")
+    return ReduceOp(name)
+
+
+# Dynamo runs these for real, and guards on the identity of the objects that they are given.
 
 
 @torch.compiler.assume_constant_result
 def _resolved_name(call: str, group: Any, dim: int | str | None = None) -> str:
-    group = getattr(group, "real_obj", group)  # Dynamo's stand-in for a mesh of PyTorch's
+    group = getattr(group, "real_obj", group)  # Dynamo's stand-in for PyTorch's groups and meshes
     return resolve_group(call, group if dim is None else (group, dim)).group_name
+
+
+@torch.compiler.assume_constant_result
+def _op_name(call: str, op: Any) -> str:
+    return resolve_op(call, op)._name
 
 
 @torch.compiler.assume_constant_result
@@ -133,6 +132,7 @@ def register() -> None:
         launch.launch_all: _launch_all,
         launch.first_round: _untraced("sizes='auto' is not traced; pass the sizes"),
         mpicoll.batch: _batch,
+        resolve_op: _resolve_op,
         ReduceOp.PREMUL_SUM: _premul_sum,
     }
     for name in ("exchange", "exact_sum", "all_reduce_loc", "barrier", "progress"):
@@ -140,6 +140,7 @@ def register() -> None:
     for original, stand_in in stand_ins.items():
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(stand_in)
 
+    torch.compiler.assume_constant_result(mpicoll.DeviceMesh.__getitem__)
     # Dynamo ignores the stand-in of a method. This is the mark that torch.compiler.disable sets.
     vars(mpicoll.AsyncCollectiveTensor.wait)["_torchdynamo_disable"] = True
 

@@ -1,4 +1,5 @@
 import concurrent.futures
+import copy
 import datetime
 import importlib
 
@@ -161,6 +162,15 @@ def test_a_future_completes_unaided_and_its_callbacks_keep_their_place(torch, di
 
 
 @on_two
+def test_a_barrier_finishes_calls_that_nobody_awaited(torch, dist, rank):
+    outputs = [[torch.zeros(1), torch.zeros(1)] for _ in range(30)]
+    for output in outputs:
+        dist.all_gather(output, torch.tensor([rank + 1.0]), async_op=True)
+    dist.barrier()
+    assert torch.tensor(outputs).tolist() == [[1, 2]] * 30
+
+
+@on_two
 def test_a_timeout_names_the_call_and_reaches_the_future(torch, dist, rank, comm):
     group = dist.new_group(timeout=datetime.timedelta(seconds=0.05))
     if rank == 1:
@@ -238,6 +248,21 @@ def test_ddp_follows_the_loss_curve_of_gloo(torch, dist, rank, hook):
     ours = losses(dist.group.WORLD)
     assert ours == pytest.approx(losses(dist.new_group(backend="gloo")), rel=1e-6)
     assert ours[-1] < ours[0] / 5
+
+
+@on_two
+def test_fsdp_gives_the_single_process_result(torch, dist, rank):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    whole = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
+    sharded, x = copy.deepcopy(whole), torch.randn(2, 3, 4)
+    for module in (sharded[0], sharded):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    whole(x).square().mean().backward()
+    sharded(x[rank]).square().mean().backward()
+    found = [parameter.grad.full_tensor() for parameter in sharded.parameters()]
+    torch.testing.assert_close(found, [parameter.grad for parameter in whole.parameters()])
 
 
 @on_four

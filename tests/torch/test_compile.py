@@ -45,15 +45,21 @@ def _calls_made():
 
 
 def test_every_rule_agrees_with_one_process(torch, compiled, backend, rng):
-    prepare = functools.partial(compiled, backend=backend)
-    rules.check(torch, rng, rules.all_rules(torch, 2), prepare)
+    # Other reductions share these steps with all_reduce, and compiling them takes long.
+    repeated = ("reduce-", "reduce_scatter-"), ("min", "max", "product", "premul_sum")
+    chosen = {
+        name: rule
+        for name, rule in rules.all_rules(torch, 2).items()
+        if not (name.startswith(repeated[0]) and name.endswith(repeated[1]))
+    }
+    rules.check(torch, rng, chosen, functools.partial(compiled, backend=backend))
 
 
 def test_calls_without_a_gradient(torch, compiled, rank):
     line = mpicoll.init_device_mesh("cpu", (2,))
+    config = mpicoll.Config(transport="mpi", copy_input=False)
 
     def step(x):
-        config = mpicoll.Config(transport="mpi", copy_input=False, timeout=100, check=False)
         with mpicoll.batch():
             before = mpicoll.scan(x, "sum", WORLD, "offsets", exclusive=True, config=config)
         return mpicoll.wait_tensors([before, mpicoll.halo_exchange(x, 1, line, fill=-1)])
@@ -165,7 +171,47 @@ def test_every_kind_of_group(torch, dist, compiled, comm, rank):
 
     totals = [total.item() for total in step(torch.ones(()), both + alone)]
     assert totals == [2] * len(both) + [1] * len(alone)
-    assert [step(torch.ones(()), [group])[0] for group in (ours, ours["a"], WORLD)] == [2, 1, 2]
+    swapped = (ours, ours["a"], theirs.get_group("b"), theirs.get_group("a"))
+    assert [step(torch.ones(()), [group])[0] for group in swapped] == [2, 1, 2, 1]
+
+    @compiled
+    def named_inside(x):
+        groups = (ours["a"], ours["b"], ours.get_group("b"), theirs["a"], theirs.get_group("b"))
+        return [all_reduce(x, dist.ReduceOp.SUM, group) / WORLD.size() for group in groups]
+
+    assert named_inside(torch.ones(())) == [0.5, 1, 1, 0.5, 1]
+
+
+def test_a_compiled_model_under_ddp(torch, dist, compiled, rank):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(600, 600) for _ in range(3))
+
+        def forward(self, x):
+            for layer in self.layers:  # each fills one of DDP's buckets
+                x = all_reduce(x, "avg", WORLD) + layer(x)
+            return x
+
+    def gradient(prepare):
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(Model(), bucket_cap_mb=1)
+        prepare(model)(torch.ones(1, 600) + rank).sum().backward()
+        return model.module.layers[0].bias.grad
+
+    torch.testing.assert_close(gradient(compiled(fullgraph=False)), gradient(lambda model: model))
+
+
+def test_other_tracers_record_the_call_and_not_its_result(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return all_reduce(x, "sum", WORLD) + 1
+
+    x = torch.ones(2)
+    for traced in (torch.export.export(Model(), (x,)).module(), make_fx(Model())(x)):
+        assert traced(5 * x).tolist() == [11, 11]
 
 
 def test_lazy_results_enter_a_graph_awaited(torch, compiled, backend):

@@ -137,6 +137,12 @@ def test_calls_without_a_gradient_raise(torch, rank):
 
 
 @on_two
+def test_function_transforms_are_refused(torch):
+    with pytest.raises(TypeError, match=r"torch\.func transforms"):
+        torch.func.grad(lambda x: mpicoll.all_reduce(x, "sum", WORLD))(torch.ones(()))
+
+
+@on_two
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
 def test_a_forward_mode_tangent_is_not_dropped(torch):
     forward_ad = torch.autograd.forward_ad
