@@ -74,7 +74,7 @@ def _group_name(call: str, group: Any) -> str:
     if isinstance(group, tuple) and len(group) == 2 and hasattr(group[0], "get_group"):
         return _resolved_name(call, group[0], group[1])
     if isinstance(group, mpicoll.DeviceMesh):  # Dynamo cannot guard on one that `mesh[name]` made
-        return group._whole.group_name
+        return group._whole._name
     return _resolved_name(call, group)
 
 

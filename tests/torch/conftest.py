@@ -1,17 +1,29 @@
 """PyTorch is imported by these fixtures, so that worlds without its tests do not pay for it."""
 
+import importlib
 import sys
 import warnings
 
 import pytest
 
+from mpicoll import WORLD
+
 
 @pytest.fixture(scope="session")
-def torch():
+def on_mpich():
+    from mpi4py import MPI
+
+    return MPI.get_vendor()[0] == "MPICH"
+
+
+@pytest.fixture(scope="session")
+def torch(on_mpich):
+    if WORLD.size() > 3 and not on_mpich:
+        pytest.skip("importing PyTorch on four ranks is slow, and one MPI library is enough")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # PyTorch's own, about torch.jit
         module = pytest.importorskip("torch")
-        import mpicoll.torch  # noqa: F401
+        importlib.import_module("mpicoll.torch")
     module.set_num_threads(1)
     return module
 

@@ -148,7 +148,7 @@ def all_rules(torch, size):
         "shift-filled": Rule(
             alike(3),
             lambda x, k: mpicoll.shift(x, 1, WORLD, fill=-2.5),
-            lambda xs, ks, r: xs[r - 1] if r else torch.full_like(xs[0], -2.5),
+            lambda xs, ks, r: xs[r - 1] if r else 0 * xs[0] - 2.5,
         ),
     }
     for name, fold in reduced.items():

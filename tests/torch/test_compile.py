@@ -17,17 +17,15 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def _on_one_library(on_mpich):
+    if not on_mpich:
+        pytest.skip("compiling is slow, and does not depend on the MPI library")
+
+
 @pytest.fixture(params=["aot_eager", "inductor"])
 def backend(request):
-    if request.param == "inductor" and "MPICH" not in _library():
-        pytest.skip("Inductor's code does not depend on the MPI library, and is slow to build")
     return request.param
-
-
-def _library():
-    from mpi4py import MPI
-
-    return MPI.get_vendor()[0]
 
 
 @pytest.fixture

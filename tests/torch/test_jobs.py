@@ -12,6 +12,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 
 
 def test_the_example_learns_alike_on_one_rank_and_on_two():
+    if not jobs.is_mpich():
+        pytest.skip("importing PyTorch is slow, and one MPI library is enough")
+
     def losses(ranks):
         example = jobs.ROOT / "examples" / "data_parallel.py"
         job = jobs.run_python(example, "--steps", 100, ranks=ranks, timeout=300).succeeded()
@@ -44,3 +47,18 @@ for _ in range(2):
     output = jobs.run([sys.executable, "-c", script], timeout=300).succeeded().stdout
     assert output.count("rank 1 of 2 to PyTorch, but rank 0 of 1 to MPI") == 2
     assert output.count("sum 1.0") == 2
+
+
+def test_one_ranks_exception_is_shown_and_ends_the_job():
+    script = """
+        import torch, torch.distributed as dist
+        import mpicoll.torch
+
+        dist.init_process_group("mpicoll")
+        if dist.get_rank() == 1:
+            raise KeyError("no such shard")
+        dist.all_reduce(torch.ones(1))
+    """
+    job = jobs.run_script(script, timeout=300)
+    assert job.status != 0
+    assert "KeyError: 'no such shard'" in job.stderr
