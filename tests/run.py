@@ -30,6 +30,7 @@ _MPICH_AS_TWO_NODES = {
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
+    "FI_TCP_MAX_SAVED": "8192",  # see docs/troubleshooting.md
 }
 # Open MPI sees two nodes only under slurm/check, which needs root. This gives their network.
 _OPEN_MPI_OVER_TCP = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}

@@ -78,7 +78,7 @@ def launch_list(
         coalesced: Coalesced | None = group._plans.get(key)
         if coalesced is None and all(array.dtype.isnative for array in arrays):
             requests = [Request(describe, *pair) for pair in zip(arrays, arguments, strict=True)]
-            checked = _check_all(name, requests, group, config)
+            checked = check_all(name, requests, group, config)
             plans = [planning.plan_for(entry, group, tag, config) for entry in checked]
             coalesced = planning.remember(group, key, Coalesced(name, plans, group))
         if coalesced is not None:
@@ -111,7 +111,7 @@ def launch_all(
         if library:
             return library.launch_all(name, requests, group, tag, config)
     own_group = resolve_group(name, group)
-    checked = _check_all(name, requests, own_group, config)
+    checked = check_all(name, requests, own_group, config)
     plans = [planning.plan_for(entry, own_group, tag, config) for entry in checked]
     if open_scopes and (scope := current_scope()):
         results = [
@@ -127,7 +127,7 @@ def launch_all(
     ]
 
 
-def _check_all(
+def check_all(
     name: str, requests: Sequence[Request], group: ProcessGroup, config: Config | None
 ) -> list[planning.Checked]:
     checked: list[planning.Checked] = []

@@ -60,6 +60,11 @@ def thread() -> ProgressThread | None:
         return _thread
 
 
+def was_stopped() -> bool:
+    """If so, no other thread of ours should call MPI either."""
+    return _stopped
+
+
 def stop() -> None:
     """Jobs may still be submitted afterwards. They are left to whoever waits for them."""
     global _stopped

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from mpicoll._errors import CollectiveError
 from mpicoll._mpi import MPI
-from mpicoll._runtime import beacons, job, reports, session, threads, waiting
+from mpicoll._runtime import background, beacons, job, reports, session, threads, waiting
 from mpicoll._runtime.channel import Channel
 
 _NAP_SECONDS = 0.002
@@ -101,7 +101,7 @@ def run_collectively(
     attempt = _Attempt(what, world_ranks, action, call)
     if _attempts.setdefault(key, attempt) is attempt:
         session.unfinished_openings.add(attempt)
-        if threads.any_thread_may_call_mpi():
+        if threads.any_thread_may_call_mpi() and not background.was_stopped():
             threading.Thread(target=attempt.run, name="mpicoll-open", daemon=True).start()
         else:
             attempt.run()

@@ -53,7 +53,7 @@ def launch_all(
         Request(describe, stand_in(array.shape, array.dtype), arguments)
         for describe, array, arguments, _ in requests
     ]
-    checked = launch._check_all(name, stand_ins, own_group, config)
+    checked = launch.check_all(name, stand_ins, own_group, config)
     if not all(isinstance(entry.planned, Plan) for entry in checked):
         _routes.own_policy()  # raises for a bad MPICOLL_CUDA_ROUTE
     with device:
