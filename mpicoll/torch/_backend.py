@@ -28,6 +28,8 @@ from mpicoll.torch._work import Backlog, Work
 
 NAME = "mpicoll"
 _TAG = "torch.distributed"
+#: These capture the whole input before they write any of the output.
+_WORK_IN_PLACE = (reductions.describe_all_reduce, from_root.describe_broadcast)
 
 _groups_made: collections.Counter[Ranks] = collections.Counter()
 
@@ -204,8 +206,8 @@ class Backend(dist.ProcessGroup):
         checked = planning.check(request, self.collectives, config)
         plan = planning.plan_for(checked, self.collectives, _TAG, config)
         output = finished(call, output)
-        if output is tensor and array.shape == plan.pattern.outputs[0].shape:
-            target, is_safe = array, True  # the input is captured before anything is written
+        if output is tensor and describe in _WORK_IN_PLACE:
+            target, is_safe = array, True
         else:
             _check_outputs(call, [output], plan)
             target = to_numpy(call, output)

@@ -55,6 +55,7 @@ def _every_call(torch, dist, group, rank, size):
     rows = [[(s + 2 * t) % 3 for t in range(size)] for s in range(size)]
     received, options, out = [row[rank] for row in rows], {"group": group}, {}
     dist.broadcast(out.setdefault("broadcast", own(3, 2).T), 1, **options)
+    dist.broadcast(out.setdefault("large", own(70_001)), 1, **options)
     dist.reduce(reduced := own(3), 1, **options)
     out["reduce"] = reduced if rank == 1 else None
     dist.all_gather(out.setdefault("all_gather", blanks()), own(2, 3), **options)
@@ -85,7 +86,7 @@ def _every_call(torch, dist, group, rank, size):
     return out
 
 
-@on_three
+@pytest.mark.ranks(3, 4)
 def test_every_call_equals_that_of_a_gloo_group_beside_it(torch, dist, rank, size):
     gloo = dist.new_group(backend="gloo")
     assert dist.get_backend(gloo) == "gloo"

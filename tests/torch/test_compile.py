@@ -55,9 +55,9 @@ def test_every_rule_agrees_with_one_process(torch, compiled, backend, rng):
 
 def test_calls_without_a_gradient(torch, compiled, rank):
     line = mpicoll.init_device_mesh("cpu", (2,))
-    config = mpicoll.Config(transport="mpi", copy_input=False)
 
     def step(x):
+        config = mpicoll.Config(transport="mpi", copy_input=False)
         with mpicoll.batch():
             before = mpicoll.scan(x, "sum", WORLD, "offsets", exclusive=True, config=config)
         return mpicoll.wait_tensors([before, mpicoll.halo_exchange(x, 1, line, fill=-1)])

@@ -28,7 +28,7 @@ def test_the_example_learns_alike_on_one_rank_and_on_two():
 
 def test_import_starts_nothing_and_the_backend_can_be_started_again():
     script = """
-import os, sys
+import sys
 import torch, torch.distributed as dist
 import mpicoll.torch
 assert "mpi4py.MPI" not in sys.modules
@@ -38,15 +38,16 @@ for store in (None, dist.HashStore()):
         dist.init_process_group("mpicoll", rank=1, world_size=2, store=store)
     except ValueError as error:
         print(error)
-for _ in range(2):
-    dist.init_process_group("mpicoll")
+for backend in ("mpicoll", "gloo", "mpicoll"):
+    dist.init_process_group(backend)
     dist.all_reduce(x := torch.ones(1), group=dist.new_group())
     print("sum", x.item())
     dist.destroy_process_group()
 """
-    output = jobs.run([sys.executable, "-c", script], timeout=300).succeeded().stdout
+    job = jobs.run([sys.executable, "-c", script], timeout=300, env={"GLOO_SOCKET_IFNAME": "lo"})
+    output = job.succeeded().stdout
     assert output.count("rank 1 of 2 to PyTorch, but rank 0 of 1 to MPI") == 2
-    assert output.count("sum 1.0") == 2
+    assert output.count("sum 1.0") == 3
 
 
 def test_one_ranks_exception_is_shown_and_ends_the_job():
