@@ -28,9 +28,8 @@ def lowest_mode(mesh: mpicoll.DeviceMesh) -> np.ndarray:
 def step(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
     padded = mpicoll.halo_exchange(u, 1, mesh, fill=0.0)
     remaining = (1 - 4 * R) * u  # needs no neighbour, so it runs while the halos travel
-    return remaining + R * (
-        padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
-    )
+    neighbours = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
+    return remaining + R * neighbours
 
 
 def whole_plate(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:

@@ -37,11 +37,14 @@ MAX_CHUNK_BYTES = 128 * KIB
 #: A buffer this large leaves the cache before it is read, so it is written with non-temporal
 #: stores, which do not first fetch the lines that they overwrite.
 STREAMING_BYTES = 8 * MIB
-#: From this size up to the last, a payload gets whichever kind of store measures faster. Below
-#: it, the timing would cost more than it can gain.
+#: From this size up to the last, a payload gets whichever kind of store measures faster. Its
+#: block was last read by the peers: from another die, an ordinary store has to take every line
+#: back and is up to 9 times slower. Below this size the timing costs more than it can gain.
 TIMED_CAPTURE_BYTES = 8 * KIB
-#: The slower kind is tried again once in so many calls, which costs at most a few percent.
-CALLS_PER_TRIAL = 64
+#: Non-temporal stores must win by this factor, since the peers then read from memory.
+STREAMING_HANDICAP = 1.5
+#: The slower way is tried again once in so many calls, which costs at most a few percent.
+CALLS_PER_TRIAL = 32
 #: Kernels reduce this much at a time. With 4 KiB, loads and stores took turns on the memory bus
 #: and a large reduction was half as slow again.
 BLOCK_BYTES = 512

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
-import threading
 from typing import Protocol
 
 from mpicoll._kernels import layout
@@ -23,6 +23,10 @@ class Window:
 
     def has_arrived(self, rank: int, sequence: int) -> bool:
         return _WORD.from_address(self._slot(rank, sequence)).value > sequence
+
+    def has_finished(self, sequence: int) -> bool:
+        address = self._slot(self.rank, sequence) + layout.LEDGER_OFFSET
+        return _WORD.from_address(address).value > sequence
 
     def description(self, rank: int, sequence: int) -> str:
         """The call that an arrived rank made."""
@@ -84,8 +88,8 @@ class Payloads:
     def __init__(self) -> None:
         self._arena = arena.own_arena()
         self._is_released = load("window.is_released").call
-        self.lent: list[tuple[int, int, Program, int]] = []  # block, size, program, sequence
-        self._lock = threading.Lock()
+        #: (block, size, program, sequence). A thread owns an entry while it has it popped.
+        self.lent: collections.deque[tuple[int, int, Program, int]] = collections.deque()
         self._borrows_until_sweep = 0
 
     def borrow(self, size: int) -> int:
@@ -100,16 +104,20 @@ class Payloads:
     def reclaim(self, wanted_size: int = 0, closed: Window | None = None) -> int:
         """Make released blocks idle, except for one of `wanted_size`, which is returned."""
         found, lent = 0, self.lent
-        with self._lock:
-            for index in range(len(lent) - 1, -1, -1):  # other threads only append
-                block, size, program, sequence = lent[index]
-                if program.window is closed or self._is_released(program.address, sequence):
-                    del lent[index]
-                    if size == wanted_size and not found:
-                        found = block
-                    else:
-                        self._arena.idle.put(block, size)
-            self._borrows_until_sweep = len(lent) // 4
+        remaining = len(lent)
+        while remaining:
+            remaining -= 1
+            try:
+                block, size, program, sequence = entry = lent.popleft()
+            except IndexError:  # another thread is sweeping too
+                break
+            if program.window is not closed and not self._is_released(program.address, sequence):
+                lent.append(entry)
+            elif size == wanted_size and not found:
+                found = block
+            else:
+                self._arena.idle.put(block, size)
+        self._borrows_until_sweep = len(lent) >> 2
         return found
 
 

@@ -127,3 +127,19 @@ def test_an_exclusive_scan_starts_with_the_identity(op, rng, rank, config):
         if rank == 0:
             assert_same(reduced(op, [result, own]), own)
             assert len(set(result.tolist())) == 1
+
+
+@pytest.mark.ranks(2, 3)
+def test_large_arrays_whichever_way_the_timing_chooses(rng, rank, size, config):
+    """Both ways are tried within the first few calls. The lengths straddle the thresholds."""
+    for length in (2**13 + 3, 2**18 + 5, 2**21 + 7):
+        inputs = for_each_rank(rng, size, length, np.float32)
+        total = reduced("sum", inputs)
+        for step in range(1, 5):
+            own = inputs[rank] * step
+            assert_same(all_reduce(own, "sum", WORLD, config=config), total * step)
+            assert_same(
+                all_reduce(own, ReduceOp.PREMUL_SUM(2), WORLD, config=config), total * step * 2
+            )
+            gathered = mpicoll.all_gather_single(own, 0, WORLD, config=config)
+            assert_same(gathered, np.concatenate(inputs) * step)
