@@ -140,6 +140,7 @@ class AsyncCollectiveTensor:
         return self._with_array(result)
 
     # What waits. The loops below the class add the operators and ndarray's other members.
+    # There is no __buffer__: NumPy would prefer it, lose dtypes, and swallow Ctrl-C in the wait.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.wait(), dtype, copy=copy)
@@ -159,9 +160,6 @@ class AsyncCollectiveTensor:
     def __iter__(self) -> Iterator[Any]:
         rows: Iterator[Any] = iter(self.wait())
         return rows
-
-    def __buffer__(self, flags: int) -> memoryview:
-        return memoryview(self.wait())
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.wait()[()], digits)

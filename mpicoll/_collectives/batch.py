@@ -11,7 +11,7 @@ import numpy as np
 
 from mpicoll._collectives import planning
 from mpicoll._collectives.request import calling_frame
-from mpicoll._errors import CollectiveError
+from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._runtime.operation import Waitable
 from mpicoll._runtime.plan import Plan
@@ -60,18 +60,22 @@ class _Bucket:
     def wait(self, timeout: float | None = None) -> None:
         if self.is_ready:
             return
-        if self.scope.is_open:
-            raise CollectiveError(
-                "a result was used inside the batch() that started it, where it may not have "
-                "been sent yet; use it after the `with` block"
-            )
+        self._check_scope_has_ended()
         if self.operation is None:
             raise CollectiveError("the batch() of this result failed before it could be sent")
         self.operation.wait(timeout)
         self.is_ready = True
 
     def test(self) -> bool:
-        return not self.scope.is_open and (self.operation is None or self.operation.test())
+        self._check_scope_has_ended()  # or a loop on is_completed() would never end
+        return self.operation is None or self.operation.test()
+
+    def _check_scope_has_ended(self) -> None:
+        if self.scope.is_open:
+            raise CollectiveError(
+                "a result was used inside the batch() that started it, where it may not have "
+                "been sent yet; use it after the `with` block"
+            )
 
 
 class Scope:
@@ -103,7 +107,8 @@ class Scope:
             bucket.tags[tag] = None
         bucket.nbytes += nbytes
         if bucket.nbytes >= BUCKET_BYTES or len(bucket.plans) >= BUCKET_CALLS:
-            self._buckets.pop(plan.bucket).send()
+            with group._channel.keeping_step():
+                self._buckets.pop(plan.bucket).send()
         result = _new(AsyncCollectiveTensor)
         result._array, result._pending = output, bucket
         return result
@@ -119,6 +124,11 @@ class Scope:
         try:
             for bucket in buckets.values():
                 bucket.send()
+        except BaseException as error:
+            for bucket in buckets.values():
+                if bucket.operation is None and not isinstance(error, CollectiveMismatch):
+                    bucket.group._channel.fall_out_of_step(error)
+            raise
         finally:
             self.is_open = False
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpicoll._collectives import planning
+from mpicoll._errors import CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._runtime.plan import Plan
 from mpicoll._tensor import AsyncCollectiveTensor
@@ -49,7 +50,12 @@ class Coalesced:
         for plan, sources, targets in self._parts:
             own_inputs = tuple([inputs[at] for at in sources])
             own_outputs = tuple([outputs[at] for at in targets])
-            operation = plan.start(plan, own_inputs, own_outputs, tag, caller)
+            try:
+                operation = plan.start(plan, own_inputs, own_outputs, tag, caller)
+            except BaseException as error:
+                if plan is not self._parts[0].plan and not isinstance(error, CollectiveMismatch):
+                    plan.channel.fall_out_of_step(error)  # the earlier parts have been sent
+                raise
             for at in targets:
                 result = results[at]
                 result._array, result._pending = outputs[at], operation

@@ -50,15 +50,14 @@ def exchange(
     ordered = [_sorted_rows(on_host(_CALL, array), ranks, sent) for array in arrays]
     fields = ", ".join(f"{x.dtype.newbyteorder('=')}{list(x.shape[1:])}" for x in ordered)
     received = first_round(
-        _CALL, Request(describe_count_round, sent, (fields,)), own_group, tag, config
+        _CALL, Request(describe_count_round, sent, (f"rows of {fields}",)), own_group, tag, config
     )
     arguments = (tuple(sent.tolist()), tuple(received.tolist()))
     requests = [Request(describe_exchange, rows, arguments) for rows in ordered]
     moved = launch_all(_CALL, requests, own_group, tag, config)
     results = [like_input(rows, array) for rows, array in zip(moved, arrays, strict=True)]
-    return results if is_list else results[0], like_input(
-        AsyncCollectiveTensor(received), arrays[0]
-    )
+    counts = like_input(AsyncCollectiveTensor(received), arrays[0])
+    return (results if is_list else results[0]), counts
 
 
 def _has_rows(value: Any) -> bool:
@@ -86,9 +85,9 @@ def _sorted_rows(array: np.ndarray, ranks: np.ndarray, counts: np.ndarray) -> np
     return ordered
 
 
-def describe_count_round(spec: Spec, group: ProcessGroup, fields: str) -> Movement:
+def describe_count_round(spec: Spec, group: ProcessGroup, rows: str) -> Movement:
     counts = transpose(_CALL, spec, group, (0, 0), _LIST_NAMES, None, None)
-    return dataclasses.replace(counts, agreed=f"counts for rows of {fields}", local="")
+    return dataclasses.replace(counts, agreed=f"counts for {rows}", local="")
 
 
 def describe_exchange(

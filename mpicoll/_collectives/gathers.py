@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -130,11 +130,15 @@ def _lengths(
         return integers(call, "sizes", sizes)
     if sizes != "auto":
         raise ValueError(f"{call}: sizes={sizes!r} must be 'auto' or a list of lengths")
-    shape = tuple(as_array(call, value)[0].shape) or (1,)
-    own = np.array([shape[axis_of(call, "gather_dim", dim, shape)]], np.int64)
-    request = Request(describe_size_round, own, (call,))
+    array = as_array(call, value)[0]
+    shape, dtype = tuple(array.shape) or (1,), array.dtype
+    axis = axis_of(call, "gather_dim", dim, shape)
+    # PyTorch's dtypes print like NumPy's, behind a prefix.
+    name = dtype.newbyteorder("=") if isinstance(dtype, np.dtype) else str(dtype).split(".")[-1]
+    agreed = f"sizes='auto', gather_dim={axis}, {shape_text(Spec(shape, cast(Any, name)), axis)}"
+    request = Request(describe_size_round, np.array([shape[axis]], np.int64), (call, agreed))
     return tuple(first_round(call, request, resolve_group(call, group), tag, config).tolist())
 
 
-def describe_size_round(spec: Spec, group: ProcessGroup, call: str) -> Movement:
-    return dataclasses.replace(_all_gather(call, spec, group, 0, None), agreed="sizes='auto'")
+def describe_size_round(spec: Spec, group: ProcessGroup, call: str, agreed: str) -> Movement:
+    return dataclasses.replace(_all_gather(call, spec, group, 0, None), agreed=agreed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import zlib
 from collections.abc import Hashable, Sequence
 from threading import get_ident
 from typing import Any
@@ -20,9 +21,11 @@ from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._reduce_op import ReduceOp
+from mpicoll._runtime import reports
 from mpicoll._tensor import Afterwards, AsyncCollectiveTensor
 
 _ndarray, _getframe, _new = np.ndarray, sys._getframe, object.__new__
+_COUNT_BITS = 40  # enough for 10**12 rows on a rank
 _layout_of = operator.attrgetter("shape", "strides", "dtype")
 
 
@@ -148,12 +151,23 @@ def check_all(
 def first_round(
     name: str, request: Request, group: ProcessGroup, tag: str, config: Config | None
 ) -> np.ndarray:
-    """Run the blocking collective with which a call begins, even inside `batch()`."""
+    """Exchange the counts with which a call begins. This blocks, even inside `batch()`.
+
+    The request's last argument describes what the ranks must agree on. A digest of it rides in
+    the counts' spare bits, so this catches a mismatch on any transport, for free.
+    """
+    agreed = str(request.arguments[-1])
+    digest = zlib.crc32(f"{name} {agreed}".encode()) >> (_COUNT_BITS - 31)
+    marked = request._replace(array=request.array | (digest << _COUNT_BITS))
     with outside_batch():
-        result = launch_all(name, [request], group, tag, config)[0]
-    with group._channel.first_round():
-        values: np.ndarray = result.wait()
-    return values
+        result = launch_all(name, [marked], group, tag, config)[0]
+    with group._channel.keeping_step():
+        counts: np.ndarray = result.wait() ^ (digest << _COUNT_BITS)
+    if others := np.flatnonzero(counts >> _COUNT_BITS).tolist():
+        calls = {group.rank(): f"{name}({agreed})", **dict.fromkeys(others, "something else")}
+        subject = reports.headline(name, tag, group._channel)
+        raise reports.mismatch(subject, group._channel, calls, group._channel.history[-1].call_site)
+    return counts
 
 
 def in_dtype(result: AsyncCollectiveTensor, dtype: np.dtype[Any]) -> AsyncCollectiveTensor:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mpicoll._arguments import integer, integers
-from mpicoll._collectives.arrays import on_host
+from mpicoll._collectives.fill import Fill
 from mpicoll._collectives.launch import launch
 from mpicoll._collectives.request import common_fields, shape_text
 from mpicoll._config import Config
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, converted
-from mpicoll._reduce_op import exact_cast, number_kind
 from mpicoll._transports.pattern import Box, Flow, Messages, Movement, Shape, Spec, whole
 
 
@@ -52,37 +50,6 @@ def describe_permute_tensor(spec: Spec, group: ProcessGroup, src_dst: tuple[int,
         sends={src_dst[group.rank()]: [whole(spec.shape)]},
         receives={src_dst.index(group.rank()): [whole(spec.shape)]},
     )
-
-
-class Fill(NamedTuple):
-    """A fill value as part of a plan's key. The text tells 0.0 from -0.0, which are equal."""
-
-    value: Any
-    text: str
-
-    @classmethod
-    def of(cls, call: str, value: Any) -> Fill:
-        if type(value) not in (int, float, complex, bool):
-            if getattr(value, "shape", None) == ():
-                value = on_host(call, value, "fill")[()]
-                value = value.item() if isinstance(value, np.void) else value
-            if not isinstance(value, np.generic | numbers.Number | str | bytes | tuple):
-                raise TypeError(f"{call}: fill={value!r} must be a single value")
-        return cls(value, repr(value))
-
-    def as_array(self, call: str, dtype: np.dtype[Any]) -> np.ndarray:
-        if number_kind(dtype):
-            fill = exact_cast(self.value, dtype, dtype)
-        elif self.text == "0":
-            fill = np.zeros((), dtype)
-        else:
-            try:
-                fill = np.array(self.value, dtype)
-            except (TypeError, ValueError):
-                fill = None
-        if fill is None or fill.ndim:
-            raise TypeError(f"{call}: fill={self.text} must be a value that dtype {dtype} can hold")
-        return fill
 
 
 def shift(

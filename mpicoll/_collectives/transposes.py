@@ -121,7 +121,7 @@ def transpose(
         agreed=f"{dims}{shape_text(spec, concat_axis)}",
         local=f"{names[0]}={list(sent)}, {names[1]}={list(received)}",
         outputs=(Spec(joined, spec.dtype),),
-        uniform=split_sizes is None and concat_sizes is None,
+        uniform=False,  # no rank knows whether the others' pieces are as even as its own
         flow=Flow.ALL_TO_ALL,
         sends={peer: [piece] for peer, piece in enumerate(pieces)},
         receives={peer: [box] for peer, box in enumerate(cut(joined, concat_axis, received))},

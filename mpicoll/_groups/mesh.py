@@ -282,5 +282,7 @@ def init_device_mesh(
     mesh = DeviceMesh.__new__(DeviceMesh)
     grid = np.reshape(ranks[: math.prod(shape)], shape)
     mesh._describe(call, device_type, grid, mesh_dim_names, periodic)
+    if comm is not None and grid.size == len(ranks) and mesh._whole._channel is not WORLD._channel:
+        mesh._whole._channel.make_comm = comm.Dup  # leaves the world's communicator alone
     mesh._connect()
     return mesh

@@ -108,6 +108,9 @@ def rank_text(ranks: Ranks) -> str:
 def _create_comm(name: str, ranks: Ranks) -> MPI.Intracomm:
     # Either all members have made WORLD by now or none has, since making it is collective.
     parent = WORLD._channel.comm if WORLD._channel.is_open else MPI.COMM_WORLD
+    if parent is MPI.COMM_WORLD and len(ranks) == parent.size:
+        # Open MPI's Create_group sends ordinary messages, which the caller might receive.
+        return MPI.Intracomm(parent.Split(0, ranks.index(parent.rank)))
     everyone = parent.Get_group()
     members = everyone.Incl(ranks)
     try:

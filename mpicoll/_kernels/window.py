@@ -175,6 +175,8 @@ def _reduce(program: int, sequence: int, ledger_address: int) -> int:
 def _try_to_finish(program: int, sequence: int) -> int:
     plan = _program_at(program)
     slot = _slot(program, plan.rank, sequence)
+    if load_acquire(slot + _PUBLISHED) != sequence + 1:
+        return DONE  # a stale poll: the slot is reused only after its operation has finished
     if not _have_arrived(program, sequence) or not compare_and_swap(slot + _LOCK, 0, 1):
         return PENDING
     ledger = _ledger_at(slot + LEDGER_OFFSET)

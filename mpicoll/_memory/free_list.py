@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
-import threading
+import itertools
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -26,36 +28,48 @@ def cap_bytes() -> int:
 
 
 class FreeList(Generic[Block]):
-    """Hands back the block that was used last, which is the likeliest to be in the cache."""
+    """Hands back the block that was used last, which is the likeliest to be in the cache.
 
-    def __init__(self, discard: Callable[[Block, int], None]) -> None:
-        self.idle_bytes = 0
-        self._cap = cap_bytes()
-        self._discard = discard
-        self._blocks: dict[int, list[Block]] = {}  # by size, the longest unused size first
-        self._lock = threading.RLock()  # the garbage collector may call `put` from within
+    It takes no lock: a block belongs to the thread that popped it.
+    """
+
+    def __init__(self, discard: Callable[[Block, int], None] | None = None) -> None:
+        """Without `discard`, a block is freed by dropping it."""
+        self._cap, self._discard = cap_bytes(), discard
+        self._shelves: dict[int, collections.deque[Block]] = {}
+        self._last_used: dict[int, int] = {}
+        self._clock = itertools.count()
+
+    def shelf(self, size: int) -> collections.deque[Block]:
+        """The idle blocks of one size. Those added directly are capped by the next `trim`."""
+        self._last_used[size] = next(self._clock)
+        if size not in self._shelves:
+            most = None if self._discard else self._cap // size
+            self._shelves.setdefault(size, collections.deque(maxlen=most))
+        return self._shelves[size]
 
     def take(self, size: int) -> Block | None:
-        with self._lock:
-            if blocks := self._blocks.get(size):
-                self.idle_bytes -= size
-                return blocks.pop()
-        return None
+        try:
+            return self.shelf(size).pop()
+        except IndexError:
+            self.trim()  # the caller is about to allocate
+            return None
 
     def put(self, block: Block, size: int) -> None:
-        with self._lock:
-            if size > self._cap:
-                self._discard(block, size)
-                return
-            blocks = self._blocks[size] = self._blocks.pop(size, [])
-            blocks.append(block)
-            self.idle_bytes += size
-            if self.idle_bytes > self._cap:
-                self.trim(self._cap)
+        if size > self._cap and self._discard:
+            self._discard(block, size)
+        else:
+            self.shelf(size).append(block)
 
-    def trim(self, limit: int) -> None:
-        with self._lock:
-            for size, blocks in list(self._blocks.items()):
-                while blocks and self.idle_bytes > limit:
-                    self.idle_bytes -= size
-                    self._discard(blocks.pop(0), size)
+    def trim(self, limit: int | None = None) -> None:
+        """Discard blocks of the longest unused sizes, down to `limit` bytes or the cap."""
+        shelves = self._shelves.copy()
+        excess = sum([size * len(shelf) for size, shelf in shelves.items()])
+        excess -= self._cap if limit is None else limit
+        for size in sorted(shelves, key=self._last_used.__getitem__) if excess > 0 else ():
+            with contextlib.suppress(IndexError):
+                while excess > 0:
+                    block = shelves[size].popleft()
+                    excess -= size
+                    if self._discard:
+                        self._discard(block, size)

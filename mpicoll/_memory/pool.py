@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import mmap
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,12 +23,9 @@ Allocator = Callable[[], np.ndarray]
 class _Lease(np.ndarray):
     """The base of a pooled array, and so of all its views. It dies with the last of them."""
 
-    __slots__ = ("give_back",)
-    give_back: Callable[[], None]
-
-    def __del__(self) -> None:
-        if give_back := getattr(self, "give_back", None):  # a user's view of `.base` has none
-            give_back()
+    give_back: Callable[[], object] = object  # a user's view of `.base` has nothing to return
+    # No Python code runs in this finaliser, since it would swallow a Ctrl-C that arrived then.
+    __del__ = property(operator.attrgetter("give_back"))
 
 
 class _Block:
@@ -48,13 +46,13 @@ class _Block:
 
 @functools.cache
 def idle_blocks() -> FreeList[_Block]:
-    return FreeList(lambda block, size: None)  # dropping the last reference unmaps it
+    return FreeList()  # dropping the last reference unmaps it
 
 
 def _pooled(idle: FreeList[_Block], size: int, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
     block = idle.take(size) or _Block(size)
     lease = _Lease(size, np.uint8, block.pages, block.offset)
-    lease.give_back = functools.partial(idle.put, block, size)
+    lease.give_back = functools.partial(idle.shelf(size).append, block)
     return np.ndarray(shape, dtype, lease)
 
 

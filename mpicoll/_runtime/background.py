@@ -41,6 +41,47 @@ class ProgressThread:
         self._thread.join()
 
 
+class Errand:
+    """One operation's job. Any thread may hand it over, take it back or close it, at any time."""
+
+    __slots__ = ("_buffers", "_finished_at", "_hold", "_job", "_lock", "_thread", "_ticket")
+
+    def __init__(self, thread: ProgressThread, job: tuple[int, int, int], buffers: object) -> None:
+        """`buffers` refers to everything that the job points to."""
+        self._thread, self._job, self._lock = thread, job, threading.RLock()
+        self._buffers: object | None = buffers
+        self._ticket = self._finished_at = 0
+        self._hold: object = None
+
+    def hand_over(self) -> None:
+        with self._lock:
+            if self._buffers is not None and not self._ticket:
+                # Held first, so that losing the ticket to Ctrl-C is a leak and not a crash.
+                self._hold = object()
+                _held[self._hold] = self._buffers
+                self._ticket = self._thread.submit(*self._job)
+                if not self._ticket:
+                    del _held[self._hold]
+
+    def take_back(self) -> None:
+        with self._lock:
+            if self._ticket:
+                self._finished_at = self._thread.withdraw(self._ticket) or self._finished_at
+                self._ticket = 0
+                del _held[self._hold]
+
+    def close(self) -> int:
+        """Take it back for good. Returns when the thread finished it, or 0 if it did not."""
+        with self._lock:
+            self._buffers = None
+            self.take_back()
+            return self._finished_at
+
+    def is_finished(self) -> bool:
+        return bool((ticket := self._ticket) and self._thread.is_finished(ticket))
+
+
+_held: dict[object, object] = {}
 _lock = threading.Lock()
 _thread: ProgressThread | None = None
 _stopped = False

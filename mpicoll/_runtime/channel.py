@@ -8,16 +8,23 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
 from mpicoll._errors import CollectiveError, CollectiveMismatch
+from mpicoll._memory import pool
 from mpicoll._mpi import MPI
 from mpicoll._runtime import waiting
 from mpicoll._runtime.farewell import Farewells
 from mpicoll._runtime.reports import BackPressure
-from mpicoll._transports.window import Window, open_window
+from mpicoll._transports.window import Window, open_window, reclaim_payloads
 from mpicoll._tuning import CHECKPOINT_INTERVAL, HISTORY_LENGTH, MAX_OUTSTANDING, REAP_BACKLOG
 from mpicoll.cuda import _routes
 
 if TYPE_CHECKING:
     from mpicoll._runtime.operation import Operation
+
+
+def trim_memory() -> None:
+    """Apply the pools' caps, which a program that has gone on to small calls would not do."""
+    pool.idle_blocks().trim()
+    reclaim_payloads()
 
 
 class Channel:
@@ -70,16 +77,20 @@ class Channel:
             raise CollectiveError(f"group {self.name!r} cannot be used: {self._why_unusable}")
 
     @contextlib.contextmanager
-    def first_round(self) -> Iterator[None]:
-        """Guards the blocking round that begins a call, after which peers expect a second."""
+    def keeping_step(self) -> Iterator[None]:
+        """Guards a step that peers count on, such as the blocking round that begins a call."""
         try:
             yield
         except CollectiveMismatch:
             raise  # every rank stops here
         except BaseException as error:
-            cause = type(error).__name__
-            self.refuse_calls(f"a {cause} cut a call short, so its ranks are out of step")
+            self.fall_out_of_step(error)
             raise
+
+    def fall_out_of_step(self, error: BaseException) -> None:
+        """A call was cut short, and the next might be paired with what peers still expect of it."""
+        cause = type(error).__name__
+        self.refuse_calls(f"a {cause} cut a call short, so its ranks are out of step")
 
     def make_room(self, timeout: float | None) -> None:
         """Finish old operations before a new one starts. Waits only under back-pressure."""
@@ -102,6 +113,7 @@ class Channel:
             pass
 
     def _pass_checkpoint(self, timeout: float | None) -> None:
+        trim_memory()
         checkpoint = self.next_checkpoint
         required = checkpoint - MAX_OUTSTANDING
         while (oldest := self.oldest()) and oldest.sequence < required:
@@ -109,4 +121,4 @@ class Channel:
         if (window := self.window) and not window.reach_checkpoint(checkpoint, required):
             subject = BackPressure(self, required - 1)
             waiting.block(lambda: window.reach_checkpoint(checkpoint, required), subject, timeout)
-        self.next_checkpoint = checkpoint + CHECKPOINT_INTERVAL
+        self.next_checkpoint = 0 if self._why_unusable else checkpoint + CHECKPOINT_INTERVAL

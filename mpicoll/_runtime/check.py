@@ -52,7 +52,7 @@ def checked(plan: Plan, start: Starter) -> Starter:
     ) -> Waitable:
         calls = round_plan.allocate()
         comparison = round_plan.start(round_plan, (own,), (calls,), tag, caller)
-        with channel.first_round():
+        with channel.keeping_step():
             comparison.wait()
         one_transport = (calls["transport"] == own["transport"]).all()
         balanced = not np.bitwise_xor.reduce(calls["balance"])

@@ -10,6 +10,7 @@ from mpicoll._errors import CollectiveError
 from mpicoll._kernels.layout import DONE, MISMATCH, PENDING
 from mpicoll._mpi import MPI
 from mpicoll._runtime import reports, waiting
+from mpicoll._runtime.background import Errand
 from mpicoll._transports.schedule import Buffers
 from mpicoll._tuning import PEER_CHECK_SECONDS, REAP_BACKLOG
 
@@ -35,8 +36,8 @@ class Operation:
 
     __slots__ = (
         "_code",
+        "_errand",
         "_instruction",
-        "_job",
         "_outputs",
         "_ticket",
         "error",
@@ -53,7 +54,7 @@ class Operation:
     finished_at: int  # CLOCK_MONOTONIC nanoseconds, if the progress thread finished it
     _code: CodeType
     _instruction: int
-    _job: int
+    _errand: Errand | None  # if the progress thread may work on it
     _outputs: Buffers | None
     _ticket: Any  # None once the operation is over
 
@@ -71,18 +72,23 @@ class Operation:
         self.plan, self.tag, self._outputs = plan, tag, outputs
         self._code, self._instruction = caller.f_code, caller.f_lasti
         self.error = None
-        self.finished_at = self._job = 0
+        self.finished_at, self._errand = 0, None
         sequence = self.sequence = channel.started
         channel.started = sequence + 1
         try:
-            self._ticket = plan.post(sequence, inputs, outputs)
-        except Exception:
+            ticket = self._ticket = plan.post(sequence, inputs, outputs)
+            if plan.background and (job := plan.job(ticket)):
+                self._errand = Errand(plan.background, job, (plan, ticket, outputs))
+        except BaseException as error:
             channel.started = sequence
+            # Memory is allocated before anything is sent. A signal handler may raise at any point.
+            if not isinstance(error, MemoryError):
+                channel.fall_out_of_step(error)
             raise
         pending[sequence] = self
         channel.history.append(self)
-        if plan.background:
-            self._hand_to_background()
+        if errand := self._errand:
+            errand.hand_over()
         return self
 
     @property
@@ -98,7 +104,7 @@ class Operation:
     def wait(self, timeout: float | None = None) -> None:
         ticket, plan = self._ticket, self.plan
         if ticket is not None:
-            if not self._job and plan.poll(ticket, 1) == DONE:
+            if not self._errand and plan.poll(ticket, 1) == DONE:
                 self._ticket = self._outputs = None
                 plan.channel.pending.pop(self.sequence, None)
                 return
@@ -124,20 +130,20 @@ class Operation:
 
     def complete(self, timeout: float | None) -> None:
         """Wait until it is over, without raising the error with which it may end."""
-        self._take_from_background()
+        if errand := self._errand:
+            errand.take_back()
         if self._advance(patient=1):
             return
         try:
             limit = self.plan.timeout if timeout is None else timeout
             waiting.block(lambda: self._advance(patient=1), reports.PendingOperation(self), limit)
         except BaseException:
-            if self.plan.background:
-                self._hand_to_background()
+            if errand:
+                errand.hand_over()
             raise
 
     def finished_in_background(self) -> bool:
-        thread = self.plan.background
-        return bool(thread and self._job and thread.is_finished(self._job))
+        return bool((errand := self._errand) and errand.is_finished())
 
     def _advance(self, patient: int) -> bool:
         ticket = self._ticket
@@ -146,7 +152,8 @@ class Operation:
         status = self.plan.poll(ticket, patient)
         if status == PENDING:
             return False
-        self._take_from_background()
+        if errand := self._errand:
+            self.finished_at, self._errand = errand.close(), None
         if status != DONE and not self.error:
             self.error = self._explain(status)
             unreported_failures[self] = None
@@ -164,13 +171,3 @@ class Operation:
             "if the ranks' calls may differ, Config(check=True) or MPICOLL_CHECK=1 shows how",
         )
         return CollectiveError("\n  ".join(lines))
-
-    def _hand_to_background(self) -> None:
-        thread, ticket = self.plan.background, self._ticket
-        if thread and ticket is not None and not self._job and (job := self.plan.job(ticket)):
-            self._job = thread.submit(*job)
-
-    def _take_from_background(self) -> None:
-        if (job := self._job) and (thread := self.plan.background):
-            self.finished_at = thread.withdraw(job) or self.finished_at
-            self._job = 0

@@ -112,7 +112,7 @@ def lower_reduction(
     spans = _consecutive(sum(box.size for box in part) * wire.itemsize for part in pattern.parts)
     reads_input = not copy_input and _is_sent_as_is(pattern, strides)
     # MPICH would begin by copying the send buffer. Open MPI takes three times as long in place.
-    in_place = pattern.spread is Spread.ALL and not reads_input and MPI.get_vendor()[0] == "MPICH"
+    in_place = pattern.spread is Spread.ALL and copy_input and MPI.get_vendor()[0] == "MPICH"
     capture = CopyTable(pattern, strides)
     if not reads_input:
         for part, span in zip(pattern.parts, spans, strict=True):

@@ -128,3 +128,9 @@ _payloads: dict[None, Payloads] = {}
 def payloads() -> Payloads:
     """The process has one pool of payloads, so that an idle group holds none back."""
     return _payloads.get(None) or _payloads.setdefault(None, Payloads())
+
+
+def reclaim_payloads() -> None:
+    if pool := _payloads.get(None):
+        pool.reclaim()
+        arena.own_arena().idle.trim()

@@ -16,7 +16,7 @@ import torch
 
 from mpicoll import __version__
 from mpicoll._collectives import from_root, gathers, neighbours, reductions, transposes
-from mpicoll._collectives.neighbours import Fill
+from mpicoll._collectives.fill import Fill
 from mpicoll._collectives.request import call_name
 from mpicoll._config import Config, default_config
 from mpicoll._groups.resolve import resolve_group

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from mpicoll._collectives import from_root, gathers, neighbours, reductions
+from mpicoll._collectives import from_root, gathers, reductions
+from mpicoll._collectives.fill import Fill
 from mpicoll._collectives.request import Describe, call_name
 from mpicoll.torch._call import Call, Part
 from mpicoll.torch._shapes import joined, result_shape
@@ -94,7 +95,7 @@ def _adjoint(part: Part, rank: int, size: int) -> Part:
         case "permute_tensor", src_dst:
             arguments = (tuple(map(src_dst.index, range(size))),)
         case "shift", offset, _:
-            arguments = (-offset, neighbours.Fill.of("shift", 0))
+            arguments = (-offset, Fill.of("shift", 0))
         case name, *_:
             raise no_gradient(name)
     return Part(describe, arguments, shape, part.dtype)

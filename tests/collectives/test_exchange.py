@@ -30,3 +30,13 @@ def test_plain_lists_are_one_array(rank, size):
 def test_nothing_to_send(size):
     rows, counts = mpicoll.exchange(np.empty((0, 3)), [], mpicoll.WORLD)
     assert (rows.shape, counts.tolist()) == ((0, 3), [0] * size)
+
+
+@pytest.mark.ranks(2, 4)
+def test_a_count_round_catches_the_dtype_of_an_empty_list(rank, size, config):
+    own = [7, 8] if rank else []
+    with pytest.raises(mpicoll.CollectiveMismatch, match="rows of"):
+        mpicoll.exchange(own, [0] * len(own), mpicoll.WORLD, config=config)
+    with pytest.raises(mpicoll.CollectiveMismatch, match="sizes='auto'"):
+        mpicoll.all_gather_single(own, 0, mpicoll.WORLD, sizes="auto", config=config)
+    assert mpicoll.all_reduce(1, "sum", mpicoll.WORLD, config=config) == size

@@ -72,9 +72,10 @@ def test_a_result_cannot_be_used_inside_its_scope(length, size):
     with batch():
         with batch():
             result = all_reduce(np.ones(length), "sum", WORLD)
-        assert (result.shape, result.is_completed(), earlier.tolist()) == ((length,), False, size)
-        with pytest.raises(CollectiveError, match="after the `with` block"):
-            result[:1].wait()
+        assert (result.shape, earlier.tolist()) == ((length,), size)
+        for use in (result[:1].wait, result.is_completed):
+            with pytest.raises(CollectiveError, match="after the `with` block"):
+                use()
         mpicoll.barrier(WORLD)
     assert result[0] == size
 
@@ -90,3 +91,12 @@ def test_calls_that_returned_are_sent_despite_an_exception(size):
     with pytest.raises(ValueError, match="reduceOp"):
         fail_halfway()
     assert results == [size]
+
+
+def test_ranks_may_spell_even_splits_differently_in_a_batch(rank, size, config):
+    ones = [1] * size
+    with batch():
+        sizes = ones if rank else None
+        first = mpicoll.all_to_all_single(np.full(size, 1), sizes, sizes, WORLD, config=config)
+        second = mpicoll.all_to_all_single(np.full(size, 2), ones, ones, WORLD, config=config)
+    assert (first.tolist(), second.tolist()) == ([1] * size, [2] * size)

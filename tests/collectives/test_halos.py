@@ -66,5 +66,12 @@ def test_fills_that_compare_equal_stay_apart(size):
     assert np.isnan(filled(1.0, np.nan))
     assert filled("abc", "no") == "no"
     assert filled(np.zeros((), "i4,f4"), (1, 2.5)).tolist() == (1, 2.5)
-    moment = np.datetime64("2020-01-01T00:00:00.000000001")
-    assert filled(np.zeros((), "M8[us]"), moment) == moment.astype("M8[us]")
+    record = filled(np.zeros((), arrays.RECORD), (1, [2.5, 3], True))
+    assert (record["id"], record["at"].tolist()) == (1, [2.5, 3])
+    moment = np.datetime64("2020-01-01T00:00:00.000001000")
+    assert filled(np.zeros((), "M8[us]"), moment) == moment
+    assert np.isnat(filled(np.zeros((), "M8[us]"), np.datetime64("NaT")))
+    assert filled(np.zeros((), "m8[s]"), 5) == np.timedelta64(5, "s")
+    for dtype, lossy in (("U2", "hello"), ("i4,i4", 1.5), ("M8[D]", moment), ("i4,i4", (1,))):
+        with pytest.raises(TypeError, match="can hold"):
+            filled(np.zeros((), dtype), lossy)

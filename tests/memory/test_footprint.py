@@ -51,3 +51,23 @@ def test_ten_times_the_message(transport):
         assert large < 6 * 100, large
     """
     jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": transport}).succeeded()
+
+
+@pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on {}".format)
+def test_a_burst_is_given_back_during_small_calls(transport):
+    script = """
+        def small_calls():
+            for _ in range(600):
+                mpicoll.all_reduce(np.float32(1), "sum", mpicoll.WORLD).wait()
+
+        def burst(megabytes_each):
+            arrays = [np.ones(n * 2**18, "f4") for n in megabytes_each]
+            mpicoll.wait_tensors([mpicoll.all_reduce(x, "sum", mpicoll.WORLD) for x in arrays])
+
+        burst([1]), small_calls()
+        before = megabytes("VmRSS")
+        burst([4, 5, 6, 7, 8, 32, 32, 32]), small_calls()
+        assert megabytes("VmRSS") - before < 70, (before, megabytes("VmRSS"))
+    """
+    settings = {"MPICOLL_TRANSPORT": transport, "MPICOLL_POOL_MB": "8"}
+    jobs.run_script(PRELUDE + script, env=settings).succeeded()

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -39,7 +40,8 @@ def test_the_longest_unused_blocks_go_when_the_cap_is_reached():
     idle = free_list.FreeList(lambda block, size: discarded.append(block))
     for block, size in (("a", third), ("b", third - 1), ("c", third), ("d", third), ("e", 2**40)):
         idle.put(block, size)
-    assert discarded == ["b", "e"]
+    idle.trim()
+    assert discarded == ["e", "b"]
     assert [idle.take(third) for _ in range(4)] == ["d", "c", "a", None]
 
 
@@ -68,3 +70,12 @@ def test_the_arena_hands_out_disjoint_zeroed_ranges_and_merges_them_again():
     assert own.reserve(own.id.nbytes) == own.address
     with pytest.raises(MemoryError, match="wait for some"):
         own.allocate(1)
+
+
+def test_no_python_runs_when_a_result_dies():
+    """An interrupt that arrived in a finaliser would be lost."""
+    array, frames = new_array(), []
+    sys.setprofile(lambda frame, event, _: frames.append(frame) if event == "call" else None)
+    del array
+    sys.setprofile(None)
+    assert not frames
