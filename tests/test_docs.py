@@ -1,0 +1,36 @@
+"""The manual covers the public surface, and its links and first example work."""
+
+import re
+
+import pytest
+
+import mpicoll
+from tests.support import jobs
+
+PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
+
+
+def test_every_public_name_is_documented():
+    manual = " ".join(page.read_text() for page in PAGES)
+    assert [name for name in mpicoll.__all__ if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+def test_every_environment_variable_is_listed():
+    source = " ".join(path.read_text() for path in (jobs.ROOT / "mpicoll").rglob("*.py"))
+    listed = (jobs.ROOT / "docs/configuration.md").read_text()
+    assert set(re.findall(r"MPICOLL_[A-Z_]+", source)) == set(re.findall(r"MPICOLL_\w+", listed))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_readme_example_runs():
+    example = re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)[1]
+    assert "0.5 0.5 0.5 0.5" in jobs.run_script(example).succeeded().stdout
