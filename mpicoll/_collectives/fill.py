@@ -26,12 +26,16 @@ class Fill(NamedTuple):
             value = _hashable(value) if isinstance(value, tuple) else value
             if not isinstance(value, np.generic | numbers.Number | str | bytes | tuple):
                 raise TypeError(f"{call}: fill={value!r} must be a single value")
-        return cls(value, repr(value))
+        return cls(value, exact_text(value))
 
     def as_array(self, call: str, dtype: np.dtype[Any]) -> np.ndarray:
         if (fill := _holding(self.value, dtype)) is None or fill.ndim:
             raise TypeError(f"{call}: fill={self.text} must be a value that dtype {dtype} can hold")
         return fill
+
+
+def exact_text(value: Any) -> str:
+    return repr(value)
 
 
 def _hashable(field: Any) -> Any:

@@ -193,6 +193,9 @@ class DeviceMesh:
 
     def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:
         """The sub-mesh through this rank. Nothing is communicated."""
+        return sub_mesh(self, names)
+
+    def _sub_mesh(self, names: str | tuple[str, ...]) -> DeviceMesh:
         wanted, known = names if isinstance(names, tuple) else (names,), self._names or ()
         if not wanted or wanted != tuple(name for name in known if name in wanted):
             raise KeyError(
@@ -227,6 +230,11 @@ class DeviceMesh:
         names = f", mesh_dim_names={self._names}" if self._names else ""
         periodic = f", periodic={self._periodic}" if any(self._periodic) else ""
         return f"DeviceMesh({self._device_type!r}, {self._ranks.tolist()}{names}{periodic})"
+
+
+def sub_mesh(mesh: DeviceMesh, names: str | tuple[str, ...]) -> DeviceMesh:
+    """A function, because torch.compile guards on a function's arguments but not on `self`."""
+    return mesh._sub_mesh(names)
 
 
 def _checked_names(call: str, names: Any, ndim: int) -> tuple[str, ...] | None:

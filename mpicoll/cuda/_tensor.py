@@ -33,6 +33,8 @@ class AsyncCudaTensor(AsyncCollectiveTensor):
 
     @property
     def __cuda_array_interface__(self) -> Any:
+        if self.dtype.kind == "V":  # CuPy would prefer this to the method below
+            raise AttributeError(f"the interface cannot name the dtype {self.dtype}; use wait()")
         return self.wait().__cuda_array_interface__
 
     def __cupy_get_ndarray__(self) -> Any:

@@ -24,7 +24,7 @@ from mpicoll._runtime.plan import Plan
 from mpicoll.torch._memory import NUMPY_DTYPES, finished, from_numpy, is_literal, to_numpy
 from mpicoll.torch._messages import Mailbox, Message
 from mpicoll.torch._rendezvous import check_world
-from mpicoll.torch._work import Backlog, Work
+from mpicoll.torch._work import Backlog, Work, backlogs
 
 NAME = "mpicoll"
 _TAG = "torch.distributed"
@@ -40,7 +40,7 @@ class Backend(dist.ProcessGroup):
     def __init__(self, torch_name: str, group: ProcessGroup, timeout: timedelta) -> None:
         super().__init__(group.rank(), group.size())
         self._name, self._description, self.collectives = torch_name, "", group
-        self._backlog, self._mailbox = Backlog(), Mailbox.of(group)
+        self._backlog, self._mailbox = backlogs.setdefault(group, Backlog()), Mailbox.of(group)
         # With PyTorch's default, mpicoll's own holds: a long wait then warns after a minute.
         self._config: Config | None = None
         if timeout != dist.default_pg_timeout:

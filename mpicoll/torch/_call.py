@@ -14,6 +14,7 @@ from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._reduce_op import ReduceOp
 from mpicoll._tensor import AsyncCollectiveTensor
 from mpicoll.torch._memory import to_numpy
+from mpicoll.torch._work import backlogs
 
 
 class Part(NamedTuple):
@@ -39,6 +40,8 @@ class Call(NamedTuple):
 
     def start(self, tensors: Sequence[torch.Tensor], factor: Any) -> list[AsyncCollectiveTensor]:
         """`factor` is that of a premul_sum, or None."""
+        if backlog := backlogs.get(self.group):
+            backlog.settle()
         if isinstance(factor, torch.Tensor):
             factor = to_numpy(self.name, factor)
         premultiplier = None if factor is None else ReduceOp("premul_sum", factor)

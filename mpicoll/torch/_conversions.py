@@ -27,6 +27,7 @@ _meshes: dict[int, DeviceMesh] = {}  # by the id of PyTorch's, whose equality ig
 
 def _group(group: dist.ProcessGroup) -> ProcessGroup:
     if isinstance(group, Backend):
+        group._backlog.settle()
         return group.collectives
     if group not in _groups:
         check_world("group", dist.get_rank(), dist.get_world_size())

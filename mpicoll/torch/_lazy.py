@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from typing import Any
@@ -47,8 +48,9 @@ class LazyTensor(functional.AsyncCollectiveTensor):
 
     def wait(self, timeout: float | None = None) -> torch.Tensor:
         """The finished tensor, without a copy, and with its place in the autograd graph."""
-        values = self._values(timeout)
-        return _aten.alias.default(self) if self.requires_grad else values
+        self._values(timeout)
+        # An alias shares the version counter, by which autograd notices a change in place.
+        return _aten.alias.default(self)
 
     def trigger_wait(self) -> torch.Tensor:
         return self.wait()
@@ -82,9 +84,11 @@ class LazyTensor(functional.AsyncCollectiveTensor):
         kwargs = kwargs or {}
         if _is_lazy_view(func) and isinstance(base := args[0], cls):
             source = base._source
-            # nn.Parameter insists that detach keeps the type.
-            if source is not None or func is _aten.detach.default:
+            with _in_mode_of(base):
                 views = func(base._buffer, *args[1:], **kwargs)
+                # nn.Parameter insists that detach keeps the type.
+                if source is None and func is not _aten.detach.default:
+                    return views
                 return tree_map_only(torch.Tensor, lambda view: cls(view, source), views)
         if torch.Tag.inplace_view in func.tags and func is not _aten.detach_.default:
             raise TypeError(
@@ -120,6 +124,27 @@ class LazyTensor(functional.AsyncCollectiveTensor):
         if self._source is None:
             return f"LazyTensor({self._buffer!r})"
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, not yet awaited)"
+
+
+def _in_mode_of(base: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A view is an inference tensor just if its base is, whatever the current mode."""
+    if base.is_inference() == torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return torch.inference_mode(base.is_inference())
+
+
+def _refuse_data_assignment(tensor: torch.Tensor, new: torch.Tensor) -> bool:
+    """`a.data = b` swaps storage, of which a lazy result has none: it would crash or be ignored."""
+    if isinstance(tensor, LazyTensor) or isinstance(new, LazyTensor):
+        raise TypeError(
+            "`.data` cannot be assigned to or from a lazy result; call wait_tensor on it first"
+        )
+    return _aten._has_compatible_shallow_copy_type.default.decompose(tensor, new)
+
+
+# Only tensor subclasses reach this dispatch key, and the assignment asks nothing else of them.
+_overrides = torch.library.Library("aten", "IMPL")
+_overrides.impl("_has_compatible_shallow_copy_type", _refuse_data_assignment, "PythonTLSSnapshot")
 
 
 def _awaited(value: Any) -> Any:

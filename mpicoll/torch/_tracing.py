@@ -14,12 +14,15 @@ from typing import Any, NoReturn
 import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo.comptime import comptime
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import mpicoll
 from mpicoll._collectives import launch
+from mpicoll._collectives.fill import exact_text
 from mpicoll._collectives.planning import check_options
 from mpicoll._collectives.request import Describe, Request, call_name
 from mpicoll._config import Config
+from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._reduce_op import ReduceOp, resolve_op
 from mpicoll.torch import _encoding, _operators
@@ -110,6 +113,11 @@ def _batch() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+def _exact_text(value: Any) -> str:
+    """A fill is a constant of the graph, even if Dynamo has seen it vary."""
+    return repr(guard_scalar(value) if isinstance(value, int | float) else value)
+
+
 def _premul_sum(factor: Any) -> ReduceOp:
     return ReduceOp("premul_sum", factor)
 
@@ -133,6 +141,7 @@ def register() -> None:
         launch.first_round: _untraced("sizes='auto' is not traced; pass the sizes"),
         mpicoll.batch: _batch,
         resolve_op: _resolve_op,
+        exact_text: _exact_text,
         ReduceOp.PREMUL_SUM: _premul_sum,
     }
     for name in ("exchange", "exact_sum", "all_reduce_loc", "barrier", "progress"):
@@ -140,7 +149,7 @@ def register() -> None:
     for original, stand_in in stand_ins.items():
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(stand_in)
 
-    torch.compiler.assume_constant_result(mpicoll.DeviceMesh.__getitem__)
+    torch.compiler.assume_constant_result(sub_mesh)
     # Dynamo ignores the stand-in of a method. This is the mark that torch.compiler.disable sets.
     vars(mpicoll.AsyncCollectiveTensor.wait)["_torchdynamo_disable"] = True
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from mpicoll._errors import CollectiveError
+from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._runtime import threads
 from mpicoll._runtime.operation import Waitable
 from mpicoll._tuning import REAP_BACKLOG
@@ -19,6 +20,10 @@ from mpicoll._tuning import REAP_BACKLOG
 _NAP_SECONDS = 0.0002
 #: After this long, a future's thread waits in earnest, which notices timeouts and lost peers.
 _NAPPING_SECONDS = 1.0
+
+
+#: Those of the backend's groups, which mpicoll's own functions may be given too.
+backlogs: dict[ProcessGroup, Backlog] = {}
 
 
 class Backlog:

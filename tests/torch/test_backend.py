@@ -2,6 +2,7 @@ import concurrent.futures
 import copy
 import datetime
 import importlib
+import time
 
 import pytest
 
@@ -292,3 +293,15 @@ def test_dtensor_on_a_2x2_mesh_gives_the_single_process_result(torch, dist, rank
     assert members((mesh, "data")) == members(mesh["data"]) == [rank % 2, rank % 2 + 2]
     with pytest.raises(TypeError, match="to_local"):
         mpicoll.all_reduce(spread[0], "sum", mesh)
+
+
+@pytest.mark.ranks(2)
+def test_mpicoll_calls_wait_for_the_callbacks_of_a_future(torch, dist, rank):
+    dist.barrier()
+    time.sleep(0.2 * rank)
+    second = torch.full((2,), 10.0)
+    first = dist.all_reduce(torch.ones(2), async_op=True)
+    chained = first.get_future().then(lambda _: dist.all_reduce(second))
+    third = mpicoll.all_reduce(torch.full((2,), 1000.0), "sum", dist.group.WORLD)
+    chained.wait()
+    assert (second.tolist(), third.tolist()) == ([20, 20], [2000, 2000])

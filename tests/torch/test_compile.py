@@ -270,3 +270,16 @@ def test_a_bad_argument_is_named_before_anything_is_sent(torch, compiled):
     with pytest.raises(Exception, match="gather_dim=3 is out of range"):
         compiled(lambda x: mpicoll.all_gather_single(x, 3, WORLD))(torch.ones(2))
     assert _calls_made() == before
+
+
+def test_a_sub_mesh_is_not_frozen_into_the_graph(torch, compiled):
+    step = compiled(lambda x, mesh: all_reduce(x, "sum", mesh["a"]) * 1)
+    for shape in ((2, 1), (1, 2)):
+        mesh = mpicoll.init_device_mesh("cpu", shape, mesh_dim_names=("a", "b"))
+        assert step(torch.ones(1), mesh).item() == shape[0]
+
+
+def test_a_fill_may_vary(torch, compiled):
+    step = compiled(lambda x, fill: mpicoll.shift(x, 2, WORLD, fill=fill) * 1)
+    for fill in (1, 2, 3, 0.5, 1.5):
+        assert step(torch.ones(1), fill).item() == fill

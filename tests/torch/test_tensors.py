@@ -142,3 +142,35 @@ def test_bad_input(torch):
     with pytest.raises(TypeError, match="wait_tensor first"):
         total.unsqueeze_(0)
     assert total.tolist() == [2, 2]
+
+
+def test_assigning_data_is_refused_for_lazy_results_alone(torch):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    parameter = torch.nn.Parameter(torch.ones(2))
+    total = mpicoll.all_reduce(torch.ones(2), "max", mpicoll.WORLD)
+    for target, value in ((parameter, total), (total, torch.zeros(2))):
+        with pytest.raises(TypeError, match="call wait_tensor"):
+            target.data = value
+    parameter.data = total.wait() * 3
+    assert parameter.tolist() == [3, 3]
+    other = TwoTensor(torch.ones(2), torch.ones(2))
+    assert torch._has_compatible_shallow_copy_type(other, other) is True
+
+
+def test_autograd_notices_a_change_made_through_wait(torch):
+    total = mpicoll.all_reduce(torch.ones(2), "sum", mpicoll.WORLD)
+    loss = (torch.ones(2, requires_grad=True) * total).sum()
+    total.wait().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_results_cross_the_boundary_of_inference_mode(torch):
+    outside = mpicoll.all_reduce(torch.ones(2, 2), "max", mpicoll.WORLD)
+    with torch.inference_mode():
+        assert (
+            outside[0].tolist() == outside.t()[0].tolist() == outside.wait()[0].tolist() == [1, 1]
+        )
+        inside = mpicoll.all_reduce(torch.ones(2, 2), "max", mpicoll.WORLD)
+    assert inside[0].tolist() == inside.wait()[0].tolist() == [1, 1]
