@@ -11,6 +11,7 @@ from mpicoll._tuning import HUGE_PAGE_BYTES
 # Linux's values; the window exists on no other system.
 MADV_REMOVE = 9
 MADV_DONTDUMP = 16
+MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING
 
@@ -118,7 +119,9 @@ class Channel:
         required = checkpoint - MAX_OUTSTANDING
         while (oldest := self.oldest()) and oldest.sequence < required:
             oldest.complete(timeout)
-        if (window := self.window) and not window.reach_checkpoint(checkpoint, required):
-            subject = BackPressure(self, required - 1)
-            waiting.block(lambda: window.reach_checkpoint(checkpoint, required), subject, timeout)
+        if window := self.window:
+            window.prefault(checkpoint)
+            is_reached = functools.partial(window.reach_checkpoint, checkpoint, required)
+            if not is_reached():
+                waiting.block(is_reached, BackPressure(self, required - 1), timeout)
         self.next_checkpoint = 0 if self._why_unusable else checkpoint + CHECKPOINT_INTERVAL

@@ -8,8 +8,9 @@ from typing import Protocol
 
 from mpicoll._kernels import layout
 from mpicoll._kernels.loader import load
-from mpicoll._memory import arena
+from mpicoll._memory import arena, libc
 from mpicoll._mpi import MPI
+from mpicoll._tuning import ANNEX_BYTES, CHECKPOINT_INTERVAL
 
 _WORD = ctypes.c_int64
 
@@ -20,6 +21,7 @@ class Window:
     def __init__(self, rank: int, arenas: list[int], rings: list[int]) -> None:
         self.rank, self.size = rank, len(rings)
         self.arenas, self.rings = layout.Words(arenas), layout.Words(rings)
+        self.uses_annexes = False
 
     def has_arrived(self, rank: int, sequence: int) -> bool:
         return _WORD.from_address(self._slot(rank, sequence)).value > sequence
@@ -39,6 +41,17 @@ class Window:
         reach = load("window.reach_checkpoint").call
         return not reach(self.rings.address, self.size, self.rank, checkpoint, required)
 
+    def prefault(self, checkpoint: int) -> None:
+        """On the ring's first lap, make the pages for the calls up to the next checkpoint.
+
+        One fault at a time, for the writer and again for each reader, doubles a small call's time.
+        """
+        if checkpoint < layout.RING_SLOTS:
+            ring = self.rings.values[self.rank]
+            _populate(ring, checkpoint, layout.SLOT_BYTES)
+            if self.uses_annexes:
+                _populate(ring + layout.ANNEXES_OFFSET, checkpoint, ANNEX_BYTES)
+
     def close(self) -> None:
         """Give the ring back. Every rank must have finished all its operations."""
         payloads().reclaim(closed=self)
@@ -46,6 +59,12 @@ class Window:
 
     def _slot(self, rank: int, sequence: int) -> int:
         return self.rings.values[rank] + sequence % layout.RING_SLOTS * layout.SLOT_BYTES
+
+
+def _populate(table: int, first: int, entry_bytes: int) -> None:
+    """Before Linux 5.14 this does nothing, and the pages come when touched."""
+    start, nbytes = table + first * entry_bytes, CHECKPOINT_INTERVAL * entry_bytes
+    libc.advise(start, nbytes, libc.MADV_POPULATE_WRITE)
 
 
 def open_window(comm: MPI.Intracomm) -> Window | str:

@@ -42,6 +42,7 @@ class WindowSchedule:
             place = (
                 layout.IN_ANNEX if lowered.payload_bytes > layout.INLINE_BYTES else layout.IN_SLOT
             )
+            window.uses_annexes |= place == layout.IN_ANNEX
             self.post = functools.partial(post.call, self._program.address, place, False)
         else:
             self.post = _poster(self._program, size_class(lowered.payload_bytes))

@@ -71,3 +71,20 @@ def test_a_burst_is_given_back_during_small_calls(transport):
     """
     settings = {"MPICOLL_TRANSPORT": transport, "MPICOLL_POOL_MB": "8"}
     jobs.run_script(PRELUDE + script, env=settings).succeeded()
+
+
+@pytest.mark.parametrize(("items", "most_megabytes"), [(1, 1.2), (256, 5.8)])
+def test_a_ring_gets_only_the_pages_that_its_calls_need(items, most_megabytes):
+    script = f"""
+        import os
+        from mpicoll._memory.arena import own_arena
+
+        def held_after(calls):
+            for _ in range(calls):
+                mpicoll.all_reduce(np.ones({items}, "f4"), "sum", mpicoll.WORLD).wait()
+            return os.fstat(own_arena().id.descriptor).st_blocks / 2048
+
+        assert held_after(10) < 0.1
+        assert 0.9 * {most_megabytes} < held_after(5000) < {most_megabytes}
+    """
+    jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": "shm"}).succeeded()
