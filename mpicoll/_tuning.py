@@ -22,6 +22,17 @@ HISTORY_LENGTH = 128
 
 #: The largest count or byte offset handed to MPI, whose arguments are C ints (agreed).
 MAX_COUNT = 2**31 - 1
+#: Messages up to this size pass through buffers that their plan keeps, with the MPI calls already
+#: bound to them. The extra copy costs less than preparing a call.
+RECYCLED_BYTES = 8 * KIB
+#: The most sets of such buffers that a plan keeps idle.
+IDLE_WORKSPACES = 8
+#: Within a node, a large all-reduce or scan is posted in pieces, so that the library's scratch
+#: memory stays small and its stages overlap. Over TCP that gained nothing reliable, and each piece
+#: would count against the early messages that libfabric can hold (agreed).
+PIECE_BYTES_PER_RANK = 1 * MIB
+#: Pieces grow so that there are about this many at most (agreed).
+MAX_PIECES = 32
 
 # Shared window
 

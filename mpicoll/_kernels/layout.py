@@ -178,9 +178,9 @@ class Transfer(NamedTuple):
     mpi_test: int
     copies: int  # a table that unpacks what arrived, or 0
     folding: int  # a Folding that finishes it, or 0
-    outputs: int
     received: int  # a tuple that holds the receive buffer
     request_count: int
+    outputs: int
 
 
 # Background progress

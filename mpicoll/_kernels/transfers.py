@@ -20,14 +20,13 @@ from mpicoll._kernels.intrinsics import (
     words,
 )
 from mpicoll._kernels.layout import DONE, PENDING, WORD
-from mpicoll._tuning import YIELDS_PER_WAIT
+from mpicoll._tuning import POLLS_PER_YIELD, YIELDS_PER_WAIT
 
 _transfer_at, _TRANSFER_BYTES = record_at(layout.Transfer), layout.size_of(layout.Transfer)
 _LOCK = layout.offset_of(layout.Transfer, "lock")
 _call_mpi_test = indirect_call(3, types.int32)
 _c_ints = pointer_to(types.int32)
 _STATUS_BYTES = 128  # more than any library's MPI_Status
-_TESTS_PER_YIELD = 16
 
 
 @helper
@@ -54,7 +53,7 @@ def _advance(address: int) -> int:
 def poll(address: int, unused: int, patient: int) -> int:
     """Test the requests and, once all are complete, turn what arrived into the outputs."""
     transfer = _transfer_at(address)
-    for attempt in range(1, _TESTS_PER_YIELD * YIELDS_PER_WAIT + 1):
+    for attempt in range(1, POLLS_PER_YIELD * YIELDS_PER_WAIT + 1):
         status = PENDING
         if compare_and_swap(address + _LOCK, 0, 1):
             if transfer.status == PENDING:
@@ -63,6 +62,6 @@ def poll(address: int, unused: int, patient: int) -> int:
             store_release(address + _LOCK, 0)
         if status != PENDING or not patient:
             return status
-        if attempt % _TESTS_PER_YIELD == 0:
+        if attempt % POLLS_PER_YIELD == 0:
             sched_yield()
     return PENDING

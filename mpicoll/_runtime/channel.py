@@ -14,7 +14,7 @@ from mpicoll._mpi import MPI
 from mpicoll._runtime import waiting
 from mpicoll._runtime.farewell import Farewells
 from mpicoll._runtime.reports import BackPressure
-from mpicoll._transports.window import Window, open_window, reclaim_payloads
+from mpicoll._transports.window import SPANS_NODES, Window, open_window, reclaim_payloads
 from mpicoll._tuning import CHECKPOINT_INTERVAL, HISTORY_LENGTH, MAX_OUTSTANDING, REAP_BACKLOG
 from mpicoll.cuda import _routes
 
@@ -57,6 +57,10 @@ class Channel:
         self.buckets: dict[Hashable, object] = {}
         self._oldest = 0
         self._why_unusable = ""
+
+    @property
+    def is_on_one_node(self) -> bool:
+        return self.why_no_window != SPANS_NODES
 
     def connect(self, comm: MPI.Intracomm) -> None:
         """Take over a new communicator of the group. Collective and blocking."""

@@ -74,8 +74,10 @@ class Plan:
         if window and self.transport == "shm":
             return WindowSchedule(window, self.pattern, self.strides)
         announce = announcer(window, self.pattern, self.transport) if window else None
-        comm, copy_input = self.channel.comm, self.config.copy_input
-        return MpiSchedule(comm, self.pattern, self.strides, copy_input, announce)
+        channel, copy_input = self.channel, self.config.copy_input
+        return MpiSchedule(
+            channel.comm, self.pattern, self.strides, copy_input, channel.is_on_one_node, announce
+        )
 
     def _lower_and_start(
         self, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType

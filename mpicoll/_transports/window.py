@@ -12,6 +12,7 @@ from mpicoll._memory import arena, libc
 from mpicoll._mpi import MPI
 from mpicoll._tuning import ANNEX_BYTES, CHECKPOINT_INTERVAL
 
+SPANS_NODES = "the group spans several nodes"
 _WORD = ctypes.c_int64
 
 
@@ -73,7 +74,7 @@ def open_window(comm: MPI.Intracomm) -> Window | str:
     on_one_node = node.Get_size() == comm.Get_size()
     node.Free()
     if not on_one_node:
-        return "the group spans several nodes"
+        return SPANS_NODES
     own, ring, offer = None, 0, None
     try:
         own = arena.own_arena()

@@ -10,7 +10,7 @@ from mpicoll._runtime import background
 from mpicoll._runtime.channel import Channel
 from mpicoll._transports import arithmetic, mpi_calls, mpi_ops
 from mpicoll._transports.copies import c_strides, contiguous_offset
-from mpicoll._transports.mpi_calls import Span, Starter
+from mpicoll._transports.mpi_calls import Binder, Span
 from mpicoll._transports.pattern import Flow, Movement, Pattern, Reduction, Spread
 from mpicoll._transports.schedule import Buffers
 from mpicoll._transports.window_schedule import announcer
@@ -24,7 +24,7 @@ from mpicoll.cuda._schedule import DeviceSchedule
 class _OnDeviceBuffers(DeviceSchedule):
     """What is sent and received are flat device arrays."""
 
-    _start_calls: Starter
+    _bind: Binder
 
     def __init__(self, device: Any, channel: Channel, pattern: Pattern, transport: str) -> None:
         super().__init__(device, transport)
@@ -35,7 +35,8 @@ class _OnDeviceBuffers(DeviceSchedule):
         self._announce = announcer(channel.window, pattern, transport) if channel.window else None
 
     def _start(self, sequence: int, send: DeviceArray, receive: DeviceArray) -> list[MPI.Request]:
-        requests = self._start_calls(_device.mpi_buffer(send), _device.mpi_buffer(receive))
+        calls = self._bind(_device.mpi_buffer(send), _device.mpi_buffer(receive))
+        requests = [call() for call in calls]
         if self._announce:
             self._announce(sequence)
         return requests
@@ -65,17 +66,17 @@ class DeviceMovement(_OnDeviceBuffers):
 
         if direct and pattern.flow is Flow.BROADCAST:
             ((root, span),) = into.items()
-            self._start_calls = mpi_calls.broadcast(comm, root, span)
+            self._bind = mpi_calls.broadcast(comm, root, span)
         elif direct and pattern.flow is Flow.ALL_GATHER:
-            self._start_calls = mpi_calls.all_gather(comm, list(into.values()))
+            self._bind = mpi_calls.all_gather(comm, list(into.values()))
         elif direct and pattern.flow is Flow.ALL_TO_ALL:
-            self._start_calls = mpi_calls.all_to_all(comm, self._sends.spans, into)
+            self._bind = mpi_calls.all_to_all(comm, self._sends.spans, into)
         elif pattern.is_multicast:
             out = {peer: into[rank] for peer in pattern.sends if peer != rank}
             others = {peer: span for peer, span in into.items() if peer != rank}
-            self._start_calls = mpi_calls.point_to_point(comm, out, others)
+            self._bind = mpi_calls.point_to_point(comm, out, others)
         else:
-            self._start_calls = mpi_calls.point_to_point(comm, self._sends.spans, into)
+            self._bind = mpi_calls.point_to_point(comm, self._sends.spans, into)
 
     def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
         pattern = self._pattern
@@ -145,14 +146,14 @@ class DirectReduction(_DeviceReduction):
         op, datatype = mpi_ops.op_and_datatype(arithmetic.simplify(pattern.op, self._wire))
         spans = list(Layout(self._parts.messages, self._wire).spans.values())
         if pattern.spread is Spread.SCATTER:
-            self._start_calls = mpi_calls.reduce_scatter(comm, op, datatype, spans)
+            self._bind = mpi_calls.reduce_scatter(comm, op, datatype, spans)
         else:
             call = {
                 Spread.ALL: comm.Iallreduce,
                 Spread.SCAN: comm.Iscan,
                 Spread.EXCLUSIVE_SCAN: comm.Iexscan,
             }[pattern.spread]
-            self._start_calls = mpi_calls.elementwise(call, op, datatype, spans[0])
+            self._bind = mpi_calls.elementwise(call, op, datatype, spans[0])
 
     def _wire_dtype(self) -> Any:
         return arithmetic.accumulation_dtype(self._pattern.dtype)
@@ -183,7 +184,7 @@ class MovedReduction(_DeviceReduction):
             {peer: span for peer, span in side.items() if peer != rank and span.nbytes}
             for side in (spans, rows)
         )
-        self._start_calls = mpi_calls.point_to_point(channel.comm, out, into)
+        self._bind = mpi_calls.point_to_point(channel.comm, out, into)
 
     def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
         self._fills.apply(outputs)
