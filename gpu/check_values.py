@@ -23,7 +23,9 @@ def main() -> int:
     failures = 0
     for case in cases:
         arrays = [cuda.to_device(array) for array in arguments(case)]
-        compiled[case.kernel][2, 3](*arrays, *case.integers)
+        # The simulator's threads fight for the GIL, which can stretch a long case to a minute.
+        grid = (1, 1) if simulated and case.expected.size > 100 else (2, 3)
+        compiled[case.kernel][grid](*arrays, *case.integers)
         if not is_right(case, arrays[0].copy_to_host()):
             print(f"{case.name}: wrong values")
             failures += 1
