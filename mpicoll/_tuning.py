@@ -48,6 +48,14 @@ MAX_CHUNK_BYTES = 128 * KIB
 #: A buffer this large leaves the cache before it is read, so it is written with non-temporal
 #: stores, which do not first fetch the lines that they overwrite.
 STREAMING_BYTES = 8 * MIB
+#: On these, one core streams more slowly than it writes to prefetched lines: a large gather took
+#: a third longer. Streaming moves fewer bytes and may still win on a full node, so both are timed.
+SLOW_STREAMING_PROCESSORS = ("skylake-avx512", "cascadelake", "cooperlake")
+#: That trial copies this much, a few times each way, once in a process.
+STORE_TRIAL_BYTES = 16 * MIB
+STORE_TRIAL_ROUNDS = 3
+#: How far ahead such lines are fetched, which is enough to cover the latency of memory.
+PREFETCH_BYTES = 2 * KIB
 #: From this size up to the last, a payload gets whichever kind of store measures faster. Its
 #: block was last read by the peers: from another die, an ordinary store has to take every line
 #: back and is up to 9 times slower. Below this size the timing costs more than it can gain.

@@ -14,7 +14,7 @@ from mpicoll._kernels.intrinsics import (
     stream_fence,
     words,
 )
-from mpicoll._kernels.layout import WORD
+from mpicoll._kernels.layout import STREAMED, WORD
 
 _folding_at, _FOLDING_BYTES = record_at(layout.Folding), layout.size_of(layout.Folding)
 _fold_at, _FOLD_BYTES = record_at(layout.Fold), layout.size_of(layout.Fold)
@@ -43,8 +43,8 @@ def run_fold(folding: int, index: int, buffers: int, count: int, outputs: int, s
     if how.prepare:
         _call_prepare(how.prepare, words(scratch)[0], fold.nbytes)
     if how.kernel:
-        _call_fold(how.kernel, target, scratch, count, fold.nbytes, how.divisor, how.streaming)
-    if how.streaming:
+        _call_fold(how.kernel, target, scratch, count, fold.nbytes, how.divisor, how.stores)
+    if how.stores == STREAMED:
         stream_fence()
     return target
 

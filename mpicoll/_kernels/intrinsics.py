@@ -153,11 +153,18 @@ def stream_line(context: Any, builder: Any, target: Any, source: Any) -> None:
     store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
-@_on_words(types.void, 1)
-def prefetch(context: Any, builder: Any, address: Any) -> None:
-    """Start fetching a cache line that is about to be written."""
-    line, write, keep, data = builder.inttoptr(address, _I8.as_pointer()), _I32(1), _I32(3), _I32(1)
-    _call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), [line, write, keep, data])
+def _prefetcher(to_write: bool) -> Any:
+    """A function that starts fetching a cache line. It never faults."""
+
+    def emit(context: Any, builder: Any, address: Any) -> None:
+        line, keep, data = builder.inttoptr(address, _I8.as_pointer()), _I32(3), _I32(1)
+        arguments = [line, _I32(int(to_write)), keep, data]
+        _call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+    return _define(types.void, [types.int64], emit)
+
+
+prefetch_to_read, prefetch_to_write = _prefetcher(False), _prefetcher(True)
 
 
 @_on_words(types.void, 0)

@@ -38,6 +38,11 @@ def size_of(record: type) -> int:
     return WORD * len(record._fields)  # type: ignore[attr-defined]
 
 
+# The kinds of store.
+CACHED = 0
+STREAMED = 1  # past the cache; the writer must end with `stream_fence`
+PREFETCHED = 2  # through the cache, with the lines fetched well ahead
+
 # A table is a count followed by that many records.
 
 # Where a Copy reads or writes, when not in one of the call's arrays.
@@ -59,7 +64,7 @@ class Copy(NamedTuple):
     target: int  # index into the outputs, or BUFFER
     target_offset: int
     item_bytes: int
-    streaming: int
+    stores: int
     convert: int  # kernel that handles the innermost loop, or 0 to move bytes
     scaled: int  # whether the next input is a factor for `convert`
     paired: int  # whether the next Copy reads the same contiguous bytes
@@ -81,7 +86,7 @@ class Folding(NamedTuple):
 
     kernel: int  # 0 if the only source is the output itself
     divisor: int
-    streaming: int
+    stores: int
     in_place: int  # the source whose data already lies in the output, or -1
     prepare: int = 0  # a kernel that first rewrites source 0, or 0
 

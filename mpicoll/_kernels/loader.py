@@ -92,6 +92,11 @@ def _processor() -> tuple[str, str]:
     return llvm.get_host_cpu_name(), features
 
 
+def processor_name() -> str:
+    """As LLVM knows it."""
+    return _processor()[0]
+
+
 def _target_name() -> str:
     import llvmlite
     import llvmlite.binding as llvm

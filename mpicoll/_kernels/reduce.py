@@ -6,16 +6,16 @@ from collections.abc import Callable
 
 from numba import types
 
+from mpicoll._kernels.copying import write_lines
 from mpicoll._kernels.elements import combiner, divider, element, nan_unifier
 from mpicoll._kernels.intrinsics import (
     copy_bytes,
     inlined,
     pointer_to,
     stack_bytes,
-    stream_line,
     words,
 )
-from mpicoll._kernels.layout import CACHE_LINE
+from mpicoll._kernels.layout import CACHE_LINE, CACHED
 from mpicoll._tuning import BLOCK_BYTES
 
 # Results are formed in a block on the stack. That lets the target be one of the sources without
@@ -26,10 +26,9 @@ _c_ints = pointer_to(types.int32)
 
 
 @inlined
-def _write_block(target: int, block: int, nbytes: int, streaming: int) -> None:
-    if streaming and not (target | nbytes) % CACHE_LINE:
-        for line in range(nbytes // CACHE_LINE):
-            stream_line(target + line * CACHE_LINE, block + line * CACHE_LINE)
+def _write_block(target: int, block: int, nbytes: int, stores: int) -> None:
+    if stores != CACHED and not (target | nbytes) % CACHE_LINE:
+        write_lines(target, block, nbytes // CACHE_LINE, stores)
     else:
         copy_bytes(target, block, nbytes)
 
@@ -66,14 +65,14 @@ def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
         return block + BLOCK_BYTES
 
     def kernel(
-        target: int, sources: int, source_count: int, nbytes: int, divisor: int, streaming: int
+        target: int, sources: int, source_count: int, nbytes: int, divisor: int, stores: int
     ) -> int:
         block, done, items = stack_bytes(2 * BLOCK_BYTES), 0, nbytes // source_bytes
         while done + block_items <= items:
             full = fold_block(
                 block, sources, source_count, done * source_bytes, block_items, divisor
             )
-            _write_block(target + done * target_bytes, full, block_items * target_bytes, streaming)
+            _write_block(target + done * target_bytes, full, block_items * target_bytes, stores)
             done += block_items
         rest = fold_block(block, sources, source_count, done * source_bytes, items - done, divisor)
         copy_bytes(target + done * target_bytes, rest, (items - done) * target_bytes)
@@ -108,13 +107,13 @@ def convert(source_type: str) -> Callable[..., int]:
     block_items = BLOCK_BYTES // target_bytes
     one = source.working.cast_python_value(1)
 
-    def kernel(target: int, row: int, stride: int, items: int, factor: int, streaming: int) -> int:
+    def kernel(target: int, row: int, stride: int, items: int, factor: int, stores: int) -> int:
         block, done = stack_bytes(BLOCK_BYTES), 0
         scale = work(factor)[0] if factor else one
         while stride == source_bytes and done + block_items <= items:
             for index in range(block_items):
                 work(block)[index] = multiply(widen(read(row)[done + index]), scale)
-            _write_block(target + done * target_bytes, block, BLOCK_BYTES, streaming)
+            _write_block(target + done * target_bytes, block, BLOCK_BYTES, stores)
             done += block_items
         for index in range(done, items):
             work(target)[index] = multiply(widen(read(row + index * stride)[0]), scale)

@@ -17,7 +17,7 @@ from mpicoll._kernels.intrinsics import (
     helper,
     load_acquire,
     pause,
-    prefetch,
+    prefetch_to_write,
     record_at,
     sched_yield,
     stack_bytes,
@@ -27,6 +27,7 @@ from mpicoll._kernels.intrinsics import (
 from mpicoll._kernels.layout import (
     ANNEXES_OFFSET,
     CACHE_LINE,
+    CACHED,
     CHECKPOINT_OFFSET,
     DESCRIPTION_BYTES,
     DESCRIPTION_OFFSET,
@@ -71,7 +72,7 @@ def _payload(program: int, rank: int, sequence: int) -> int:
 
 
 def post(
-    program: int, payload: int, streaming: int, sequence: int, inputs: Arrays, outputs: Arrays
+    program: int, payload: int, stores: int, sequence: int, inputs: Arrays, outputs: Arrays
 ) -> int:
     """Capture the inputs at `payload` (an address, IN_SLOT or IN_ANNEX), and publish."""
     plan = _program_at(program)
@@ -85,7 +86,7 @@ def post(
     ledger.status, ledger.outputs, ledger.next_chunk = PENDING, outputs, -1
     copy_bytes(slot + DESCRIPTION_OFFSET, plan.description, DESCRIPTION_BYTES)
     copy_bytes(buffer, plan.prologue, plan.prologue_bytes)
-    run_copies(plan.capture, inputs, outputs, buffer, streaming)
+    run_copies(plan.capture, inputs, outputs, buffer, stores)
     header = _header_at(slot)
     header.signature, header.balance = plan.signature, plan.balance
     header.payload = buffer - words(plan.arenas)[plan.rank]
@@ -93,7 +94,7 @@ def post(
     # The next slot has been out of the cache for a whole turn of the ring.
     following = _slot(program, plan.rank, sequence + 1)
     for line in range(DESCRIPTION_OFFSET // CACHE_LINE, SLOT_BYTES // CACHE_LINE):
-        prefetch(following + line * CACHE_LINE)
+        prefetch_to_write(following + line * CACHE_LINE)
     return sequence
 
 
@@ -127,7 +128,7 @@ def _move(program: int, sequence: int, outputs: int) -> int:
         parcel = _parcel_at(payload + receive.entry * _PARCEL_BYTES)
         if parcel.nbytes != receive.nbytes:
             return MISMATCH
-        run_copies(receive.copies, 0, outputs, payload + parcel.offset, 0)
+        run_copies(receive.copies, 0, outputs, payload + parcel.offset, CACHED)
     return DONE
 
 

@@ -12,6 +12,7 @@ from mpicoll import _tuning
 from mpicoll._kernels.layout import ABSOLUTE, BUFFER, Copy, Loop, Words
 from mpicoll._transports import arithmetic
 from mpicoll._transports.pattern import Box, Pattern, Reduction, Shape, Spec
+from mpicoll._transports.stores import stores_for
 
 #: The strides in bytes of each input. Outputs are always in C order.
 Strides = Sequence[Shape]
@@ -60,7 +61,7 @@ class CopyTable:
 
     def __init__(self, pattern: Pattern, strides: Strides = ()) -> None:
         self._pattern, self._strides = pattern, strides
-        self._streaming = pattern.nbytes >= _tuning.STREAMING_BYTES
+        self._stores = stores_for(pattern.nbytes)
         self._copies: list[tuple[Copy, list[Loop]]] = []
 
     def build(self) -> Words:
@@ -127,7 +128,7 @@ class CopyTable:
         if not convert and loops and loops[0][1:] == (item_bytes, item_bytes):
             item_bytes *= loops.pop(0).extent
         loops = loops or [Loop(1, item_bytes, item_bytes)]
-        options = (self._streaming, convert, scaled, False, len(loops))
+        options = (self._stores, convert, scaled, False, len(loops))
         self._copies.append((Copy(*source[:2], *target[:2], item_bytes, *options), loops))
 
 

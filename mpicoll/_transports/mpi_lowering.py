@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mpicoll import _tuning
-from mpicoll._kernels.layout import Folding, Words
+from mpicoll._kernels.layout import CACHED, Folding, Words
 from mpicoll._kernels.loader import load
 from mpicoll._mpi import MPI
 from mpicoll._transports import arithmetic, mpi_calls, mpi_ops
@@ -157,7 +157,7 @@ def lower_reduction(
         kernel = arithmetic.fold_kernel(any_op, wire, pattern.dtype)
     folding = None
     if kernel or unify:
-        how = Folding(kernel, pattern.divisor, streaming=False, in_place=-1, prepare=unify)
+        how = Folding(kernel, pattern.divisor, stores=CACHED, in_place=-1, prepare=unify)
         folding = folding_table(how, own_folds(pattern, wire, 0))
     send_bytes = None if reads_input or in_place else spans[-1].end
     receive_bytes = None if direct else spans[pattern.own_part].nbytes

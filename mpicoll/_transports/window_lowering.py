@@ -14,6 +14,7 @@ from mpicoll._transports import arithmetic
 from mpicoll._transports.copies import CopyTable, Strides, message_bytes
 from mpicoll._transports.folds import folding_table, own_folds
 from mpicoll._transports.pattern import Movement, Reduction, Spread, whole
+from mpicoll._transports.stores import stores_for
 
 _PARCEL_BYTES = layout.size_of(layout.Parcel)
 
@@ -78,9 +79,9 @@ def lower_reduction(pattern: Reduction, strides: Strides) -> Lowered:
     )
     # Nobody else reads a rank's own part of a scatter, so it is captured only where it ends up.
     private = pattern.spread is Spread.SCATTER and wire == pattern.dtype
+    is_pair = pattern.spread is Spread.ALL and pattern.size == 2
     in_place = private or (
-        (pattern.spread, pattern.size, wire) == (Spread.ALL, 2, pattern.dtype)
-        and part_bytes[0] in _tuning.PRIVATE_COPY_BYTES
+        is_pair and wire == pattern.dtype and part_bytes[0] in _tuning.PRIVATE_COPY_BYTES
     )
     claim_bytes = 0
     if shared:
@@ -89,9 +90,7 @@ def lower_reduction(pattern: Reduction, strides: Strides) -> Lowered:
         claim_bytes = len(own_folds(pattern, wire, 0, chunk_items)) * layout.CACHE_LINE
         folds = own_folds(pattern, wire, claim_bytes, chunk_items)
 
-    is_large_pair = (pattern.spread, pattern.size) == (Spread.ALL, 2) and part_bytes[
-        0
-    ] >= _tuning.STREAMING_BYTES
+    is_large_pair = is_pair and part_bytes[0] >= _tuning.STREAMING_BYTES
     half_items = sys.maxsize
     if is_large_pair:
         half_items = round_up(part_bytes[0] // wire.itemsize // 2 + 1, _tuning.BLOCK_BYTES)
@@ -108,9 +107,9 @@ def lower_reduction(pattern: Reduction, strides: Strides) -> Lowered:
             capture.pack(part, offset, wire)
         offset += nbytes
 
-    streaming = pattern.nbytes >= _tuning.STREAMING_BYTES and not shared and not in_place
+    stores = layout.CACHED if shared or in_place else stores_for(pattern.nbytes)
     kernel = arithmetic.fold_kernel(pattern.op, wire, pattern.dtype)
-    folding = layout.Folding(kernel, pattern.divisor, streaming, pattern.rank if in_place else -1)
+    folding = layout.Folding(kernel, pattern.divisor, stores, pattern.rank if in_place else -1)
     # The claims of a shared reduction lie in rank 0's payload, and start as zeros.
     prologue = Words([0] * (claim_bytes // layout.WORD if pattern.rank == 0 else 0))
     method = layout.REDUCE_SHARED if shared else layout.REDUCE

@@ -9,7 +9,7 @@ from time import perf_counter
 
 from mpicoll import _tuning
 from mpicoll._kernels import layout
-from mpicoll._kernels.layout import Words
+from mpicoll._kernels.layout import CACHED, STREAMED, Words
 from mpicoll._kernels.loader import load
 from mpicoll._memory.free_list import size_class
 from mpicoll._transports.copies import Strides
@@ -43,7 +43,7 @@ class WindowSchedule:
                 layout.IN_ANNEX if lowered.payload_bytes > layout.INLINE_BYTES else layout.IN_SLOT
             )
             window.uses_annexes |= place == layout.IN_ANNEX
-            self.post = functools.partial(post.call, self._program.address, place, False)
+            self.post = functools.partial(post.call, self._program.address, place, CACHED)
         else:
             self.post = _poster(self._program, size_class(lowered.payload_bytes))
 
@@ -53,19 +53,19 @@ class WindowSchedule:
 
 def _poster(program: _Program, size: int) -> Callable[[int, Buffers, Buffers], int]:
     pool, publish, address = payloads(), load("window.post").call, program.address
-    stores = TimedChoice(_tuning.STREAMING_HANDICAP)
+    choice = TimedChoice(_tuning.STREAMING_HANDICAP)
 
     def post(sequence: int, inputs: Buffers, outputs: Buffers) -> int:
         block = pool.borrow(size)
-        publish(address, block, False, sequence, inputs, outputs)
+        publish(address, block, CACHED, sequence, inputs, outputs)
         pool.lent.append((block, size, program, sequence))
         return sequence
 
     def post_timed(sequence: int, inputs: Buffers, outputs: Buffers) -> int:
-        block, streaming = pool.borrow(size), stores.apart
+        block, stores = pool.borrow(size), STREAMED if choice.apart else CACHED
         start = perf_counter()
-        publish(address, block, streaming, sequence, inputs, outputs)
-        stores.record(perf_counter() - start)
+        publish(address, block, stores, sequence, inputs, outputs)
+        choice.record(perf_counter() - start)
         pool.lent.append((block, size, program, sequence))
         return sequence
 
@@ -96,7 +96,7 @@ def announcer(window: Window, pattern: Pattern, transport: str) -> Callable[[int
     lowered = Lowered(Words([]), 0, nothing, layout.MOVE, nothing)
     program = _Program(window, pattern, lowered, -1, f"{pattern.description} on {transport}")
     publish = load("window.post").call
-    return lambda sequence: publish(program.address, layout.IN_SLOT, False, sequence, (), ())
+    return lambda sequence: publish(program.address, layout.IN_SLOT, CACHED, sequence, (), ())
 
 
 class _Program:

@@ -1,0 +1,31 @@
+"""Which kind of store writes a message. The choice is local, and never affects a result."""
+
+from __future__ import annotations
+
+import functools
+from time import perf_counter
+
+import numpy as np
+
+from mpicoll import _tuning
+from mpicoll._kernels.layout import CACHED, PREFETCHED, STREAMED
+from mpicoll._kernels.loader import load, processor_name
+
+
+def stores_for(nbytes: int) -> int:
+    if nbytes < _tuning.STREAMING_BYTES:
+        return CACHED
+    return faster_stores() if processor_name() in _tuning.SLOW_STREAMING_PROCESSORS else STREAMED
+
+
+@functools.cache
+def faster_stores() -> int:
+    """A group's ranks get here at about the same time, so they load the memory as it will be."""
+    copy, nbytes = load("copying.plain_copy").call, _tuning.STORE_TRIAL_BYTES
+    source, target = np.ones((2, nbytes), np.uint8)
+    trials = []
+    for stores in (STREAMED, PREFETCHED) * _tuning.STORE_TRIAL_ROUNDS:
+        start = perf_counter()
+        copy(target.ctypes.data, source.ctypes.data, nbytes, stores)
+        trials.append((perf_counter() - start, stores))
+    return min(trials)[1]
