@@ -48,14 +48,6 @@ MAX_CHUNK_BYTES = 128 * KIB
 #: A buffer this large leaves the cache before it is read, so it is written with non-temporal
 #: stores, which do not first fetch the lines that they overwrite.
 STREAMING_BYTES = 8 * MIB
-#: On these, one core streams more slowly than it writes to prefetched lines: a large gather took
-#: a third longer. Streaming moves fewer bytes and may still win on a full node, so both are timed.
-SLOW_STREAMING_PROCESSORS = ("skylake-avx512", "cascadelake", "cooperlake")
-#: That trial copies this much, a few times each way, once in a process.
-STORE_TRIAL_BYTES = 16 * MIB
-STORE_TRIAL_ROUNDS = 3
-#: How far ahead such lines are fetched, which is enough to cover the latency of memory.
-PREFETCH_BYTES = 2 * KIB
 #: From this size up to the last, a payload gets whichever kind of store measures faster. Its
 #: block was last read by the peers: from another die, an ordinary store has to take every line
 #: back and is up to 9 times slower. Below this size the timing costs more than it can gain.
@@ -69,10 +61,24 @@ CALLS_PER_TRIAL = 32
 BLOCK_BYTES = 512
 #: An input that goes both to the window and to the output is read in pieces that stay in L1.
 PAIRED_COPY_BYTES = 2 * KIB
-#: Between these sizes, each of two ranks also captures its input in its output and adds the
+#: From this size, each of two ranks also captures its input in its output and adds the
 #: other's to it. Then no line is read by both, which across dies halves the reduction's time.
-#: For larger payloads the extra write to memory costs more than that.
-PRIVATE_COPY_BYTES = range(32 * KIB, STREAMING_BYTES)
+#: For payloads that are streamed or prefetched, the extra write costs more than that.
+PRIVATE_COPY_BYTES = 32 * KIB
+
+# Prefetching
+
+#: On these Xeons, which share one design, fetching lines ahead saves up to a third of a
+#: collective's time. It even beats streaming, but that moves fewer bytes and may win on a full
+#: node, so for large messages the two are timed. Only the first has been measured.
+PREFETCHING_PROCESSORS = ("skylake-avx512", "cascadelake", "cooperlake")
+#: A smaller message is still in the core's own caches.
+PREFETCHED_BYTES = 32 * KIB
+#: How far ahead lines are fetched, which is enough to cover the latency of memory.
+PREFETCH_DISTANCE = 2 * KIB
+#: The timing copies this much, a few times each way, once in a process.
+STORE_TRIAL_BYTES = 16 * MIB
+STORE_TRIAL_ROUNDS = 3
 
 # Buffers
 

@@ -19,7 +19,7 @@ from mpicoll._kernels.intrinsics import (
     words,
 )
 from mpicoll._kernels.layout import ABSOLUTE, BUFFER, CACHE_LINE, CACHED, STREAMED, WORD, Arrays
-from mpicoll._tuning import PAIRED_COPY_BYTES, PREFETCH_BYTES
+from mpicoll._tuning import PAIRED_COPY_BYTES, PREFETCH_DISTANCE
 
 _copy_at, _COPY_BYTES = record_at(layout.Copy), layout.size_of(layout.Copy)
 _loop_at, _LOOP_BYTES = record_at(layout.Loop), layout.size_of(layout.Loop)
@@ -36,8 +36,8 @@ def write_lines(target: int, source: int, lines: int, stores: int) -> None:
         return
     for line in range(lines):
         to, start = target + line * CACHE_LINE, source + line * CACHE_LINE
-        prefetch_to_read(start + PREFETCH_BYTES)
-        prefetch_to_write(to + PREFETCH_BYTES)
+        prefetch_to_read(start + PREFETCH_DISTANCE)
+        prefetch_to_write(to + PREFETCH_DISTANCE)
         copy_bytes(to, start, CACHE_LINE)
 
 
@@ -132,13 +132,13 @@ def _run_pair(first: int, targets: Any, source: int, factor: int, stores: Any) -
 def _target_of(copy: Any, outputs: int, buffer: int, buffer_stores: int) -> tuple[int, int]:
     """Its address, and the kind of store."""
     if copy.target == BUFFER:
-        return buffer + copy.target_offset, copy.stores or buffer_stores
+        return buffer + copy.target_offset, buffer_stores or copy.stores
     return data_of(outputs, copy.target) + copy.target_offset, copy.stores
 
 
 @helper
 def run_copies(table: int, inputs: int, outputs: int, buffer: int, buffer_stores: int) -> None:
-    """`buffer_stores` replaces CACHED in the copies that write to the buffer."""
+    """Unless it is CACHED, `buffer_stores` is used for all writes to the buffer."""
     address, remaining = table + WORD, words(table)[0]
     while remaining:
         copy = _copy_at(address)

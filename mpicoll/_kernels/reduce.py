@@ -12,11 +12,12 @@ from mpicoll._kernels.intrinsics import (
     copy_bytes,
     inlined,
     pointer_to,
+    prefetch_to_read,
     stack_bytes,
     words,
 )
-from mpicoll._kernels.layout import CACHE_LINE, CACHED
-from mpicoll._tuning import BLOCK_BYTES
+from mpicoll._kernels.layout import CACHE_LINE, CACHED, PREFETCHED
+from mpicoll._tuning import BLOCK_BYTES, PREFETCH_DISTANCE
 
 # Results are formed in a block on the stack. That lets the target be one of the sources without
 # losing vectorisation, and lets it be streamed out. A full block has a constant length, so its
@@ -31,6 +32,12 @@ def _write_block(target: int, block: int, nbytes: int, stores: int) -> None:
         write_lines(target, block, nbytes // CACHE_LINE, stores)
     else:
         copy_bytes(target, block, nbytes)
+
+
+@inlined
+def _fetch_ahead(start: int, nbytes: int) -> None:
+    for line in range(nbytes // CACHE_LINE):
+        prefetch_to_read(start + PREFETCH_DISTANCE + line * CACHE_LINE)
 
 
 def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
@@ -69,6 +76,10 @@ def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
     ) -> int:
         block, done, items = stack_bytes(2 * BLOCK_BYTES), 0, nbytes // source_bytes
         while done + block_items <= items:
+            if stores == PREFETCHED:
+                for position in range(source_count):
+                    start = words(sources)[position] + done * source_bytes
+                    _fetch_ahead(start, block_items * source_bytes)
             full = fold_block(
                 block, sources, source_count, done * source_bytes, block_items, divisor
             )
@@ -111,6 +122,8 @@ def convert(source_type: str) -> Callable[..., int]:
         block, done = stack_bytes(BLOCK_BYTES), 0
         scale = work(factor)[0] if factor else one
         while stride == source_bytes and done + block_items <= items:
+            if stores == PREFETCHED:
+                _fetch_ahead(row + done * source_bytes, block_items * source_bytes)
             for index in range(block_items):
                 work(block)[index] = multiply(widen(read(row)[done + index]), scale)
             _write_block(target + done * target_bytes, block, BLOCK_BYTES, stores)

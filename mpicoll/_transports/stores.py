@@ -13,9 +13,10 @@ from mpicoll._kernels.loader import load, processor_name
 
 
 def stores_for(nbytes: int) -> int:
-    if nbytes < _tuning.STREAMING_BYTES:
-        return CACHED
-    return faster_stores() if processor_name() in _tuning.SLOW_STREAMING_PROCESSORS else STREAMED
+    is_large = nbytes >= _tuning.STREAMING_BYTES
+    if nbytes >= _tuning.PREFETCHED_BYTES and processor_name() in _tuning.PREFETCHING_PROCESSORS:
+        return faster_stores() if is_large else PREFETCHED
+    return STREAMED if is_large else CACHED
 
 
 @functools.cache

@@ -80,9 +80,9 @@ def lower_reduction(pattern: Reduction, strides: Strides) -> Lowered:
     # Nobody else reads a rank's own part of a scatter, so it is captured only where it ends up.
     private = pattern.spread is Spread.SCATTER and wire == pattern.dtype
     is_pair = pattern.spread is Spread.ALL and pattern.size == 2
-    in_place = private or (
-        is_pair and wire == pattern.dtype and part_bytes[0] in _tuning.PRIVATE_COPY_BYTES
-    )
+    stores = stores_for(pattern.nbytes)
+    wants_copy = stores == layout.CACHED and part_bytes[0] >= _tuning.PRIVATE_COPY_BYTES
+    in_place = private or (is_pair and wants_copy and wire == pattern.dtype)
     claim_bytes = 0
     if shared:
         chunk_bytes = max(part_bytes[0] // pattern.size, _tuning.MIN_CHUNK_BYTES)
@@ -107,7 +107,8 @@ def lower_reduction(pattern: Reduction, strides: Strides) -> Lowered:
             capture.pack(part, offset, wire)
         offset += nbytes
 
-    stores = layout.CACHED if shared or in_place else stores_for(pattern.nbytes)
+    if stores == layout.STREAMED and (shared or in_place):  # the target is read as well
+        stores = layout.CACHED
     kernel = arithmetic.fold_kernel(pattern.op, wire, pattern.dtype)
     folding = layout.Folding(kernel, pattern.divisor, stores, pattern.rank if in_place else -1)
     # The claims of a shared reduction lie in rank 0's payload, and start as zeros.

@@ -35,21 +35,24 @@ def test_the_trial_is_believed_only_where_streaming_is_in_doubt(faster, monkeypa
     monkeypatch.setattr(stores, "load", lambda name: kernel)
     monkeypatch.setattr(stores, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(stores, "faster_stores", stores.faster_stores.__wrapped__)
-    for processor, expected in (("znver4", STREAMED), ("cascadelake", faster)):
-        monkeypatch.setattr(stores, "processor_name", lambda name=processor: name)
-        assert stores.stores_for(_tuning.STREAMING_BYTES - 1) == CACHED
-        assert stores.stores_for(_tuning.STREAMING_BYTES) == expected
+    sizes = (2**10, 2**20, 2**24)
+    monkeypatch.setattr(stores, "processor_name", lambda: "znver4")
+    assert list(map(stores.stores_for, sizes)) == [CACHED, CACHED, STREAMED]
+    monkeypatch.setattr(stores, "processor_name", lambda: "cascadelake")
+    assert list(map(stores.stores_for, sizes)) == [CACHED, PREFETCHED, faster]
 
 
 @pytest.mark.mpi
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("kinds", [(STREAMED, PREFETCHED), (PREFETCHED, CACHED)], ids=str)
 @pytest.mark.parametrize("draw", DEFINITIONS, ids=lambda draw: draw.__name__)
-def test_ranks_that_chose_differently(draw, config, monkeypatch, rng, rank, size):
-    group = mpicoll.new_group(range(size), name="mixed stores")
+def test_ranks_that_chose_differently(draw, kinds, config, monkeypatch, rng, rank, size):
+    group = mpicoll.new_group(range(size), name=f"stores {kinds}")
     monkeypatch.setattr(_tuning, "STREAMING_BYTES", 1024)
-    monkeypatch.setattr(_tuning, "PRIVATE_COPY_BYTES", range(0))
-    monkeypatch.setattr(_tuning, "SLOW_STREAMING_PROCESSORS", (stores.processor_name(),))
-    monkeypatch.setattr(stores, "faster_stores", lambda: (STREAMED, PREFETCHED)[rank])
-    for _ in range(10):
+    monkeypatch.setattr(_tuning, "PREFETCHED_BYTES", 0)
+    monkeypatch.setattr(_tuning, "PRIVATE_COPY_BYTES", 0)
+    monkeypatch.setattr(_tuning, "PREFETCHING_PROCESSORS", (stores.processor_name(),))
+    monkeypatch.setattr(stores, "faster_stores", lambda: kinds[rank])
+    for _ in range(6):
         trial = draw(rng, Ranks(rank, size, 2000))
         assert_same(trial.call(trial.own, group, config=config), trial.expected)
