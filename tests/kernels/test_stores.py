@@ -9,6 +9,7 @@ from mpicoll._kernels.layout import CACHED, PREFETCHED, STREAMED
 from mpicoll._kernels.loader import load
 from mpicoll._transports import stores
 from tests.collectives.definitions import DEFINITIONS, Ranks
+from tests.collectives.turns import check_one_rank_at_a_time
 from tests.support.arrays import assert_same
 
 
@@ -42,17 +43,28 @@ def test_the_trial_is_believed_only_where_streaming_is_in_doubt(faster, monkeypa
     assert list(map(stores.stores_for, sizes)) == [CACHED, PREFETCHED, faster]
 
 
-@pytest.mark.mpi
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("kinds", [(STREAMED, PREFETCHED), (PREFETCHED, CACHED)], ids=str)
-@pytest.mark.parametrize("draw", DEFINITIONS, ids=lambda draw: draw.__name__)
-def test_ranks_that_chose_differently(draw, kinds, config, monkeypatch, rng, rank, size):
-    group = mpicoll.new_group(range(size), name=f"stores {kinds}")
+@pytest.fixture(params=[(STREAMED, PREFETCHED, CACHED), (PREFETCHED, CACHED, STREAMED)], ids=str)
+def mixed_group(request, monkeypatch, rank, size):
+    """A group whose ranks each chose another kind of store."""
     monkeypatch.setattr(_tuning, "STREAMING_BYTES", 1024)
     monkeypatch.setattr(_tuning, "PREFETCHED_BYTES", 0)
     monkeypatch.setattr(_tuning, "PRIVATE_COPY_BYTES", 0)
     monkeypatch.setattr(_tuning, "PREFETCHING_PROCESSORS", (stores.processor_name(),))
-    monkeypatch.setattr(stores, "faster_stores", lambda: kinds[rank])
+    monkeypatch.setattr(stores, "faster_stores", lambda: request.param[rank])
+    return mpicoll.new_group(range(size), name=f"stores {request.param}")
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("draw", DEFINITIONS, ids=lambda draw: draw.__name__)
+def test_ranks_that_chose_differently(draw, mixed_group, config, rng, rank, size):
     for _ in range(6):
         trial = draw(rng, Ranks(rank, size, 2000))
-        assert_same(trial.call(trial.own, group, config=config), trial.expected)
+        assert_same(trial.call(trial.own, mixed_group, config=config), trial.expected)
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(2, 3)
+def test_late_peers_that_chose_differently(mixed_group, config, rng, comm):
+    scale = _tuning.SHARED_REDUCTION_BYTES  # so that three ranks divide an all-reduce of any dtype
+    check_one_rank_at_a_time(mixed_group, scale, rng, config, comm)

@@ -8,34 +8,14 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD, _tuning, all_reduce
-from tests.collectives import definitions
-from tests.support.arrays import assert_same
+from tests.collectives.turns import check_one_rank_at_a_time
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3, 4)]
 
-WITHOUT_COUNT_ROUND = [
-    draw
-    for draw in definitions.DEFINITIONS
-    if draw not in (definitions.exchange, definitions.gather, definitions.all_gather_single)
-]
-
 
 @pytest.mark.parametrize("scale", [1, 30_000])
-def test_one_rank_at_a_time(scale, rng, rank, size, config, comm):
-    """Ranks start in turn, then wait in turn, while the others sit in their own barrier."""
-    trials = [draw(rng, definitions.Ranks(rank, size, scale)) for draw in WITHOUT_COUNT_ROUND]
-    for turn in range(size):
-        if turn == rank:
-            results = [trial.call(trial.own, WORLD, config=config) for trial in trials]
-            ranks = mpicoll.all_gather_single(rank, 0, WORLD, config=config)
-            total = mpicoll.exact_sum(0.5, WORLD, config=config)
-        comm.Barrier()
-    for turn in range(size):
-        if turn == rank:
-            assert (total, ranks.tolist()) == (size / 2, list(range(size)))
-            for trial, result in reversed(list(zip(trials, results, strict=True))):
-                assert_same(result, trial.expected)
-        comm.Barrier()
+def test_one_rank_at_a_time(scale, rng, config, comm):
+    check_one_rank_at_a_time(WORLD, scale, rng, config, comm)
 
 
 @pytest.mark.parametrize("polls", [False, True])
