@@ -26,7 +26,7 @@ from numba.cuda import dispatcher
 from numba.cuda.cudadrv import devices, driver
 
 import mpicoll
-from mpicoll._transports.pattern import Box, whole
+from mpicoll._model.pattern import Box, whole
 from mpicoll.cuda import _device, _kernels, _packing
 from mpicoll.cuda._launching import Launcher
 from mpicoll.cuda._tensor import AsyncCudaTensor

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpicoll._transports.arithmetic import accumulation_dtype
+from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll.cuda import _kernels
 from tests.support.arrays import FLOATS, HALVES, NUMBERS, REDUCIBLE, reduced, values
 

@@ -1,8 +1,10 @@
 """PyTorch's functional collectives, for Python programs on MPI."""
 
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor, wait_tensors
+from mpicoll._calls.batch import batch
+from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._collectives.all_reduce_loc import all_reduce_loc
 from mpicoll._collectives.barrier import barrier
-from mpicoll._collectives.batch import batch
 from mpicoll._collectives.exact_sum import exact_sum
 from mpicoll._collectives.exchange import exchange
 from mpicoll._collectives.from_root import broadcast, scatter
@@ -21,9 +23,7 @@ from mpicoll._config import Config
 from mpicoll._errors import CollectiveError, CollectiveMismatch, CollectiveTimeout, LaunchError
 from mpicoll._groups.mesh import DeviceMesh, init_device_mesh
 from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group
-from mpicoll._reduce_op import ReduceOp
-from mpicoll._runtime.session import progress
-from mpicoll._tensor import AsyncCollectiveTensor, wait_tensor, wait_tensors
+from mpicoll._process.session import progress
 
 __version__ = "0.1.0"
 

@@ -19,7 +19,8 @@ import pytest
 
 import mpicoll
 from mpicoll import _mpi  # not its MPI: pytest probes a plugin's globals, which would start it
-from mpicoll._runtime import failure, launch_guard, launcher, reports
+from mpicoll._diagnosis import launcher, reports
+from mpicoll._process import failure, launch_guard
 
 _START_PATIENCE_SECONDS = 5
 

@@ -24,14 +24,15 @@ from mpicoll._bench.case import (
 from mpicoll._bench.ramp import Ramp
 from mpicoll._bench.reductions import all_reduce_bus_bytes
 from mpicoll._mpi import MPI
-from mpicoll.cuda import _routes, bind_device
+from mpicoll._transports import device_routes
+from mpicoll.cuda import bind_device
 
 
 def hardware() -> dict[str, Any]:
     """Binds each rank to a GPU, too."""
     problem = ""
     try:
-        _routes.own_policy()
+        device_routes.own_policy()
         device = bind_device()
     except (ImportError, RuntimeError, ValueError) as error:
         problem = str(error)
@@ -42,7 +43,7 @@ def hardware() -> dict[str, Any]:
         "gpu": cupy.cuda.runtime.getDeviceProperties(device)["name"].decode(),
         "gpus": cupy.cuda.runtime.getDeviceCount(),
         "cupy": cupy.__version__,
-        "cuda_routes": _routes.report(),
+        "cuda_routes": device_routes.report(),
     }
 
 

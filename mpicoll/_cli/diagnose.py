@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mpicoll._runtime import history_file
-from mpicoll._runtime.history_file import Call, History
-from mpicoll._runtime.reports import name_world_ranks
+from mpicoll._diagnosis import history_file
+from mpicoll._diagnosis.history_file import Call, History
+from mpicoll._diagnosis.reports import name_world_ranks
 
 _MOST_VARIANTS = 12  # in one listing; a job may have thousands of ranks
 _CANNOT_READ = 2

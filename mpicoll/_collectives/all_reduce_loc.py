@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._collectives.arrays import as_array, like_input, on_host
-from mpicoll._collectives.launch import launch_all
-from mpicoll._collectives.request import Request, common_fields
+from mpicoll._arrays.adapters import as_array, like_input, on_host
+from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor
+from mpicoll._calls.launch import launch_all
+from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, number_kind, resolve_op
+from mpicoll._calls.request import Request, common_fields
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._reduce_op import ReduceOpLike, check_reducible, number_kind, resolve_op
-from mpicoll._tensor import Afterwards, AsyncCollectiveTensor
-from mpicoll._transports.arithmetic import LOCATED
-from mpicoll._transports.pattern import Reduction, Spec, Spread, whole
+from mpicoll._model.arithmetic import LOCATED
+from mpicoll._model.pattern import Reduction, Spec, Spread, whole
 
 _CALL = "all_reduce_loc"
 _INT64 = np.iinfo(np.int64)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from mpicoll._collectives.batch import outside_batch
-from mpicoll._collectives.launch import launch_all
-from mpicoll._collectives.request import Request, common_fields
+from mpicoll._calls.batch import outside_batch
+from mpicoll._calls.launch import launch_all
+from mpicoll._calls.request import Request, common_fields
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._transports.pattern import Flow, Movement, Spec
+from mpicoll._model.pattern import Flow, Movement, Spec
 
 
 def barrier(group: GroupLike, tag: str = "", *, config: Config | None = None) -> None:

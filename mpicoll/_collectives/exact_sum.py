@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._collectives.arrays import as_array, like_input, on_host
-from mpicoll._collectives.launch import launch_all
+from mpicoll._arrays.adapters import as_array, like_input, on_host
+from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor
+from mpicoll._calls.launch import launch_all
+from mpicoll._calls.reduce_op import number_kind
+from mpicoll._calls.request import Request
 from mpicoll._collectives.reductions import describe_all_reduce
-from mpicoll._collectives.request import Request
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._kernels import layout
-from mpicoll._kernels.loader import load
-from mpicoll._reduce_op import number_kind
-from mpicoll._tensor import Afterwards, AsyncCollectiveTensor
-from mpicoll._transports.pattern import Reduction, Spec
+from mpicoll._model.pattern import Reduction, Spec
+from mpicoll._native import layout
+from mpicoll._native.loader import load
 
 _UNITS_IN_ONE = 1 << 1074
 _LONGEST_RUN = 1 << 27  # well within the kernel's limit, and Ctrl-C is answered in between

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._collectives.arrays import as_array, like_input, on_host
-from mpicoll._collectives.launch import first_round, launch_all
-from mpicoll._collectives.request import Request
+from mpicoll._arrays.adapters import as_array, like_input, on_host
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll._calls.launch import first_round, launch_all
+from mpicoll._calls.request import Request
 from mpicoll._collectives.transposes import transpose
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
-from mpicoll._kernels.loader import load
-from mpicoll._memory import pool
-from mpicoll._tensor import AsyncCollectiveTensor
-from mpicoll._transports.pattern import Movement, Spec
+from mpicoll._model.pattern import Movement, Spec
+from mpicoll._native.loader import load
+from mpicoll._native.memory import pool
 
 _CALL = "exchange"
 _LIST_NAMES = ("rows to each rank", "rows from each rank")

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpicoll._arguments import axis_of, check_group_rank, integer, optional_integers, split_lengths
-from mpicoll._collectives.launch import launch
-from mpicoll._collectives.request import common_fields
+from mpicoll._calls.launch import launch
+from mpicoll._calls.request import common_fields
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._transports.pattern import Flow, Movement, Spec, cut, whole
+from mpicoll._model.pattern import Flow, Movement, Spec, cut, whole
 
 
 def broadcast(

@@ -9,13 +9,13 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from mpicoll._arguments import axis_of, check_group_rank, integer, integers, joined_lengths
-from mpicoll._collectives.arrays import array_list, as_array
-from mpicoll._collectives.launch import first_round, launch, launch_list
-from mpicoll._collectives.request import Request, common_fields, shape_text
+from mpicoll._arrays.adapters import array_list, as_array
+from mpicoll._calls.launch import first_round, launch, launch_list
+from mpicoll._calls.request import Request, common_fields, shape_text
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
-from mpicoll._transports.pattern import Box, Flow, Movement, Spec, cut, whole, with_entry
+from mpicoll._model.pattern import Box, Flow, Movement, Spec, cut, whole, with_entry
 
 Sizes = Sequence[int] | Literal["auto"] | None
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from mpicoll._arguments import integer, integers
-from mpicoll._collectives.fill import Fill
-from mpicoll._collectives.launch import launch
-from mpicoll._collectives.request import common_fields, shape_text
+from mpicoll._calls.fill import Fill
+from mpicoll._calls.launch import launch
+from mpicoll._calls.request import common_fields, shape_text
 from mpicoll._config import Config
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, converted
-from mpicoll._transports.pattern import Box, Flow, Messages, Movement, Shape, Spec, whole
+from mpicoll._model.pattern import Box, Flow, Messages, Movement, Shape, Spec, whole
 
 
 def permute_tensor(

@@ -15,13 +15,9 @@ from mpicoll._arguments import (
     optional_integers,
     split_lengths,
 )
-from mpicoll._collectives.arrays import array_list
-from mpicoll._collectives.launch import launch, launch_list
-from mpicoll._collectives.request import common_fields
-from mpicoll._config import Config
-from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._groups.resolve import GroupLike
-from mpicoll._reduce_op import (
+from mpicoll._arrays.adapters import array_list
+from mpicoll._calls.launch import launch, launch_list
+from mpicoll._calls.reduce_op import (
     CANONICAL_NAMES,
     ReduceOp,
     ReduceOpLike,
@@ -29,7 +25,11 @@ from mpicoll._reduce_op import (
     number_kind,
     resolve_op,
 )
-from mpicoll._transports.pattern import Box, Reduction, Spec, Spread, cut, whole
+from mpicoll._calls.request import common_fields
+from mpicoll._config import Config
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._groups.resolve import GroupLike
+from mpicoll._model.pattern import Box, Reduction, Spec, Spread, cut, whole
 
 
 def _premultiplier(op: ReduceOp) -> ReduceOp | None:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpicoll._arguments import axis_of, integer, joined_lengths, optional_integers, split_lengths
-from mpicoll._collectives.launch import launch
-from mpicoll._collectives.request import common_fields, shape_text
+from mpicoll._calls.launch import launch
+from mpicoll._calls.request import common_fields, shape_text
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._transports.pattern import Flow, Movement, Spec, cut, with_entry
+from mpicoll._model.pattern import Flow, Movement, Spec, cut, with_entry
 
 Lengths = tuple[int, ...] | None
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mpicoll._config import default_config
+from mpicoll._engine.channel import Channel
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._runtime import opening
-from mpicoll._runtime.channel import Channel
+from mpicoll._process import opening
 
 _connected: set[tuple[Channel, tuple[int, ...]]] = set()
 

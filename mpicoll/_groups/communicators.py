@@ -10,10 +10,10 @@ import collections
 import functools
 import threading
 
+from mpicoll._engine.channel import Channel
 from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, by_name, rank_text
 from mpicoll._mpi import MPI
-from mpicoll._runtime import session
-from mpicoll._runtime.channel import Channel
+from mpicoll._process import session
 
 _seen: collections.Counter[Ranks] = collections.Counter()
 _lock = threading.Lock()

@@ -11,10 +11,10 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from mpicoll._config import default_config
+from mpicoll._diagnosis.reports import format_ranks
+from mpicoll._engine.channel import Channel
 from mpicoll._mpi import MPI
-from mpicoll._runtime import opening, session
-from mpicoll._runtime.channel import Channel
-from mpicoll._runtime.reports import format_ranks
+from mpicoll._process import opening, session
 
 Ranks = tuple[int, ...]
 

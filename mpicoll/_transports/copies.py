@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll import _tuning
-from mpicoll._kernels.layout import ABSOLUTE, BUFFER, Copy, Loop, Words
-from mpicoll._transports import arithmetic
-from mpicoll._transports.pattern import Box, Pattern, Reduction, Shape, Spec
+from mpicoll._model import arithmetic
+from mpicoll._model.pattern import Box, Pattern, Reduction, Shape, Spec
+from mpicoll._native.layout import ABSOLUTE, BUFFER, Copy, Loop, Words
 from mpicoll._transports.stores import stores_for
 
 #: The strides in bytes of each input. Outputs are always in C order.

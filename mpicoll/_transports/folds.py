@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._kernels.layout import Fold, Folding, Words
-from mpicoll._transports.pattern import Reduction
+from mpicoll._model.pattern import Reduction
+from mpicoll._native.layout import Fold, Folding, Words
 
 
 def own_folds(

@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mpicoll import _tuning
-from mpicoll._kernels.layout import CACHED, Folding, Words
-from mpicoll._kernels.loader import load
+from mpicoll._model import arithmetic
+from mpicoll._model.pattern import Flow, Messages, Movement, Reduction, Spec, Spread, whole
 from mpicoll._mpi import MPI
-from mpicoll._transports import arithmetic, mpi_calls, mpi_ops
+from mpicoll._native.layout import CACHED, Folding, Words
+from mpicoll._native.loader import load
+from mpicoll._transports import mpi_calls, mpi_ops
 from mpicoll._transports.copies import (
     CopyTable,
     Strides,
@@ -21,7 +23,6 @@ from mpicoll._transports.copies import (
 )
 from mpicoll._transports.folds import folding_table, own_folds
 from mpicoll._transports.mpi_calls import Binder, Span
-from mpicoll._transports.pattern import Flow, Messages, Movement, Reduction, Spec, Spread, whole
 
 
 class Lowered(NamedTuple):

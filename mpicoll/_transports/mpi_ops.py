@@ -6,9 +6,9 @@ import ctypes
 import functools
 
 from mpicoll import _mpi
-from mpicoll._kernels.loader import load
+from mpicoll._model.arithmetic import Arithmetic
 from mpicoll._mpi import MPI
-from mpicoll._transports.arithmetic import Arithmetic
+from mpicoll._native.loader import load
 
 # Everything else gets a kernel of ours, because:
 # - min and max lose NaN, differently on each rank, and MPICH 4.0 compares unsigned as signed;

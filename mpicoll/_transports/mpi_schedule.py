@@ -11,14 +11,14 @@ from collections.abc import Callable
 import numpy as np
 
 from mpicoll import _mpi
-from mpicoll._kernels import layout
-from mpicoll._kernels.loader import load
-from mpicoll._memory import pool
+from mpicoll._model.pattern import Movement, Pattern, Reduction
 from mpicoll._mpi import MPI
+from mpicoll._native import layout
+from mpicoll._native.loader import load
+from mpicoll._native.memory import pool
 from mpicoll._transports.copies import Strides
 from mpicoll._transports.mpi_calls import Binder
 from mpicoll._transports.mpi_lowering import lower_movement, lower_reduction
-from mpicoll._transports.pattern import Movement, Pattern, Reduction
 from mpicoll._transports.schedule import Buffers
 from mpicoll._tuning import IDLE_WORKSPACES
 

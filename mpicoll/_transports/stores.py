@@ -8,8 +8,8 @@ from time import perf_counter
 import numpy as np
 
 from mpicoll import _tuning
-from mpicoll._kernels.layout import CACHED, PREFETCHED, STREAMED
-from mpicoll._kernels.loader import load, processor_name
+from mpicoll._native.layout import CACHED, PREFETCHED, STREAMED
+from mpicoll._native.loader import load, processor_name
 
 
 def stores_for(nbytes: int) -> int:

@@ -6,10 +6,10 @@ import collections
 import ctypes
 from typing import Protocol
 
-from mpicoll._kernels import layout
-from mpicoll._kernels.loader import load
-from mpicoll._memory import arena, libc
 from mpicoll._mpi import MPI
+from mpicoll._native import layout
+from mpicoll._native.loader import load
+from mpicoll._native.memory import arena, libc
 from mpicoll._tuning import ANNEX_BYTES, CHECKPOINT_INTERVAL
 
 SPANS_NODES = "the group spans several nodes"

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from mpicoll import _tuning
-from mpicoll._kernels import layout
-from mpicoll._kernels.layout import Words
-from mpicoll._memory.libc import round_up
-from mpicoll._transports import arithmetic
+from mpicoll._model import arithmetic
+from mpicoll._model.pattern import Movement, Reduction, Spread, whole
+from mpicoll._native import layout
+from mpicoll._native.layout import Words
+from mpicoll._native.memory.libc import round_up
 from mpicoll._transports.copies import CopyTable, Strides, message_bytes
 from mpicoll._transports.folds import folding_table, own_folds
-from mpicoll._transports.pattern import Movement, Reduction, Spread, whole
 from mpicoll._transports.stores import stores_for
 
 _PARCEL_BYTES = layout.size_of(layout.Parcel)

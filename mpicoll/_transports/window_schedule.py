@@ -8,12 +8,12 @@ from collections.abc import Callable
 from time import perf_counter
 
 from mpicoll import _tuning
-from mpicoll._kernels import layout
-from mpicoll._kernels.layout import CACHED, STREAMED, Words
-from mpicoll._kernels.loader import load
-from mpicoll._memory.free_list import size_class
+from mpicoll._model.pattern import Movement, Pattern, Reduction
+from mpicoll._native import layout
+from mpicoll._native.layout import CACHED, STREAMED, Words
+from mpicoll._native.loader import load
+from mpicoll._native.memory.free_list import size_class
 from mpicoll._transports.copies import Strides
-from mpicoll._transports.pattern import Movement, Pattern, Reduction
 from mpicoll._transports.schedule import Buffers
 from mpicoll._transports.timed_choice import TimedChoice
 from mpicoll._transports.window import Window, payloads

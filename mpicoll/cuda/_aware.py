@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from mpicoll._kernels.layout import DONE, PENDING
+from mpicoll._engine import background
+from mpicoll._engine.channel import Channel
+from mpicoll._model import arithmetic
+from mpicoll._model.pattern import Flow, Movement, Pattern, Reduction, Spread
 from mpicoll._mpi import MPI
-from mpicoll._runtime import background
-from mpicoll._runtime.channel import Channel
-from mpicoll._transports import arithmetic, mpi_calls, mpi_ops
+from mpicoll._native.layout import DONE, PENDING
+from mpicoll._transports import mpi_calls, mpi_ops
 from mpicoll._transports.copies import c_strides, contiguous_offset
 from mpicoll._transports.mpi_calls import Binder, Span
-from mpicoll._transports.pattern import Flow, Movement, Pattern, Reduction, Spread
 from mpicoll._transports.schedule import Buffers
 from mpicoll._transports.window_schedule import announcer
 from mpicoll.cuda import _device, _kernels

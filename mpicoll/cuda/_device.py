@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from mpicoll._model.pattern import Box, Shape
 from mpicoll._mpi import MPI
-from mpicoll._transports.pattern import Box, Shape
 
 try:
     import cupy

@@ -1,4 +1,4 @@
-"""The arithmetic of `mpicoll._kernels.elements`, in the subset of Python that a GPU runs.
+"""The arithmetic of `mpicoll._native.kernels.elements`, in the subset of Python that a GPU runs.
 
 Every value is cast to its type, so that Numba's simulator, which runs this as plain Python,
 computes the same. Half precision is stored as bits, which needs no CUDA headers.

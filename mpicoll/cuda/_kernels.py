@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from mpicoll._transports import arithmetic
+from mpicoll._model import arithmetic
 from mpicoll.cuda._elements import combiner, divider, element
 
 

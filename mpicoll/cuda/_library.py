@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._collectives import launch, planning
-from mpicoll._collectives.batch import current_scope
-from mpicoll._collectives.request import Request, calling_frame
+from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor
+from mpicoll._calls import launch, planning
+from mpicoll._calls.batch import current_scope
+from mpicoll._calls.request import Request, calling_frame
 from mpicoll._config import Config, default_config
+from mpicoll._engine.operation import Waitable
+from mpicoll._engine.plan import Plan
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
-from mpicoll._runtime.operation import Waitable
-from mpicoll._runtime.plan import Plan
-from mpicoll._tensor import Afterwards, AsyncCollectiveTensor
-from mpicoll.cuda import _device, _routes
+from mpicoll._transports import device_routes
+from mpicoll.cuda import _device
 from mpicoll.cuda._device import DeviceArray, as_array
 from mpicoll.cuda._plan import DevicePlan
 from mpicoll.cuda._staged import stand_in
@@ -55,7 +56,7 @@ def launch_all(
     ]
     checked = launch.check_all(name, stand_ins, own_group, config)
     if not all(isinstance(entry.planned, Plan) for entry in checked):
-        _routes.own_policy()  # raises for a bad MPICOLL_CUDA_ROUTE
+        device_routes.own_policy()  # raises for a bad MPICOLL_CUDA_ROUTE
     with device:
         inputs = _inputs(name, requests)
         plans = [planning.plan_for(entry, own_group, tag, config) for entry in checked]
@@ -116,10 +117,10 @@ def _start(
         host = planning.plan_fusion(name, members, group, copied=False)
     plan = group._plans.get((host, device.id))
     if plan is None:
-        _routes.own_policy()  # raises for a bad MPICOLL_CUDA_ROUTE
+        device_routes.own_policy()  # raises for a bad MPICOLL_CUDA_ROUTE
         policy = group._channel.cuda_policy
         if (config or default_config()).transport == "shm":
-            policy = _routes.STAGED
+            policy = device_routes.STAGED
         plan = DevicePlan(host, device, policy.route_of(host.pattern))
         planning.remember(group, (host, device.id), plan)
     outputs = tuple(_device.empty(*spec) for spec in plan.pattern.outputs)

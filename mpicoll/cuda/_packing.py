@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from mpicoll._model.pattern import Box, Messages, Movement, Pattern
 from mpicoll._transports.mpi_calls import Span
-from mpicoll._transports.pattern import Box, Messages, Movement, Pattern
 from mpicoll._transports.schedule import Buffers
 from mpicoll.cuda import _device
 from mpicoll.cuda._device import DeviceArray

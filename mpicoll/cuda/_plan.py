@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from mpicoll._runtime.plan import Plan
-from mpicoll._transports.arithmetic import accumulation_dtype
-from mpicoll._transports.pattern import Flow, Movement, Reduction, Spec
+from mpicoll._engine.plan import Plan
+from mpicoll._model.arithmetic import accumulation_dtype
+from mpicoll._model.pattern import Flow, Movement, Reduction, Spec
 from mpicoll._transports.schedule import Schedule
 from mpicoll.cuda._staged import StagedArrays, StagedEdges
 

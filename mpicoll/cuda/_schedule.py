@@ -13,7 +13,7 @@ import os
 import threading
 from typing import Any
 
-from mpicoll._kernels.layout import DONE, PENDING
+from mpicoll._native.layout import DONE, PENDING
 from mpicoll._transports.schedule import Buffers
 from mpicoll.cuda import _device
 

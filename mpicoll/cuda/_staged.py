@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from mpicoll._config import Config
-from mpicoll._kernels.layout import PENDING
-from mpicoll._runtime.channel import Channel
-from mpicoll._runtime.plan import Plan
+from mpicoll._engine.channel import Channel
+from mpicoll._engine.plan import Plan
+from mpicoll._model.pattern import Messages, Movement, Pattern, Spec, whole
+from mpicoll._native.layout import PENDING
 from mpicoll._transports.copies import Strides, c_strides
-from mpicoll._transports.pattern import Messages, Movement, Pattern, Spec, whole
 from mpicoll._transports.schedule import Buffers
 from mpicoll.cuda import _device
 from mpicoll.cuda._packing import Fills, Layout, keep_own_message, without_own

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._tensor import AsyncCollectiveTensor
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 
 
 class AsyncCudaTensor(AsyncCollectiveTensor):

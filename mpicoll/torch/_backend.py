@@ -13,14 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mpicoll._collectives import from_root, gathers, launch, planning, reductions, transposes
+from mpicoll._calls import launch, planning
+from mpicoll._calls.batch import outside_batch
+from mpicoll._calls.reduce_op import ReduceOp, resolve_op
+from mpicoll._calls.request import Describe, Request, call_name, calling_frame
+from mpicoll._collectives import from_root, gathers, reductions, transposes
 from mpicoll._collectives.barrier import describe_barrier
-from mpicoll._collectives.batch import outside_batch
-from mpicoll._collectives.request import Describe, Request, call_name, calling_frame
 from mpicoll._config import Config, default_config
+from mpicoll._engine.plan import Plan
 from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, new_group, rank_text
-from mpicoll._reduce_op import ReduceOp, resolve_op
-from mpicoll._runtime.plan import Plan
 from mpicoll.torch._memory import NUMPY_DTYPES, finished, from_numpy, is_literal, to_numpy
 from mpicoll.torch._messages import Mailbox, Message
 from mpicoll.torch._rendezvous import check_world

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mpicoll._collectives import launch
-from mpicoll._collectives.request import Describe, Request, call_name
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll._calls import launch
+from mpicoll._calls.reduce_op import ReduceOp
+from mpicoll._calls.request import Describe, Request, call_name
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._reduce_op import ReduceOp
-from mpicoll._tensor import AsyncCollectiveTensor
 from mpicoll.torch._memory import to_numpy
 from mpicoll.torch._work import backlogs
 

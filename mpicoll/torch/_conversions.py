@@ -8,11 +8,12 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from mpicoll import _reduce_op, _tensor
+from mpicoll._arrays import lazy
+from mpicoll._calls import reduce_op
+from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._groups import resolve
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup, new_group, rank_text
-from mpicoll._reduce_op import ReduceOp
 from mpicoll.torch._backend import Backend
 from mpicoll.torch._lazy import LazyTensor
 from mpicoll.torch._rendezvous import check_world
@@ -71,5 +72,5 @@ def _convert_op(value: Any) -> ReduceOp | None:
 
 def register() -> None:
     resolve.converters.append(_convert_group)
-    _reduce_op.op_converters.append(_convert_op)
-    _tensor.lazy_types.append(LazyTensor)
+    reduce_op.op_converters.append(_convert_op)
+    lazy.lazy_types.append(LazyTensor)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from mpicoll._collectives.batch import outside_batch
-from mpicoll._tensor import AsyncCollectiveTensor, wait_tensor
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor
+from mpicoll._calls.batch import outside_batch
 from mpicoll.torch import _gradients
 from mpicoll.torch._call import Call
 from mpicoll.torch._lazy import LazyTensor

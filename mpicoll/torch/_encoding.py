@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from mpicoll import __version__
+from mpicoll._calls.fill import Fill
+from mpicoll._calls.request import call_name
 from mpicoll._collectives import from_root, gathers, neighbours, reductions, transposes
-from mpicoll._collectives.fill import Fill
-from mpicoll._collectives.request import call_name
 from mpicoll._config import Config, default_config
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._tuning import MAX_PLANS

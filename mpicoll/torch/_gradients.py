@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from mpicoll._calls.fill import Fill
+from mpicoll._calls.request import Describe, call_name
 from mpicoll._collectives import from_root, gathers, reductions
-from mpicoll._collectives.fill import Fill
-from mpicoll._collectives.request import Describe, call_name
 from mpicoll.torch._call import Call, Part
 from mpicoll.torch._shapes import joined, result_shape
 

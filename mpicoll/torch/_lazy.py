@@ -11,7 +11,7 @@ import torch
 from torch.distributed import _functional_collectives as functional
 from torch.utils._pytree import tree_map_only
 
-from mpicoll._tensor import AsyncCollectiveTensor
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll.torch._memory import from_numpy
 
 _aten = torch.ops.aten

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.distributed._functional_collectives import _are_we_tracing
 
-from mpicoll._collectives.request import Request
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll._calls.request import Request
 from mpicoll._config import Config
 from mpicoll._groups.resolve import resolve_group
-from mpicoll._tensor import AsyncCollectiveTensor
 from mpicoll.torch import _eager, _operators
 from mpicoll.torch._call import Call, Part
 from mpicoll.torch._gradients import no_gradient

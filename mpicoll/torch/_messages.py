@@ -12,10 +12,11 @@ import torch.distributed as dist
 
 from mpicoll._arguments import check_group_rank
 from mpicoll._config import Config, default_config
+from mpicoll._engine import waiting
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._mpi import MPI
-from mpicoll._runtime import session, waiting
+from mpicoll._process import session
 from mpicoll._tuning import MAX_COUNT
 from mpicoll.torch._memory import finished, from_numpy, to_numpy
 

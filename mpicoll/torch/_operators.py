@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from torch._library.effects import EffectType
 
-from mpicoll._collectives.batch import outside_batch
-from mpicoll._tensor import AsyncCollectiveTensor
-from mpicoll._transports.pattern import Spec
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll._calls.batch import outside_batch
+from mpicoll._model.pattern import Spec
 from mpicoll.torch import _encoding, _gradients
 from mpicoll.torch._call import Call
 from mpicoll.torch._memory import NUMPY_DTYPES, check_tensor, from_numpy

@@ -14,7 +14,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.distributed.rendezvous import _rendezvous_handlers
 
-from mpicoll._collectives.batch import outside_batch
+from mpicoll._calls.batch import outside_batch
 from mpicoll._collectives.from_root import broadcast
 from mpicoll._collectives.reductions import all_reduce
 from mpicoll._groups.process_group import WORLD

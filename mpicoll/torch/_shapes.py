@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mpicoll._transports.pattern import Shape
+from mpicoll._model.pattern import Shape
 from mpicoll.torch._call import Part
 
 

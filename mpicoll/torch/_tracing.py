@@ -17,14 +17,14 @@ from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import mpicoll
-from mpicoll._collectives import launch
-from mpicoll._collectives.fill import exact_text
-from mpicoll._collectives.planning import check_options
-from mpicoll._collectives.request import Describe, Request, call_name
+from mpicoll._calls import launch
+from mpicoll._calls.fill import exact_text
+from mpicoll._calls.planning import check_options
+from mpicoll._calls.reduce_op import ReduceOp, resolve_op
+from mpicoll._calls.request import Describe, Request, call_name
 from mpicoll._config import Config
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
-from mpicoll._reduce_op import ReduceOp, resolve_op
 from mpicoll.torch import _encoding, _operators
 from mpicoll.torch._backend import Backend
 from mpicoll.torch._call import Part

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mpicoll._diagnosis import threads
+from mpicoll._engine.operation import Waitable
 from mpicoll._errors import CollectiveError
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._runtime import threads
-from mpicoll._runtime.operation import Waitable
 from mpicoll._tuning import REAP_BACKLOG
 
 _NAP_SECONDS = 0.0002

@@ -7,12 +7,13 @@ import sys
 
 import pytest
 
-from mpicoll._runtime import launch_guard, launcher
+from mpicoll._diagnosis import launcher
+from mpicoll._process import launch_guard
 from tests.support import jobs
 
 SIZE = "import mpicoll; print(f'world of {mpicoll.WORLD.size()}')"  # in one piece
 FOUND_IS_STATUS = (
-    "from mpicoll._runtime import launcher; "
+    "from mpicoll._diagnosis import launcher; "
     "found = launcher.find(); raise SystemExit(found.tasks if found else 0)"
 )
 BATCH_SCRIPT = {"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}

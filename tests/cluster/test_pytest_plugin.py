@@ -133,7 +133,7 @@ def test_warning_of_a_long_wait_is_not_captured(run_suite):
         import time
         import mpicoll
         from mpi4py import MPI
-        from mpicoll._runtime import reports
+        from mpicoll._diagnosis import reports
 
         def test_late_peer():
             if RANK == 0:

@@ -6,9 +6,10 @@ import importlib
 import pytest
 
 import mpicoll
+from mpicoll._engine import background
 from mpicoll._groups.process_group import by_name
-from mpicoll._runtime import background, session
-from mpicoll.cuda import _routes
+from mpicoll._process import session
+from mpicoll._transports import device_routes
 from tests.cuda import double
 from tests.cuda.support import ON_GPU, install_double
 
@@ -36,14 +37,16 @@ def use_route(cupy, monkeypatch):
     """Sets MPICOLL_CUDA_ROUTE, also for the groups that exist."""
 
     def use(route):
-        monkeypatch.setenv(_routes.VARIABLE, route)
+        monkeypatch.setenv(device_routes.VARIABLE, route)
         if not ON_GPU:  # the double's memory suits every call of every library
-            monkeypatch.setattr(_routes, "library", lambda: _routes.Library("MPICH", True))
+            monkeypatch.setattr(
+                device_routes, "library", lambda: device_routes.Library("MPICH", True)
+            )
             monkeypatch.setattr(background, "stop", lambda: None)  # other tests need the thread
-        elif route != "staged" and _routes.library().is_cuda_aware is False:
+        elif route != "staged" and device_routes.library().is_cuda_aware is False:
             pytest.skip("the MPI library is not CUDA-aware")
         for channel in session.channels:
-            channel.cuda_policy = _routes.own_policy()
+            channel.cuda_policy = device_routes.own_policy()
         for group in by_name.values():
             group._plans.clear()
 

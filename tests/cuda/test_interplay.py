@@ -5,7 +5,7 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD, Config, ReduceOp
-from mpicoll.cuda import _routes
+from mpicoll._transports import device_routes
 from tests.cuda.support import assert_equal, last_transport, needs_double
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
@@ -149,7 +149,7 @@ def test_errors_come_before_communication(cupy, route, monkeypatch, size):
         with pytest.raises(error, match=message):
             call()
     with monkeypatch.context() as patch:
-        patch.setenv(_routes.VARIABLE, "fast")
+        patch.setenv(device_routes.VARIABLE, "fast")
         with pytest.raises(ValueError, match="MPICOLL_CUDA_ROUTE='fast' is unknown"):
             mpicoll.all_reduce(own, "sum", WORLD)
     assert WORLD._channel.started == started

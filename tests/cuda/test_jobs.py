@@ -15,11 +15,11 @@ import sys, threading
 import numpy as np
 import mpicoll
 from mpicoll import WORLD
-from mpicoll.cuda import _routes
+from mpicoll._transports import device_routes
 from tests.cuda.support import install_double
 cupy = sys.modules["cupy"] = install_double()
 """
-_PRETEND_AWARE = '_routes.library = lambda: _routes.Library("MPICH", True)\n'
+_PRETEND_AWARE = 'device_routes.library = lambda: device_routes.Library("MPICH", True)\n'
 
 
 def run_on_the_double(source, route="", **env):

@@ -47,7 +47,7 @@ def wait_until(condition):
 
 
 def main_thread_is_in_long_wait():
-    return bool(mpicoll._runtime.history.long_waits)
+    return bool(mpicoll._diagnosis.history.long_waits)
 
 
 def has_written(world_rank):

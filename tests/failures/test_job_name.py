@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from mpicoll._runtime import job
+from mpicoll._diagnosis import job
 
 _STEP = {"SLURM_JOB_ID": "71", "SLURM_STEP_ID": "2"}
 _OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "4", "PMIX_NAMESPACE": "prterun-n1-55@1"}

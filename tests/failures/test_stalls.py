@@ -47,8 +47,8 @@ def test_stalled_rank_on_another_node(scene, two_nodes):
     """Each half has beacons of its own, so the request for the history must cross by MPI."""
     scene.fail(
         """
-        mpicoll._runtime.beacons._prefix = lambda: f"{os.environ['TEST_JOB']}-{rank // 2}"
-        mpicoll._runtime.history_requests._RELAY_SECONDS = 2.5  # for a loaded machine
+        mpicoll._diagnosis.beacons._prefix = lambda: f"{os.environ['TEST_JOB']}-{rank // 2}"
+        mpicoll._diagnosis.history_requests._RELAY_SECONDS = 2.5  # for a loaded machine
         warm_up()
         fault()
         if rank == 3:

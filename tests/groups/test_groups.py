@@ -3,7 +3,7 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD, all_gather_single, all_reduce, new_group
-from mpicoll._runtime import session
+from mpicoll._process import session
 
 pytestmark = pytest.mark.mpi
 

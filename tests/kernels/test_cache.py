@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from mpicoll._kernels import cache
+from mpicoll._native import cache
 from tests.support import jobs
 
 ONE_COLLECTIVE = """

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from mpicoll._kernels.layout import Words
-from mpicoll._kernels.loader import load
+from mpicoll._native.layout import Words
+from mpicoll._native.loader import load
 from tests.support.arrays import BFLOAT16, assert_same
 
 ELEMENTS = [("float16", np.float16), ("portable_float16", np.float16), ("bfloat16", BFLOAT16)]

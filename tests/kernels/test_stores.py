@@ -5,8 +5,8 @@ import pytest
 
 import mpicoll
 from mpicoll import _tuning
-from mpicoll._kernels.layout import CACHED, PREFETCHED, STREAMED
-from mpicoll._kernels.loader import load
+from mpicoll._native.layout import CACHED, PREFETCHED, STREAMED
+from mpicoll._native.loader import load
 from mpicoll._transports import stores
 from tests.collectives.definitions import DEFINITIONS, Ranks
 from tests.collectives.turns import check_one_rank_at_a_time

@@ -77,7 +77,7 @@ def test_a_burst_is_given_back_during_small_calls(transport):
 def test_a_ring_gets_only_the_pages_that_its_calls_need(items, most_megabytes):
     script = f"""
         import os
-        from mpicoll._memory.arena import own_arena
+        from mpicoll._native.memory.arena import own_arena
 
         def held_after(calls):
             for _ in range(calls):

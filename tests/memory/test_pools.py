@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from mpicoll._memory import arena, free_list, pool
+from mpicoll._native.memory import arena, free_list, pool
 from mpicoll._tuning import KIB, MIB, POOL_CAP_BYTES
 
 new_array = pool.allocator((300, 1000), np.dtype(np.float32))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mpicoll
-from mpicoll._runtime import background
+from mpicoll._engine import background
 from tests.support import jobs
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from mpicoll._runtime import timeline
+from mpicoll._diagnosis import timeline
 from tests.support import jobs
 
 PROGRAM = """

@@ -18,13 +18,15 @@ from mpicoll import _mpi
 from mpicoll._cli.doctor import nodes, self_test
 from mpicoll._cli.doctor.report import Report, counted
 from mpicoll._config import default_config
-from mpicoll._kernels import cache
+from mpicoll._diagnosis import launcher, threads
+from mpicoll._diagnosis.launcher import Launcher
+from mpicoll._engine import background
+from mpicoll._engine.channel import Channel
+from mpicoll._engine.plan import choose_transport
 from mpicoll._mpi import MPI
-from mpicoll._runtime import background, launch_guard, launcher, opening, session, threads
-from mpicoll._runtime.channel import Channel
-from mpicoll._runtime.launcher import Launcher
-from mpicoll._runtime.plan import choose_transport
-from mpicoll.cuda import _routes
+from mpicoll._native import cache
+from mpicoll._process import launch_guard, opening, session
+from mpicoll._transports import device_routes
 
 _PACKAGES = ("mpi4py", "numpy", "numba")
 _THREAD_LEVELS = ("SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE")
@@ -129,7 +131,7 @@ def _examine_job(report: Report) -> None:
     report.warnings += nodes.warnings(layout)
     _describe_threads(report)
     _describe_cache(report)
-    report.fact("CUDA", *_routes.report())
+    report.fact("CUDA", *device_routes.report())
 
     groups = {"world": mpicoll.WORLD} | ({} if node is mpicoll.WORLD else {"one node": node})
     report.fact("transport", *(f"{k}: {_transport(report, g._channel)}" for k, g in groups.items()))

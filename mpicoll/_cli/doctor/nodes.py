@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import mpicoll
 from mpicoll._cli.doctor.report import counted
-from mpicoll._runtime import launch_guard
-from mpicoll._runtime.reports import format_ranks
+from mpicoll._diagnosis.reports import format_ranks
+from mpicoll._process import launch_guard
 from mpicoll._tuning import MIB
 
 _SHOWN = 4  # nodes, and ranks of a node

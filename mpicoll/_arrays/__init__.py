@@ -1,0 +1,1 @@
+"""The lazy result, and how array libraries plug in."""

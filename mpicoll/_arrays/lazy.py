@@ -1,0 +1,285 @@
+"""The lazy result of a collective."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from mpicoll._config import check_timeout
+from mpicoll._engine.operation import Waitable
+
+
+class AsyncCollectiveTensor:
+    """An array that a collective is still filling. Whatever needs its values waits for them.
+
+    Its shape, dtype, `repr` and views never wait. It is no ndarray subclass, because
+    `np.asarray` would then skip the wait.
+
+    >>> total = all_reduce(np.ones((2, 3)), "sum", WORLD)
+    >>> total.T.shape
+    (3, 2)
+    >>> total[0] / 4
+    array([0.5, 0.5, 0.5])
+    """
+
+    __module__ = "mpicoll"
+    __slots__ = ("__weakref__", "_array", "_pending")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, elem: Any, _pending: Waitable | None = None) -> None:
+        if _pending is None:
+            elem = wait_tensor(elem)
+            if not hasattr(elem, "__array_function__"):
+                elem = np.asarray(elem)
+        self._array = elem
+        self._pending = _pending
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """The finished array, without a copy. `timeout` overrides that of the call's Config."""
+        if timeout is not None:
+            check_timeout("wait", timeout)
+        pending = self._pending
+        if pending is not None:
+            pending.wait(timeout)
+            self._pending = None
+        return self._array
+
+    def trigger_wait(self) -> Any:
+        """The same as `wait()`."""
+        return self.wait()
+
+    def is_completed(self) -> bool:
+        """Whether a wait would end at once. It advances the collective, and never blocks."""
+        pending = self._pending
+        return pending is None or pending.test()
+
+    def numpy(self) -> np.ndarray:
+        """Wait, and return the result as a NumPy array."""
+        return np.asarray(self.wait())
+
+    def tolist(self) -> Any:
+        """Wait, and return the result as nested lists."""
+        return self.wait().tolist()
+
+    # What never waits
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._array.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return int(self._array.ndim)
+
+    @property
+    def size(self) -> int:
+        return int(self._array.size)
+
+    @property
+    def itemsize(self) -> int:
+        return int(self._array.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._array.nbytes)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __repr__(self) -> str:
+        if self._pending is None:
+            return f"AsyncCollectiveTensor({self._array!r})"
+        return f"AsyncCollectiveTensor(shape={self.shape}, dtype={self.dtype}, not yet awaited)"
+
+    @property
+    def T(self) -> Self:
+        return self._with_array(self._array.T)
+
+    def transpose(self, *axes: Any) -> Self:
+        return self._with_array(self._array.transpose(*axes))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Self:
+        return self._with_array(self._array.swapaxes(axis1, axis2))
+
+    def squeeze(self, axis: int | tuple[int, ...] | None = None) -> Self:
+        return self._with_array(self._array.squeeze(axis))
+
+    def reshape(self, *shape: Any, **options: Any) -> Self:
+        """A lazy view. Where NumPy would have to copy, as after a transpose, this waits."""
+        return self._view_or_copy(lambda array: array.reshape(*shape, **options))
+
+    def ravel(self, order: str = "C") -> Self:
+        return self._view_or_copy(lambda array: array.ravel(order))
+
+    def __getitem__(self, index: Any) -> Any:
+        if _is_basic(index) and type(view := self._array[index]) is type(self._array):
+            return self._with_array(view)
+        return self.wait()[_unwrap(index)]
+
+    def _with_array(self, view: Any) -> Self:
+        twin = object.__new__(type(self))
+        twin._array, twin._pending = view, self._pending
+        return twin
+
+    def _view_or_copy(self, change: Callable[[Any], Any]) -> Self:
+        result = change(self._array)
+        if (
+            self._pending is not None
+            and result.size
+            and not np.may_share_memory(result, self._array)
+        ):
+            result = change(self.wait())
+        return self._with_array(result)
+
+    # What waits. The loops below the class add the operators and ndarray's other members.
+    # There is no __buffer__: NumPy would prefer it, lose dtypes, and swallow Ctrl-C in the wait.
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.wait(), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return getattr(ufunc, method)(*_unwrap(inputs), **_unwrap(options))
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if function in (np.shape, np.ndim, np.size) and arguments and arguments[0] is self:
+            return function(self._array, *arguments[1:], **options)
+        # `_implementation` does not dispatch again, to lazy results in containers we cannot open.
+        arguments, options = _unwrap(arguments), _unwrap(options)
+        on_host = type(self._array) is np.ndarray and set(types) <= {type(self), np.ndarray}
+        target = getattr(function, "_implementation", function) if on_host else function
+        return target(*arguments, **options)
+
+    def __iter__(self) -> Iterator[Any]:
+        rows: Iterator[Any] = iter(self.wait())
+        return rows
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.wait()[()], digits)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.wait().__reduce_ex__(protocol)
+
+
+def _is_basic(index: Any) -> bool:
+    return all(
+        entry is None
+        or entry is ...
+        or type(entry) in (int, slice)
+        or isinstance(entry, np.integer)
+        for entry in (index if type(index) is tuple else (index,))
+    )
+
+
+def _unwrap(value: Any) -> Any:
+    if isinstance(value, AsyncCollectiveTensor):
+        return value.wait()
+    if type(value) in (list, tuple):
+        return type(value)(map(_unwrap, value))
+    if type(value) is dict:
+        return {key: _unwrap(entry) for key, entry in value.items()}
+    return value
+
+
+def _forward_method(name: str) -> Callable[..., Any]:
+    def method(self: AsyncCollectiveTensor, *arguments: Any, **options: Any) -> Any:
+        return getattr(self.wait(), name)(*_unwrap(arguments), **_unwrap(options))
+
+    method.__name__, method.__doc__ = name, f"Wait, then call the array's `{name}`."
+    return method
+
+
+def _forward_in_place(name: str) -> Callable[..., Any]:
+    def method(self: AsyncCollectiveTensor, other: Any) -> AsyncCollectiveTensor:
+        getattr(operator, name)(self.wait(), _unwrap(other))
+        return self
+
+    return method
+
+
+def _forward_attribute(name: str) -> property:
+    return property(
+        lambda self: getattr(self.wait(), name),
+        lambda self, value: setattr(self.wait(), name, _unwrap(value)),
+    )
+
+
+def _add_array_members() -> None:
+    """Real members, since a `__getattr__` would slow down every other attribute."""
+    arithmetic = (
+        *("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow"),
+        *("lshift", "rshift", "and", "or", "xor"),
+    )
+    special = (
+        *("lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert", "divmod", "rdivmod"),
+        *("bool", "int", "float", "complex", "index", "str", "format", "contains", "setitem"),
+        *("copy", "deepcopy", "dlpack", "dlpack_device"),
+    )
+    for name in (*special, *arithmetic, *(f"r{name}" for name in arithmetic)):
+        setattr(AsyncCollectiveTensor, f"__{name}__", _forward_method(f"__{name}__"))
+    for name in arithmetic:
+        setattr(AsyncCollectiveTensor, f"__i{name}__", _forward_in_place(f"i{name}"))
+    for name, member in vars(np.ndarray).items():
+        if not name.startswith("_") and name not in vars(AsyncCollectiveTensor):
+            forward = _forward_method if callable(member) else _forward_attribute
+            setattr(AsyncCollectiveTensor, name, forward(name))
+
+
+_add_array_members()
+
+
+class Afterwards:
+    """A Waitable that takes a local step, once, with the values of another lazy result."""
+
+    __slots__ = ("_first", "_lock", "_step")
+
+    def __init__(self, first: AsyncCollectiveTensor, step: Callable[[Any], object]) -> None:
+        self._first: AsyncCollectiveTensor | None = first
+        self._step, self._lock = step, threading.Lock()
+
+    def wait(self, timeout: float | None = None) -> None:
+        if (first := self._first) is not None:
+            values = first.wait(timeout)
+            with self._lock:
+                if self._first is not None:
+                    self._step(values)
+                    self._first = None
+
+    def test(self) -> bool:
+        first = self._first
+        return first is None or first.is_completed()
+
+
+#: Front ends add the types of their own lazy results, which also have `wait()`.
+lazy_types: list[type[Any]] = [AsyncCollectiveTensor]
+
+
+def wait_tensor(tensor: Any) -> Any:
+    """Wait for a lazy result and return its plain array. Anything else is returned as it is.
+
+    >>> wait_tensor(all_reduce([1, 2], "sum", WORLD))
+    array([2, 4])
+    """
+    is_lazy = type(tensor) is AsyncCollectiveTensor or isinstance(tensor, tuple(lazy_types))
+    return tensor.wait() if is_lazy else tensor
+
+
+def wait_tensors(tensors: Iterable[Any]) -> list[Any]:
+    """`wait_tensor` for each of several results, of one collective or of many.
+
+    >>> wait_tensors(all_reduce_coalesced([[1], [2.5]], "sum", WORLD))
+    [array([2]), array([5.])]
+    """
+    if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
+        raise TypeError(
+            f"wait_tensors: tensors must be a list of results, not a {type(tensors).__name__}; "
+            "use wait_tensor for a single one"
+        )
+    return [x.wait() if type(x) is AsyncCollectiveTensor else wait_tensor(x) for x in tensors]

@@ -1,0 +1,1 @@
+"""The way from a public function to a running operation, which all collectives share."""

@@ -1,0 +1,64 @@
+"""The value with which shift and halo_exchange fill what lies beyond the edge."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpicoll._arrays.adapters import on_host
+from mpicoll._calls.reduce_op import exact_cast, number_kind
+
+
+class Fill(NamedTuple):
+    """A fill value as part of a plan's key. The text tells 0.0 from -0.0, which are equal."""
+
+    value: Any
+    text: str
+
+    @classmethod
+    def of(cls, call: str, value: Any) -> Fill:
+        if type(value) not in (int, float, complex, bool):
+            if getattr(value, "shape", None) == ():
+                value = on_host(call, value, "fill")[()]
+                value = value.item() if isinstance(value, np.void) else value
+            value = _hashable(value) if isinstance(value, tuple) else value
+            if not isinstance(value, np.generic | numbers.Number | str | bytes | tuple):
+                raise TypeError(f"{call}: fill={value!r} must be a single value")
+        return cls(value, exact_text(value))
+
+    def as_array(self, call: str, dtype: np.dtype[Any]) -> np.ndarray:
+        if (fill := _holding(self.value, dtype)) is None or fill.ndim:
+            raise TypeError(f"{call}: fill={self.text} must be a value that dtype {dtype} can hold")
+        return fill
+
+
+def exact_text(value: Any) -> str:
+    return repr(value)
+
+
+def _hashable(field: Any) -> Any:
+    return tuple(map(_hashable, field)) if isinstance(field, tuple | list | np.ndarray) else field
+
+
+def _holding(value: Any, dtype: np.dtype[Any]) -> np.ndarray | None:
+    """`value` as an array of `dtype`, or None if that would lose something."""
+    if number_kind(dtype):
+        return exact_cast(value, dtype, dtype)
+    if type(value) is int and value == 0:
+        return np.zeros((), dtype)
+    try:
+        held = np.array(value, dtype)
+        if dtype.names:
+            fields = value if isinstance(value, tuple) else (value,) * len(dtype.names)
+            pairs = zip(fields, dtype.names, strict=True)
+            exact = all(_holding(field, dtype[name].base) is not None for field, name in pairs)
+        elif dtype.kind in "USMm":
+            unlimited = np.array(value, dtype.kind + "8" * (dtype.kind in "Mm"))
+            exact = np.array_equal(held, unlimited, equal_nan=dtype.kind in "Mm")
+        else:
+            exact = True
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return held if exact else None

@@ -1,0 +1,167 @@
+"""Reduce ops: their spellings, and the dtypes that each accepts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from mpicoll import _mpi
+from mpicoll._arrays.lazy import wait_tensor
+from mpicoll._model.arithmetic import BITWISE_OPS, accumulation_dtype, is_half
+from mpicoll._mpi import MPI
+
+#: A name, a ReduceOp, or an op of mpi4py.MPI.
+ReduceOpLike: TypeAlias = "str | ReduceOp | MPI.Op"
+
+
+class ReduceOp:
+    """The reductions. Each constant can also be spelt as a string, such as "sum".
+
+    >>> all_reduce(np.ones(2), ReduceOp.PREMUL_SUM(rank + 0.5), WORLD).tolist()
+    [2.0, 2.0]
+    """
+
+    __module__ = "mpicoll"
+    __slots__ = ("_factor", "_name", "_scalars")
+
+    SUM: ClassVar[ReduceOp]
+    AVG: ClassVar[ReduceOp]
+    PRODUCT: ClassVar[ReduceOp]
+    MIN: ClassVar[ReduceOp]
+    MAX: ClassVar[ReduceOp]
+    BAND: ClassVar[ReduceOp]
+    BOR: ClassVar[ReduceOp]
+    BXOR: ClassVar[ReduceOp]
+
+    def __init__(self, _name: str, _factor: Any = None) -> None:
+        self._name, self._factor = _name, _factor
+        self._scalars: dict[np.dtype[Any], np.ndarray] = {}
+
+    @staticmethod
+    def PREMUL_SUM(factor: Any) -> ReduceOp:
+        """The sum over ranks of `factor * input`.
+
+        `factor` is a number, or an array that broadcasts to the input. It may differ by rank.
+        """
+        if type(factor) is not float and not hasattr(factor, "dtype"):
+            kind = np.asarray(factor).dtype.kind
+            if kind not in "biufc" and not isinstance(factor, int):
+                raise TypeError(
+                    f"ReduceOp.PREMUL_SUM: factor={factor!r} must be a number or a numeric array"
+                )
+        return ReduceOp("premul_sum", factor)
+
+    def __repr__(self) -> str:
+        factor = "" if self._factor is None else f"({self._factor!r})"
+        return f"ReduceOp.{self._name.upper()}{factor}"
+
+    def __reduce__(self) -> Any:
+        if self._factor is None:
+            return getattr, (ReduceOp, self._name.upper())
+        return ReduceOp.PREMUL_SUM, (self._factor,)
+
+
+_INEXACT = (np.float32, np.float64, np.complex64, np.complex128)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+CANONICAL_NAMES = ("sum", "avg", "product", "min", "max", *BITWISE_OPS)
+_BY_NAME = {name: ReduceOp(name) for name in CANONICAL_NAMES}
+for _op in _BY_NAME.values():
+    setattr(ReduceOp, _op._name.upper(), _op)
+_BY_NAME |= {"prod": ReduceOp.PRODUCT, "mean": ReduceOp.AVG}
+
+
+@functools.cache
+def _by_mpi_handle() -> dict[int, ReduceOp]:
+    names = ("SUM", "PROD", "MIN", "MAX", "BAND", "BOR", "BXOR")
+    return {getattr(MPI, name).handle: _BY_NAME[name.lower()] for name in names}
+
+
+#: Front ends add functions that turn their own ops into ours, and return None for the rest.
+op_converters: list[Callable[[Any], ReduceOp | None]] = []
+
+
+def resolve_op(call: str, op: object) -> ReduceOp:
+    if isinstance(op, str):
+        if found := _BY_NAME.get(op) or _BY_NAME.get(op.lower()):
+            return found
+        fix = f"use one of {', '.join(CANONICAL_NAMES)}, or ReduceOp.PREMUL_SUM(factor)"
+        raise ValueError(f"{call}: reduceOp={op!r} is unknown; {fix}")
+    if isinstance(op, ReduceOp):
+        return op
+    if _mpi.is_imported() and isinstance(op, MPI.Op):
+        if found := _by_mpi_handle().get(op.handle):
+            return found
+        raise ValueError(
+            f"{call}: reduceOp is an MPI op that has no counterpart here; use MPI.SUM, PROD, MIN, "
+            "MAX, BAND, BOR or BXOR (on bool arrays the last three are the logical ops)"
+        )
+    for convert in op_converters:
+        if found := convert(op):
+            return found
+    if op is ReduceOp.PREMUL_SUM:
+        raise TypeError(f"{call}: reduceOp lacks its factor; write ReduceOp.PREMUL_SUM(factor)")
+    raise TypeError(
+        f"{call}: reduceOp={op!r} must be a name such as 'sum', a ReduceOp or an MPI op"
+    )
+
+
+def number_kind(dtype: np.dtype[Any]) -> str:
+    """NumPy's kind letter for a dtype that can be reduced, and "" for any other."""
+    if is_half(dtype):
+        return "f"
+    return dtype.kind if dtype.kind in "biu" or dtype.type in _INEXACT else ""
+
+
+def check_reducible(call: str, op: str, dtype: np.dtype[Any]) -> None:
+    kind = number_kind(dtype)
+    if not kind:
+        fix = "convert it to bool, an integer, float16/32/64, bfloat16 or complex64/128"
+    elif op == "avg" and kind in "biu":
+        fix = "convert it to a float dtype, or use 'sum' and divide"
+    elif op in BITWISE_OPS and kind in "fc":
+        fix = "bitwise ops take integers and bool; view it as an integer dtype"
+    elif op in ("min", "max") and kind == "c":
+        fix = "complex numbers have no order; reduce their absolute values or their parts"
+    else:
+        return
+    raise TypeError(f"{call}: reduceOp={op!r} cannot reduce an input of dtype {dtype}; {fix}")
+
+
+def factor_for(call: str, op: ReduceOp, dtype: np.dtype[Any]) -> np.ndarray:
+    """The factor of a premul_sum as a new array of the dtype in which `dtype` accumulates."""
+    if (known := op._scalars.get(dtype)) is not None:
+        return known
+    factor: np.ndarray | None
+    if type(op._factor) is float and dtype.type in _INEXACT and abs(op._factor) < _FLOAT32_MAX:
+        factor = np.array(op._factor, dtype)  # a time step, say, which is new at every call
+    else:
+        check_reducible(call, op._name, dtype)
+        factor = exact_cast(wait_tensor(op._factor), dtype, accumulation_dtype(dtype))
+    if factor is None:
+        raise TypeError(
+            f"{call}: the input's dtype {dtype} cannot hold the factor of {op!r}; "
+            "convert the input to a dtype that can"
+        )
+    if isinstance(op._factor, int | float | complex | np.generic):  # an array may change
+        op._scalars[dtype] = factor
+    return factor
+
+
+def exact_cast(value: Any, dtype: np.dtype[Any], to: np.dtype[Any]) -> np.ndarray | None:
+    """`value` as an array of `to`, or None if numeric `dtype` cannot hold it. Floats may round."""
+    given, kind = np.asarray(value), number_kind(dtype)
+    if isinstance(value, int) and given.dtype.hasobject and value.bit_length() < 1024:
+        given = np.asarray(float(value) if kind in "fc" else np.nan)
+    if not number_kind(given.dtype) and given.dtype.kind not in "fc":
+        return None
+    if given.dtype.kind == "c" and kind != "c":
+        if given.imag.any():
+            return None
+        given = given.real
+    with np.errstate(all="ignore"):
+        held = given.astype(dtype)
+        lost = held != given if kind in "biu" else np.isfinite(given) & ~np.isfinite(held)
+        return None if lost.any() else given.astype(to)

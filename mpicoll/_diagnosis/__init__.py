@@ -1,0 +1,1 @@
+"""Saying what the ranks did, and what they wait for: reports, history and timeline."""

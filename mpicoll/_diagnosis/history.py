@@ -1,0 +1,173 @@
+"""Writing out this rank's recent calls, and what it is doing now.
+
+Any thread may do so at any time, since nothing here calls MPI once `start` has run.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import shlex
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from mpicoll import _environment
+from mpicoll._diagnosis import history_file, job, reports
+from mpicoll._diagnosis.history_file import Call, Group, History, Reason, Wait
+from mpicoll._errors import CollectiveTimeout
+from mpicoll._mpi import MPI
+from mpicoll._tuning import HISTORY_LENGTH
+
+if TYPE_CHECKING:
+    from mpicoll._engine.channel import Channel
+    from mpicoll._engine.operation import Operation
+    from mpicoll._engine.waiting import Subject
+
+_DEFAULT_FOLDER = "mpicoll-history"
+_STACK_DEPTH = 30
+# A program may poll with short timeouts, and all ranks of a node may fail at once.
+_SECONDS_BETWEEN_WRITES: dict[Reason, float] = {"timeout": 5.0, "peer": 5.0, "signal": 0.0}
+
+
+@dataclass
+class _Process:
+    channels: Sequence[Channel] = ()
+    rank: int = 0
+    world_size: int = 0
+    error: BaseException | None = None
+    leaving: str = ""
+    timed_out: Subject | None = None
+    written: dict[Reason, tuple[float, str]] = field(default_factory=dict)  # when, and the note
+
+
+_process = _Process()
+_lock = threading.RLock()  # a signal handler may interrupt a write
+
+#: The waits that have lasted for a while.
+long_waits: list[Subject] = []
+
+
+@functools.cache
+def folder() -> Path | None:
+    """This job's, or None if the history is turned off."""
+    chosen = _environment.text("MPICOLL_HISTORY_DIR") or _DEFAULT_FOLDER
+    if chosen == os.devnull:
+        return None
+    try:
+        return Path(chosen).absolute() / job.name()  # the program may change directory
+    except FileNotFoundError:  # the working directory has been removed
+        return None
+
+
+def start(channels: Sequence[Channel]) -> None:
+    _process.channels = channels
+    _process.rank, _process.world_size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    folder()
+
+
+def is_enabled() -> bool:
+    return _process.world_size > 1 and folder() is not None
+
+
+def open_channels() -> list[Channel]:
+    return list(_process.channels)
+
+
+def note_leaving(how: str) -> None:
+    _process.leaving = how
+
+
+def write_on_timeout(subject: Subject) -> str:
+    _process.timed_out = subject  # its wait is over by the time that the error ends the job
+    return write("timeout")
+
+
+def write(reason: Reason, error: BaseException | None = None) -> str:
+    """Returns a line for the user, which is empty if the history is off. Never raises OSError."""
+    if not is_enabled() or not (target := folder()):
+        return ""
+    with _lock:
+        _process.error = _process.error or error
+        reason, now = "error" if _process.error else reason, time.monotonic()
+        when, note = _process.written.get(reason, (now, ""))
+        if note and now - when < _SECONDS_BETWEEN_WRITES.get(reason, float("inf")):
+            return note
+        try:
+            history_file.save(target, _snapshot(reason))
+            note = f"call history: python -m mpicoll diagnose {shlex.quote(str(target))}"
+        except OSError as problem:
+            note = f"the call history could not be written ({problem}); set MPICOLL_HISTORY_DIR"
+        _process.written[reason] = (now, note)
+        return note
+
+
+def _snapshot(reason: Reason) -> History:
+    error, waits = _process.error, list(long_waits)
+    if isinstance(error, CollectiveTimeout) and _process.timed_out:
+        waits.append(_process.timed_out)
+    return History(
+        version=history_file.VERSION,
+        job=job.name(),
+        rank=_process.rank,
+        world_size=_process.world_size,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        time=time.time(),
+        reason=reason,
+        error="".join(traceback.format_exception_only(error)).strip() if error else "",
+        leaving=_process.leaving,
+        stack=_stack(error),
+        waits=[
+            Wait(subject=subject.headline(), not_arrived=subject.not_arrived()) for subject in waits
+        ],
+        groups=[_group(channel) for channel in open_channels()],
+    )
+
+
+def _stack(error: BaseException | None) -> list[str]:
+    frames: list[tuple[FrameType, int]] = []
+    if error:
+        frames = list(traceback.walk_tb(error.__traceback__))
+    elif main := sys._current_frames().get(threading.main_thread().ident or 0):
+        frames = list(traceback.walk_stack(main))[::-1]
+    return reports.callers_sites(frames)[-_STACK_DEPTH:]
+
+
+def _group(channel: Channel) -> Group:
+    operations = list(channel.history)
+    # A rank may be far ahead of the call that everything is stuck behind.
+    pending = list(channel.pending.values())
+    first_kept = operations[0].sequence if operations else 0
+    operations[:0] = [old for old in pending if old.sequence < first_kept][:HISTORY_LENGTH]
+    missing = (reports.PendingOperation(operation).not_arrived() for operation in pending)
+    return Group(
+        name=channel.name,
+        ranks=reports.format_ranks(channel.world_ranks),
+        started=operations[-1].sequence + 1 if operations else 0,
+        not_arrived=next(filter(None, missing), []),
+        calls=[_call(operation) for operation in operations],
+    )
+
+
+def _call(operation: Operation) -> Call:
+    pattern = operation.plan.pattern
+    # The rounds of check mode all match each other. What counts is the calls that they compare.
+    subject = getattr(pattern, "subject", pattern)
+    return Call(
+        sequence=operation.sequence,
+        call=pattern.description,
+        signature=f"{subject.signature:x}" + ("" if subject is pattern else "-check"),
+        balance=f"{subject.balance:x}",
+        transport=operation.plan.transport,
+        tag=operation.tag,
+        site=operation.call_site,
+        finished=operation.is_over,
+    )

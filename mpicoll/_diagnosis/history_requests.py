@@ -1,0 +1,208 @@
+"""Writing the history when something outside asks for it: a signal, or a peer that is failing.
+
+The rank that matters most is the stuck one, whose main thread may never run Python again. So a
+thread, which otherwise sleeps, answers SIGUSR1 and the peers on its node.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import selectors
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from mpicoll import _mpi
+from mpicoll._diagnosis import beacons, history, reports, threads
+from mpicoll._diagnosis.farewell import Farewells
+from mpicoll._mpi import MPI
+
+_LISTENING = "listening"
+#: How long a failing rank lets those on its node write. They answer at once, unless one holds
+#: the GIL or the file system is slow.
+_ANSWER_SECONDS = 3.0
+#: The same for other nodes, which do not answer.
+_RELAY_SECONDS = 1.0
+_NAP_SECONDS = 0.01
+
+# Python's own view misses the handlers that C libraries and faulthandler have set.
+_get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
+
+_alarm_raised = threading.Event()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _library_of(address: int) -> bytes:
+    info = (ctypes.c_char_p * 4)()  # Dl_info, which begins with the path
+    found = ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), info)
+    return (found and info[0]) or b""
+
+
+def _handler_of_mpi(signum: int) -> Callable[[int], object] | None:
+    """MPICH takes SIGUSR1 as it starts, to count failed ranks. It chains an earlier handler."""
+    address = _get_handler(signum)
+    if address in (None, signal.SIG_IGN) or signal.getsignal(signum) != signal.SIG_DFL:
+        return None
+    is_mpi = _library_of(address) == _library_of(_mpi.function_address("PMPI_Init"))
+    return ctypes.CFUNCTYPE(None, ctypes.c_int)(address) if is_mpi else None
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self._rank = MPI.COMM_WORLD.rank
+        self._beacon = beacons.light(_LISTENING)
+        self._signals, self._wakeup = os.pipe()
+        self._owns_wakeup = False
+        os.set_blocking(self._wakeup, False)
+        self._mpi_handler = _handler_of_mpi(signal.SIGUSR1)
+        if _is_main_thread() and (self._mpi_handler or not _get_handler(signal.SIGUSR1)):
+            self._take_sigusr1()
+        os.register_at_fork(after_in_child=self._withdraw)
+        threading.Thread(target=self._run, name="mpicoll-history", daemon=True).start()
+
+    def _take_sigusr1(self) -> None:
+        signal.signal(signal.SIGUSR1, self._on_sigusr1)
+        signal.siginterrupt(signal.SIGUSR1, False)
+        # Python writes to this descriptor at once, while a handler waits for the main thread.
+        previous = signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        if previous != -1:
+            signal.set_wakeup_fd(previous)
+        self._owns_wakeup = previous == -1
+
+    def _on_sigusr1(self, signum: int, frame: object) -> None:
+        """An event loop may have taken the wakeup descriptor, so the thread is told again."""
+        with contextlib.suppress(OSError):
+            os.write(self._wakeup, bytes([signum]))
+
+    def _has_sigusr1(self) -> bool:
+        return signal.getsignal(signal.SIGUSR1) == self._on_sigusr1
+
+    def _withdraw(self) -> None:
+        """A forked child is no rank."""
+        if self._beacon:
+            self._beacon.close()
+        if self._has_sigusr1():
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        if self._owns_wakeup and (current := signal.set_wakeup_fd(-1)) != self._wakeup:
+            signal.set_wakeup_fd(current)
+
+    def _run(self) -> None:
+        # A signal delivered here would not interrupt whatever the main thread is blocked in.
+        faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+        selector = selectors.PollSelector()
+        selector.register(self._signals, selectors.EVENT_READ, self._answer_signal)
+        if self._beacon:
+            selector.register(self._beacon, selectors.EVENT_READ, self._answer_peer)
+        with contextlib.suppress(OSError):  # the program has closed our descriptors
+            while True:
+                for key, _ in selector.select():
+                    key.data()
+
+    def _answer_signal(self) -> None:
+        time.sleep(_NAP_SECONDS)  # so that both notices of one signal are read together
+        if signal.SIGUSR1 in os.read(self._signals, 4096) and self._has_sigusr1():
+            note = history.write("signal")
+            if self._rank == 0:
+                reports.say(f"rank 0 received SIGUSR1 and goes on\n  {note}")
+            if self._mpi_handler:
+                self._mpi_handler(signal.SIGUSR1)
+
+    def _answer_peer(self) -> None:
+        assert self._beacon is not None
+        with self._beacon.accept()[0] as peer:  # closing it is the answer
+            if beacons.is_own_user(peer):
+                history.write("peer")
+
+
+def start() -> None:
+    if history.is_enabled():
+        _Listener()
+
+
+@contextlib.contextmanager
+def answering_sigterm() -> Iterator[None]:
+    """Inside, SIGTERM writes the history before it ends the process.
+
+    This is for mpicoll's own waits. Anywhere else a handler might never get to run, and the
+    process would ignore the signal.
+    """
+    if not (history.is_enabled() and _is_main_thread()) or _get_handler(signal.SIGTERM):
+        yield
+        return
+    pid = os.getpid()
+
+    def write_and_end(signum: int, frame: object) -> None:
+        _set_handler(signum, None)
+        try:
+            if os.getpid() == pid:
+                note = history.write("signal")
+                waits = "; ".join(subject.headline() for subject in history.long_waits)
+                rank = MPI.COMM_WORLD.rank
+                reports.say(f"rank {rank} received SIGTERM while waiting for {waits}\n  {note}")
+        finally:
+            signal.raise_signal(signum)
+
+    signal.signal(signal.SIGTERM, write_and_end)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is write_and_end:
+            _set_handler(signal.SIGTERM, None)  # Python drops a signal that comes while it switches
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def ask_all_ranks() -> None:
+    """Let the other ranks write their histories, since the job is about to be aborted."""
+    if not history.is_enabled():
+        return
+    start = time.monotonic()
+    reaches_other_nodes = _raise_alarm()
+    for peer in _ask_this_node():
+        with contextlib.suppress(OSError), peer:
+            peer.settimeout(max(start + _ANSWER_SECONDS - time.monotonic(), 0))
+            peer.recv(1)
+    while reaches_other_nodes and time.monotonic() < start + _RELAY_SECONDS:
+        _hears_alarm()  # which keeps MPI moving
+        time.sleep(_NAP_SECONDS)
+
+
+def relay_alarm() -> None:
+    """Waiting ranks call this, and so carry a failing rank's request from node to node."""
+    if history.is_enabled() and not _alarm_raised.is_set() and _hears_alarm():
+        _raise_alarm()
+        for peer in _ask_this_node():
+            peer.close()
+        history.write("peer")
+
+
+def _ask_this_node() -> list[socket.socket]:
+    others = beacons.lit(_LISTENING) - {MPI.COMM_WORLD.rank}
+    return [peer for rank in others if (peer := beacons.connect(_LISTENING, rank))]
+
+
+def _links_between_nodes() -> list[Farewells]:
+    channels = history.open_channels() if threads.may_call_mpi() else []
+    return [channel.farewells for channel in channels if not channel.window and channel.size > 1]
+
+
+def _raise_alarm() -> bool:
+    _alarm_raised.set()
+    links = _links_between_nodes()
+    for link in links:
+        link.raise_alarm()
+    return bool(links)
+
+
+def _hears_alarm() -> bool:
+    return any(link.hears_alarm() for link in _links_between_nodes())

@@ -1,0 +1,211 @@
+"""Saying what a rank is waiting for, and what went wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from mpicoll._diagnosis import threads
+from mpicoll._errors import CollectiveError, CollectiveMismatch
+from mpicoll._mpi import MPI
+from mpicoll._tuning import MAX_OUTSTANDING
+
+if TYPE_CHECKING:
+    from mpicoll._engine.channel import Channel
+    from mpicoll._engine.operation import Operation
+
+_UNUSED_TAG = 2  # a probe that finds a message returns without making progress
+_STRAGGLER_SECONDS = 1.0
+_EXIT_NAP_SECONDS = 0.0005
+
+#: Front ends that hide stderr add a way around it.
+listeners: list[Callable[[str], None]] = []
+
+
+def say(text: str) -> None:
+    """One write, so that the lines of several ranks stay apart."""
+    # The program may have closed or replaced the stream, and a signal may come while it is in use.
+    for write in (_write_to_stderr, *listeners):
+        with contextlib.suppress(Exception):
+            write(f"mpicoll: {text}\n")
+
+
+def _write_to_stderr(line: str) -> None:
+    sys.stderr.write(line)
+    sys.stderr.flush()
+
+
+def callers_sites(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
+    """Those of the frames, given with their line numbers, that are not mpicoll's."""
+    return [
+        f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+        for frame, line in frames
+        if not frame.f_globals.get("__name__", "").startswith("mpicoll._")
+    ]
+
+
+def format_ranks(ranks: Iterable[int]) -> str:
+    """In the order given, with runs shortened: "0-3,7"."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    return ",".join(
+        f"{first}-{last}" if last > first + 1 else ",".join(map(str, range(first, last + 1)))
+        for first, last in runs
+    )
+
+
+def name_world_ranks(ranks: Iterable[int]) -> str:
+    listed = list(ranks)
+    return f"{'rank' if len(listed) == 1 else 'ranks'} {format_ranks(listed)}"
+
+
+def name_ranks(channel: Channel, group_ranks: Iterable[int]) -> str:
+    """World ranks, which are what launchers print, and group ranks where those differ."""
+    own = list(group_ranks)
+    world = [channel.world_ranks[rank] for rank in own]
+    return name_world_ranks(world) + ("" if world == own else f" (group {name_world_ranks(own)})")
+
+
+def headline(name: str, tag: str, channel: Channel) -> str:
+    return f"{name} (tag {tag!r}) on group {channel.name!r}"
+
+
+class _OnChannel:
+    """A wait that needs the peers to have started operation number `sequence`."""
+
+    def __init__(self, channel: Channel, sequence: int, peers: Iterable[int]) -> None:
+        self._channel, self._sequence, self._peers = channel, sequence, peers
+
+    def headline(self) -> str:
+        raise NotImplementedError
+
+    def details(self) -> list[str]:
+        if not (window := self._channel.window):
+            return []
+        if missing := self._missing():
+            return [f"not arrived: {name_ranks(self._channel, missing)}"]
+        return [
+            "all ranks have arrived:",
+            *_calls(self._channel, {r: window.description(r, self._sequence) for r in self._peers}),
+        ]
+
+    def not_arrived(self) -> list[int]:
+        return [self._channel.world_ranks[rank] for rank in self._missing()]
+
+    def _missing(self) -> list[int]:
+        window = self._channel.window
+        return [r for r in self._peers if window and not window.has_arrived(r, self._sequence)]
+
+    def keep_mpi_moving(self) -> None:
+        if threads.may_call_mpi():
+            self._channel.comm.Iprobe(MPI.ANY_SOURCE, _UNUSED_TAG)
+
+    def check_peers(self) -> None:
+        if not threads.may_call_mpi():
+            return
+        for rank, farewell in self._channel.farewells.collect().items():
+            if farewell.started <= self._sequence:
+                deed = "exited" if farewell.exiting else "freed the communicator"
+                raise CollectiveError(
+                    "\n  ".join(
+                        (
+                            f"{self.headline()} can never finish: "
+                            f"{name_ranks(self._channel, [rank])} {deed} without starting it",
+                            *self.details(),
+                        )
+                    )
+                )
+
+
+class PendingOperation(_OnChannel):
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation.plan.channel, operation.sequence, operation.plan.pattern.peers)
+        self._operation = operation
+
+    def headline(self) -> str:
+        return headline(self._operation.plan.pattern.name, self._operation.tag, self._channel)
+
+    def details(self) -> list[str]:
+        operation = self._operation
+        return [
+            f"call {operation.sequence} of the group: {operation.plan.pattern.description}",
+            f"started by {name_ranks(self._channel, [self._channel.rank])} "
+            f"at {operation.call_site}, on transport {operation.plan.transport!r}",
+            *super().details(),
+        ]
+
+
+class BackPressure(_OnChannel):
+    def __init__(self, channel: Channel, sequence: int) -> None:
+        super().__init__(channel, sequence, range(channel.size))
+
+    def headline(self) -> str:
+        return f"a call on group {self._channel.name!r}, {MAX_OUTSTANDING} calls ahead of a peer,"
+
+    def keep_mpi_moving(self) -> None:
+        super().keep_mpi_moving()
+        os.sched_yield()
+
+
+class Exit:
+    """The wait for the other ranks to reach their exit too."""
+
+    def headline(self) -> str:
+        return "the exit of this rank"
+
+    def details(self) -> list[str]:
+        return [
+            "no other rank has reached its exit: if they wait for this one in an MPI call of "
+            "their own, the job hangs",
+            "`python -m mpi4py script.py` ends the job when a rank exits with a non-zero status",
+        ]
+
+    def not_arrived(self) -> list[int]:
+        return []
+
+    def keep_mpi_moving(self) -> None:
+        time.sleep(_EXIT_NAP_SECONDS)  # looking for farewells has moved it already
+
+    def check_peers(self) -> None:
+        """Their leaving is what it waits for."""
+
+
+def mismatch(
+    subject: str, channel: Channel, calls: Mapping[int, str], site: str
+) -> CollectiveMismatch:
+    lines = (f"{subject}: the ranks made calls that do not match", *_calls(channel, calls))
+    here = f"{name_ranks(channel, [channel.rank])} made its call at {site}"
+    return CollectiveMismatch("\n  ".join((*lines, here)))
+
+
+def window_mismatch(operation: Operation) -> CollectiveMismatch:
+    """Read each rank's call from the window. Peers of a neighbour exchange may be late."""
+    channel, sequence = operation.plan.channel, operation.sequence
+    window, deadline = channel.window, time.monotonic() + _STRAGGLER_SECONDS
+    assert window is not None
+    ranks = range(channel.size)
+    while not all(window.has_arrived(r, sequence) for r in ranks) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    calls = {
+        rank: window.description(rank, sequence)
+        if window.has_arrived(rank, sequence)
+        else "nothing yet"
+        for rank in ranks
+    }
+    return mismatch(PendingOperation(operation).headline(), channel, calls, operation.call_site)
+
+
+def _calls(channel: Channel, calls: Mapping[int, str]) -> list[str]:
+    ranks_by_call: dict[str, list[int]] = {}
+    for rank, call in calls.items():
+        ranks_by_call.setdefault(call, []).append(rank)
+    return [f"{name_ranks(channel, ranks)}: {call}" for call, ranks in ranks_by_call.items()]

@@ -1,0 +1,144 @@
+"""Recording a timeline of the collectives, when MPICOLL_TRACE names a file."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Self
+
+from mpicoll import _environment
+from mpicoll._diagnosis import timeline
+from mpicoll._diagnosis.timeline import Event
+from mpicoll._engine.operation import Operation
+from mpicoll._mpi import MPI
+from mpicoll._transports.schedule import Buffers
+
+if TYPE_CHECKING:
+    from mpicoll._engine.plan import Plan
+
+_MAX_EVENTS = 200_000  # a rank's; viewers give up on traces not much longer
+_CLOCK_ROUNDS = 8
+
+_events: list[Event] = []
+_now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+
+
+@functools.cache
+def _path() -> Path | None:
+    chosen = _environment.text("MPICOLL_TRACE")
+    return Path(chosen).absolute() if chosen else None  # the program may change directory
+
+
+def is_enabled() -> bool:
+    return _path() is not None
+
+
+def start() -> None:
+    """Fail now, and not after the run, if the file cannot be written."""
+    path = _path()
+    if not path or MPI.COMM_WORLD.rank:
+        return
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(
+            f"MPICOLL_TRACE={str(path)!r} cannot be written; name a file in an existing folder"
+        )
+
+
+class TracedOperation(Operation):
+    """Plans start these in place of plain operations, which so pay nothing for tracing."""
+
+    __slots__ = ("_event",)
+
+    _event: Event
+
+    @classmethod
+    def start(
+        cls, plan: Plan, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
+    ) -> Self:
+        pattern, called = plan.pattern, _now()
+        self = super().start(plan, inputs, outputs, tag, caller)
+        self._event = Event(
+            name=pattern.name,
+            call=pattern.description,
+            tag=tag,
+            group=plan.channel.name,
+            sequence=self.sequence,
+            nbytes=pattern.nbytes,
+            transport=plan.transport,
+            called=called,
+            posted=_now(),
+        )
+        if len(_events) < _MAX_EVENTS:
+            _events.append(self._event)
+        return self
+
+    def wait(self, timeout: float | None = None) -> None:
+        self.complete(timeout)
+        super().wait(timeout)
+
+    def advance(self) -> bool:
+        over = super().advance()
+        self._note_completion()
+        return over
+
+    def complete(self, timeout: float | None) -> None:
+        if self.is_over:
+            return
+        start = _now()
+        try:
+            super().complete(timeout)
+        finally:
+            self._event.waits.append((start, _now()))
+            self._note_completion()
+
+    def _note_completion(self) -> None:
+        if self.is_over and not self._event.completed:
+            self._event.completed = self.finished_at or _now()
+
+
+def write() -> None:
+    """Collect all ranks' events on rank 0. Collective over the world."""
+    if not (path := _path()):
+        return
+    comm = MPI.COMM_WORLD.Dup()
+    offset = _clock_offset(comm)
+    ranks = comm.gather([event.shifted(offset) for event in _events])
+    comm.Free()
+    if ranks is None:
+        return
+    cut_short = any(len(events) == _MAX_EVENTS for events in ranks)
+    note = [f"only each rank's first {_MAX_EVENTS:,} calls are included"] * cut_short
+    summary = [*timeline.summary(ranks), *note]
+    try:
+        timeline.save(path, ranks, summary)
+        headline = f"mpicoll: trace written to {path}"
+    except OSError as error:  # the run's own results matter more than its trace
+        headline = f"mpicoll: the trace could not be written: {error}"
+    print(headline, *summary, sep="\n  ", file=sys.stderr, flush=True)
+
+
+def _clock_offset(comm: MPI.Intracomm) -> int:
+    """What to add to this node's clock to read rank 0's, by the quickest of some round trips."""
+    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    leaders = comm.Split(MPI.UNDEFINED if node.rank else 0)
+    offset = 0
+    if leaders:
+        if leaders.rank == 0:
+            for peer in range(1, leaders.size):
+                for _ in range(_CLOCK_ROUNDS):
+                    leaders.recv(source=peer)
+                    leaders.send(_now(), peer)
+        else:
+            trips = []
+            for _ in range(_CLOCK_ROUNDS):
+                sent, theirs, back = _now(), leaders.sendrecv(None, 0, source=0), _now()
+                trips.append((back - sent, theirs - (sent + back) // 2))
+            offset = min(trips)[1]
+        leaders.Free()
+    offset = int(node.bcast(offset))
+    node.Free()
+    return offset

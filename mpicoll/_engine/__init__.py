@@ -1,0 +1,1 @@
+"""Running collectives: plans, operations, waiting and progress."""

@@ -1,0 +1,1 @@
+"""What a call means: patterns, boxes and reduce ops. No MPI, and no Numba."""

@@ -1,0 +1,171 @@
+"""Running tables of strided copies: all packing, unpacking and filling."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mpicoll._native import layout
+from mpicoll._native.kernels.intrinsics import (
+    copy_bytes,
+    data_of,
+    helper,
+    indirect_call,
+    inlined,
+    prefetch_to_read,
+    prefetch_to_write,
+    record_at,
+    stream_fence,
+    stream_line,
+    words,
+)
+from mpicoll._native.layout import ABSOLUTE, BUFFER, CACHE_LINE, CACHED, STREAMED, WORD, Arrays
+from mpicoll._tuning import PAIRED_COPY_BYTES, PREFETCH_DISTANCE
+
+_copy_at, _COPY_BYTES = record_at(layout.Copy), layout.size_of(layout.Copy)
+_loop_at, _LOOP_BYTES = record_at(layout.Loop), layout.size_of(layout.Loop)
+_call_convert = indirect_call(6)
+_SHORTEST_STREAM = 8 * CACHE_LINE  # a shorter run is mostly partial lines
+
+
+@inlined
+def write_lines(target: int, source: int, lines: int, stores: int) -> None:
+    """Copy whole cache lines to an aligned target, STREAMED or PREFETCHED."""
+    if stores == STREAMED:
+        for line in range(lines):
+            stream_line(target + line * CACHE_LINE, source + line * CACHE_LINE)
+        return
+    for line in range(lines):
+        to, start = target + line * CACHE_LINE, source + line * CACHE_LINE
+        prefetch_to_read(start + PREFETCH_DISTANCE)
+        prefetch_to_write(to + PREFETCH_DISTANCE)
+        copy_bytes(to, start, CACHE_LINE)
+
+
+@helper
+def move_bytes(target: int, source: int, nbytes: int, stores: int) -> None:
+    if target == source:  # an input that is its own output
+        return
+    if stores == CACHED or nbytes < _SHORTEST_STREAM:
+        copy_bytes(target, source, nbytes)
+        return
+    head = -target & (CACHE_LINE - 1)
+    lines = (nbytes - head) // CACHE_LINE
+    done = head + lines * CACHE_LINE
+    copy_bytes(target, source, head)
+    write_lines(target + head, source + head, lines, stores)
+    copy_bytes(target + done, source + done, nbytes - done)
+
+
+@helper
+def _move_row(target: int, source: int, loop_address: int, item: int, stores: int) -> None:
+    loop = _loop_at(loop_address)
+    extent, step_in, step_out = loop.extent, loop.source_stride, loop.target_stride
+    # A copy of a constant size compiles to one load and one store.
+    if item == 8:
+        for index in range(extent):
+            copy_bytes(target + index * step_out, source + index * step_in, 8)
+    elif item == 4:
+        for index in range(extent):
+            copy_bytes(target + index * step_out, source + index * step_in, 4)
+    elif item == 16:
+        for index in range(extent):
+            copy_bytes(target + index * step_out, source + index * step_in, 16)
+    else:
+        for index in range(extent):
+            move_bytes(target + index * step_out, source + index * step_in, item, stores)
+
+
+@helper
+def _run_copy(address: int, target: int, source: int, factor: int, stores: int) -> None:
+    copy = _copy_at(address)
+    loops = address + _COPY_BYTES
+    rows = 1
+    for level in range(1, copy.loop_count):
+        rows *= _loop_at(loops + level * _LOOP_BYTES).extent
+    for row in range(rows):
+        rest, row_source, row_target = row, source, target
+        for level in range(1, copy.loop_count):
+            loop = _loop_at(loops + level * _LOOP_BYTES)
+            index = rest
+            if level < copy.loop_count - 1:
+                rest //= loop.extent
+                index -= rest * loop.extent
+            row_source += index * loop.source_stride
+            row_target += index * loop.target_stride
+        if copy.convert:
+            inner = _loop_at(loops)
+            _call_convert(
+                copy.convert,
+                row_target,
+                row_source,
+                inner.source_stride,
+                inner.extent,
+                factor,
+                stores,
+            )
+        else:
+            _move_row(row_target, row_source, loops, copy.item_bytes, stores)
+    if stores == STREAMED:
+        stream_fence()
+
+
+@helper
+def _run_pair(first: int, targets: Any, source: int, factor: int, stores: Any) -> None:
+    """Two copies of one contiguous range, in pieces, so that the second reads from the cache."""
+    copy = _copy_at(first)
+    done, nbytes = 0, copy.item_bytes * _loop_at(first + _COPY_BYTES).extent
+    while done < nbytes:
+        piece = min(PAIRED_COPY_BYTES, nbytes - done)
+        for which in range(2):
+            to, item = targets[which] + done, copy.item_bytes
+            if copy.convert:
+                _call_convert(
+                    copy.convert, to, source + done, item, piece // item, factor, stores[which]
+                )
+            else:
+                move_bytes(to, source + done, piece, stores[which])
+        done += piece
+    stream_fence()
+
+
+@helper
+def _target_of(copy: Any, outputs: int, buffer: int, buffer_stores: int) -> tuple[int, int]:
+    """Its address, and the kind of store."""
+    if copy.target == BUFFER:
+        return buffer + copy.target_offset, buffer_stores or copy.stores
+    return data_of(outputs, copy.target) + copy.target_offset, copy.stores
+
+
+@helper
+def run_copies(table: int, inputs: int, outputs: int, buffer: int, buffer_stores: int) -> None:
+    """Unless it is CACHED, `buffer_stores` is used for all writes to the buffer."""
+    address, remaining = table + WORD, words(table)[0]
+    while remaining:
+        copy = _copy_at(address)
+        source = copy.source_offset
+        if copy.source == BUFFER:
+            source += buffer
+        elif copy.source != ABSOLUTE:
+            source += data_of(inputs, copy.source)
+        factor = data_of(inputs, copy.source + 1) if copy.scaled else 0
+        target, stores = _target_of(copy, outputs, buffer, buffer_stores)
+        nbytes = _COPY_BYTES + copy.loop_count * _LOOP_BYTES
+        if copy.paired:
+            other = _target_of(_copy_at(address + nbytes), outputs, buffer, buffer_stores)
+            _run_pair(address, (target, other[0]), source, factor, (stores, other[1]))
+        else:
+            _run_copy(address, target, source, factor, stores)
+        address += nbytes * (1 + copy.paired)
+        remaining -= 1 + copy.paired
+
+
+def capture(table: int, inputs: Arrays, outputs: Arrays, buffers: Arrays) -> int:
+    """Run a table whose BUFFER is `buffers[0]`."""
+    run_copies(table, inputs, outputs, data_of(buffers, 0), CACHED)
+    return 0
+
+
+def plain_copy(target: int, source: int, nbytes: int, stores: int) -> int:
+    move_bytes(target, source, nbytes, stores)
+    stream_fence()
+    return 0

@@ -1,0 +1,217 @@
+"""What the kernels need beyond Numba's language: raw memory, atomics and C calls."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+from mpicoll._native.layout import CACHE_LINE, WORD
+
+#: Marks a function that kernels call.
+helper: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="numpy", _nrt=False)
+#: The same, for one that must be compiled anew for the constants at each call.
+inlined: Callable[[Callable[..., Any]], Any] = register_jitable(
+    error_model="numpy", _nrt=False, forceinline=True
+)
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_X86 = platform.machine() in ("x86_64", "AMD64")
+_ARM = platform.machine() in ("aarch64", "arm64")
+
+Emitter = Callable[..., Any]
+
+
+def _define(result: Any, parameters: list[Any], emit: Emitter) -> Any:
+    """An intrinsic whose body is `emit(context, builder, *arguments)`."""
+
+    def codegen(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        value = emit(context, builder, *arguments)
+        return context.get_dummy_value() if result is types.void else value
+
+    typed = result(*parameters), codegen
+    # Numba reads an intrinsic's arity from the signature of its typing function.
+    typing = (
+        lambda context: typed,
+        lambda context, a: typed,
+        lambda context, a, b: typed,
+        lambda context, a, b, c: typed,
+        lambda context, a, b, c, d: typed,
+        lambda context, a, b, c, d, e: typed,
+        lambda context, a, b, c, d, e, f: typed,
+        lambda context, a, b, c, d, e, f, g: typed,
+    )
+    return intrinsic(typing[len(parameters)])
+
+
+def _on_words(result: Any, count: int) -> Callable[[Emitter], Any]:
+    return lambda emit: _define(result, [types.int64] * count, emit)
+
+
+def _cast_to(target: Any) -> Any:
+    def emit(context: Any, builder: Any, address: Any) -> Any:
+        return builder.inttoptr(address, context.get_value_type(target))
+
+    return _define(target, [types.int64], emit)
+
+
+def pointer_to(element: Any) -> Any:
+    """A function that turns an address into a pointer, to be indexed like an array."""
+    return _cast_to(types.CPointer(element))
+
+
+def record_at(record: Any) -> Any:
+    """A function that turns an address into a mutable record of `layout`."""
+    fields = np.dtype([(name, np.int64) for name in record._fields], align=True)
+    return _cast_to(numba.from_dtype(fields))
+
+
+def reinterpret(source: Any, target: Any) -> Any:
+    def emit(context: Any, builder: Any, value: Any) -> Any:
+        return builder.bitcast(value, context.get_value_type(target))
+
+    return _define(target, [source], emit)
+
+
+words = pointer_to(types.int64)
+
+
+def float16_instructions() -> tuple[Any, Any] | None:
+    """Functions that widen and narrow the bits of a float16, if the processor has them."""
+    if not (_ARM or (_X86 and llvm.get_host_cpu_features().get("f16c"))):
+        return None
+
+    def widen(context: Any, builder: Any, bits: Any) -> Any:
+        return builder.fpext(builder.bitcast(bits, ir.HalfType()), ir.FloatType())
+
+    def narrow(context: Any, builder: Any, value: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), ir.IntType(16))
+
+    return _define(types.float32, [types.uint16], widen), _define(
+        types.uint16, [types.float32], narrow
+    )
+
+
+def _word(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _I64.as_pointer())
+
+
+@_on_words(types.int64, 1)
+def load_acquire(context: Any, builder: Any, address: Any) -> Any:
+    return builder.load_atomic(_word(builder, address), "acquire", WORD)
+
+
+@_on_words(types.void, 2)
+def store_release(context: Any, builder: Any, address: Any, value: Any) -> None:
+    builder.store_atomic(value, _word(builder, address), "release", WORD)
+
+
+@_on_words(types.boolean, 3)
+def compare_and_swap(context: Any, builder: Any, address: Any, old: Any, new: Any) -> Any:
+    outcome = builder.cmpxchg(_word(builder, address), old, new, "seq_cst", "seq_cst")
+    return builder.extract_value(outcome, 1)
+
+
+@_on_words(types.int64, 2)
+def fetch_and_add(context: Any, builder: Any, address: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", _word(builder, address), amount, "seq_cst")
+
+
+@_on_words(types.void, 0)
+def full_fence(context: Any, builder: Any) -> None:
+    builder.fence("seq_cst")
+
+
+def _call_by_name(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
+    prototype = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), arguments)
+
+
+@_on_words(types.void, 0)
+def pause(context: Any, builder: Any) -> None:
+    """Tell the core that this is a spin loop."""
+    if _X86:
+        _call_by_name(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
+    elif _ARM:
+        _call_by_name(builder, "llvm.aarch64.hint", ir.VoidType(), [_I32(1)])
+
+
+@_on_words(types.void, 2)
+def stream_line(context: Any, builder: Any, target: Any, source: Any) -> None:
+    """Copy one cache line to an aligned target, past the cache."""
+    line = ir.VectorType(_I64, CACHE_LINE // WORD).as_pointer()
+    value = builder.load(builder.inttoptr(source, line), align=1)
+    store = builder.store(value, builder.inttoptr(target, line), align=CACHE_LINE)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+def _prefetcher(to_write: bool) -> Any:
+    """A function that starts fetching a cache line. It never faults."""
+
+    def emit(context: Any, builder: Any, address: Any) -> None:
+        line, keep, data = builder.inttoptr(address, _I8.as_pointer()), _I32(3), _I32(1)
+        arguments = [line, _I32(int(to_write)), keep, data]
+        _call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
+
+    return _define(types.void, [types.int64], emit)
+
+
+prefetch_to_read, prefetch_to_write = _prefetcher(False), _prefetcher(True)
+
+
+@_on_words(types.void, 0)
+def stream_fence(context: Any, builder: Any) -> None:
+    """Order streamed lines before later stores. On x86 a release store does not."""
+    if _X86:
+        _call_by_name(builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
+
+
+@_on_words(types.void, 3)
+def copy_bytes(context: Any, builder: Any, target: Any, source: Any, nbytes: Any) -> None:
+    to, start = (builder.inttoptr(address, _I8.as_pointer()) for address in (target, source))
+    cgutils.raw_memcpy(builder, to, start, nbytes, 1)
+
+
+@_on_words(types.int64, 1)
+def stack_bytes(context: Any, builder: Any, nbytes: Any) -> Any:
+    """Scratch memory that lasts until the calling function returns. Never use it in a loop."""
+    space = builder.alloca(_I8, nbytes)
+    space.align = CACHE_LINE
+    return builder.ptrtoint(space, _I64)
+
+
+def indirect_call(count: int, result: Any = types.int64) -> Any:
+    """A function that calls the address in its first argument with `count` more."""
+
+    def emit(context: Any, builder: Any, address: Any, *arguments: Any) -> Any:
+        prototype = ir.FunctionType(context.get_value_type(result), [_I64] * count)
+        return builder.call(builder.inttoptr(address, prototype.as_pointer()), arguments)
+
+    return _define(result, [types.int64] * (count + 1), emit)
+
+
+def c_function(name: str, result: Any, *parameters: Any) -> Any:
+    def emit(context: Any, builder: Any, *arguments: Any) -> Any:
+        return _call_by_name(builder, name, context.get_value_type(result), list(arguments))
+
+    return _define(result, list(parameters), emit)
+
+
+sched_yield = c_function("sched_yield", types.int32)
+
+_TUPLE_ITEMS = tuple.__basicsize__
+_ARRAY_DATA = object.__basicsize__  # `data` is the first field of NumPy's PyArrayObject
+
+
+@helper
+def data_of(arrays: int, index: int) -> int:
+    """The address of the first element of `arrays[index]`, given a tuple of ndarrays."""
+    return words(words(arrays + _TUPLE_ITEMS)[index] + _ARRAY_DATA)[0]

@@ -1,0 +1,150 @@
+"""Builders of the elementwise kernels, one for each op and dtype that a program uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from numba import types
+
+from mpicoll._native.kernels.copying import write_lines
+from mpicoll._native.kernels.elements import combiner, divider, element, nan_unifier
+from mpicoll._native.kernels.intrinsics import (
+    copy_bytes,
+    inlined,
+    pointer_to,
+    prefetch_to_read,
+    stack_bytes,
+    words,
+)
+from mpicoll._native.layout import CACHE_LINE, CACHED, PREFETCHED
+from mpicoll._tuning import BLOCK_BYTES, PREFETCH_DISTANCE
+
+# Results are formed in a block on the stack. That lets the target be one of the sources without
+# losing vectorisation, and lets it be streamed out. A full block has a constant length, so its
+# loops are unrolled.
+
+_c_ints = pointer_to(types.int32)
+
+
+@inlined
+def _write_block(target: int, block: int, nbytes: int, stores: int) -> None:
+    if stores != CACHED and not (target | nbytes) % CACHE_LINE:
+        write_lines(target, block, nbytes // CACHE_LINE, stores)
+    else:
+        copy_bytes(target, block, nbytes)
+
+
+@inlined
+def _fetch_ahead(start: int, nbytes: int) -> None:
+    for line in range(nbytes // CACHE_LINE):
+        prefetch_to_read(start + PREFETCH_DISTANCE + line * CACHE_LINE)
+
+
+def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
+    """Reduce one range of several buffers in order, divide, and round once."""
+    source, result = element(source_type), element(target_type)
+    combine, divide = combiner(op, source.working), divider(source.working)
+    widen, narrow = source.widen, result.narrow
+    read, work = pointer_to(source.stored), pointer_to(source.working)
+    write = pointer_to(result.stored)
+    source_bytes, target_bytes = source.nbytes, result.nbytes
+    block_items = BLOCK_BYTES // source.working_bytes
+    rounds = result.stored != source.working
+
+    @inlined
+    def fold_block(
+        block: int, sources: int, source_count: int, offset: int, count: int, divisor: int
+    ) -> int:
+        total, first = work(block), read(words(sources)[0] + offset)
+        for index in range(count):
+            total[index] = widen(first[index])
+        for position in range(1, source_count):
+            other = read(words(sources)[position] + offset)
+            for index in range(count):
+                total[index] = combine(total[index], widen(other[index]))
+        if divisor > 1:
+            for index in range(count):
+                total[index] = divide(total[index], divisor)
+        if not rounds:
+            return block
+        for index in range(count):
+            write(block + BLOCK_BYTES)[index] = narrow(total[index])
+        return block + BLOCK_BYTES
+
+    def kernel(
+        target: int, sources: int, source_count: int, nbytes: int, divisor: int, stores: int
+    ) -> int:
+        block, done, items = stack_bytes(2 * BLOCK_BYTES), 0, nbytes // source_bytes
+        while done + block_items <= items:
+            if stores == PREFETCHED:
+                for position in range(source_count):
+                    start = words(sources)[position] + done * source_bytes
+                    _fetch_ahead(start, block_items * source_bytes)
+            full = fold_block(
+                block, sources, source_count, done * source_bytes, block_items, divisor
+            )
+            _write_block(target + done * target_bytes, full, block_items * target_bytes, stores)
+            done += block_items
+        rest = fold_block(block, sources, source_count, done * source_bytes, items - done, divisor)
+        copy_bytes(target + done * target_bytes, rest, (items - done) * target_bytes)
+        return 0
+
+    return kernel
+
+
+def unify_nans(float_type: str) -> Callable[..., int]:
+    """Give every NaN in a range the same bits. Without any, the range is only read."""
+    kind = element(float_type)
+    unify, values_at, item_bytes = nan_unifier(kind.working), pointer_to(kind.stored), kind.nbytes
+
+    def kernel(target: int, nbytes: int) -> int:
+        values, found = values_at(target), False
+        for index in range(nbytes // item_bytes):
+            found |= values[index] != values[index]
+        if found:
+            for index in range(nbytes // item_bytes):
+                values[index] = unify(values[index])
+        return 0
+
+    return kernel
+
+
+def convert(source_type: str) -> Callable[..., int]:
+    """Copy a strided row in its working type, times `*factor` unless that address is 0."""
+    source = element(source_type)
+    multiply, widen = combiner("product", source.working), source.widen
+    read, work = pointer_to(source.stored), pointer_to(source.working)
+    source_bytes, target_bytes = source.nbytes, source.working_bytes
+    block_items = BLOCK_BYTES // target_bytes
+    one = source.working.cast_python_value(1)
+
+    def kernel(target: int, row: int, stride: int, items: int, factor: int, stores: int) -> int:
+        block, done = stack_bytes(BLOCK_BYTES), 0
+        scale = work(factor)[0] if factor else one
+        while stride == source_bytes and done + block_items <= items:
+            if stores == PREFETCHED:
+                _fetch_ahead(row + done * source_bytes, block_items * source_bytes)
+            for index in range(block_items):
+                work(block)[index] = multiply(widen(read(row)[done + index]), scale)
+            _write_block(target + done * target_bytes, block, BLOCK_BYTES, stores)
+            done += block_items
+        for index in range(done, items):
+            work(target)[index] = multiply(widen(read(row + index * stride)[0]), scale)
+        return 0
+
+    return kernel
+
+
+def mpi_op(op: str, wire_type: str) -> Callable[..., int]:
+    """An MPI_User_function. Its `datatype` argument must describe one `wire_type`."""
+    wire = element(wire_type)
+    combine, unify, widen = combiner(op, wire.working), nan_unifier(wire.working), wire.widen
+    values_at = pointer_to(wire.stored)
+
+    def kernel(incoming: int, accumulated: int, length: int, datatype: int) -> int:
+        new, total = values_at(incoming), values_at(accumulated)
+        for index in range(_c_ints(length)[0]):
+            total[index] = unify(combine(widen(new[index]), widen(total[index])))
+        return 0
+
+    return kernel

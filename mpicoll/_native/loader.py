@@ -1,0 +1,114 @@
+"""Loading kernels into the process, compiling them first if the cache lacks them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mpicoll._native import cache
+
+_METH_FASTCALL = 0x80
+_lock = threading.RLock()
+
+
+class Kernel(NamedTuple):
+    address: int  # for native callers
+    call: Callable[..., int]  # for Python: a built-in function that releases the GIL
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def load(name: str, *parameters: str) -> Kernel:
+    """The kernel "module.function". Given parameters, that function builds the kernel."""
+    with _lock:
+        return _load(name, parameters)
+
+
+@functools.cache
+def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
+    import llvmlite.binding as llvm
+
+    symbol = "_".join(("mpicoll", *name.split("."), *parameters))
+
+    def build() -> bytes:
+        from mpicoll._native import compiler
+
+        module, attribute = name.split(".")
+        function = getattr(importlib.import_module(f"mpicoll._native.kernels.{module}"), attribute)
+        kernel = function(*parameters) if parameters else function
+        return compiler.compile_kernel(kernel, symbol, _target_machine())
+
+    engine = _engine()
+    code = cache.fetch(symbol, _target_name(), build)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    entry = engine.get_function_address(f"{symbol}_python")
+    return Kernel(engine.get_function_address(symbol), _builtin(symbol, entry))
+
+
+def _builtin(name: str, address: int) -> Callable[..., int]:
+    """Wrap native code as a built-in function, which costs a tenth of a ctypes call."""
+    definition = _keep_forever(_MethodDefinition(name.encode(), address, _METH_FASTCALL, None))
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    create = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    function: Callable[..., int] = create(ctypes.addressof(definition), None, None)
+    return function
+
+
+def _keep_forever(value: Any) -> Any:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+@functools.cache
+def _engine() -> Any:
+    import llvmlite.binding as llvm
+
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    # MPI_Finalize runs after the interpreter has gone, and may still call a reduction kernel.
+    return _keep_forever(engine)
+
+
+@functools.cache
+def _processor() -> tuple[str, str]:
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    return llvm.get_host_cpu_name(), features
+
+
+def processor_name() -> str:
+    """As LLVM knows it."""
+    return _processor()[0]
+
+
+def _target_name() -> str:
+    import llvmlite
+    import llvmlite.binding as llvm
+
+    return " ".join((llvmlite.__version__, llvm.get_process_triple(), *_processor()))
+
+
+def _target_machine() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu, features = _processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu, features, opt=3, codemodel="jitdefault", jit=True)

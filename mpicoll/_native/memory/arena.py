@@ -1,0 +1,132 @@
+"""This process's shared memory, and its peers'.
+
+An arena is an anonymous file (memfd) as large as the machine's memory, of which only the parts
+in use have pages. So the window never fills up before memory does, takes nothing from /dev/shm,
+and leaves no file behind when a job is killed.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import mmap
+import os
+import resource
+import threading
+from typing import NamedTuple
+
+from mpicoll._native.memory import libc
+from mpicoll._native.memory.free_list import FreeList
+from mpicoll._tuning import HUGE_PAGE_BYTES
+
+_ADDRESS_BUDGET = 1 << 45  # for the arenas of a whole node: a quarter of x86-64's user space
+
+
+class ArenaId(NamedTuple):
+    """How another process finds an arena."""
+
+    pid: int
+    descriptor: int
+    nbytes: int
+    name: str  # unique, since an equal pid in another container is somebody else
+
+
+class Arena:
+    def __init__(self) -> None:
+        if not hasattr(os, "memfd_create"):
+            raise OSError("this system has no memfd_create")
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            raise OSError("virtual memory is limited (ulimit -v)")
+        memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        nbytes = min(memory, _ADDRESS_BUDGET // (os.cpu_count() or 1))
+        nbytes = libc.round_up(nbytes, HUGE_PAGE_BYTES)
+        name = f"mpicoll-{os.urandom(12).hex()}"
+        descriptor = os.memfd_create(name)
+        try:
+            os.ftruncate(descriptor, nbytes)
+            self.address = libc.map_shared(descriptor, nbytes)
+        except OSError:
+            os.close(descriptor)
+            raise
+        self.id = ArenaId(os.getpid(), descriptor, nbytes, name)
+        self.idle: FreeList[int] = FreeList(self.release)
+        self._holes = [(self.address, self.address + nbytes)]  # sorted, and never adjacent
+        self._lock = threading.Lock()
+        _mapped[self.id] = self.address
+
+    def reserve(self, nbytes: int) -> int:
+        """The address of a range that reads as zeros and gets its pages when touched."""
+        nbytes = libc.round_up(nbytes, mmap.PAGESIZE)
+        alignment = HUGE_PAGE_BYTES if nbytes >= HUGE_PAGE_BYTES else mmap.PAGESIZE
+        with self._lock:
+            for index, (first, end) in enumerate(self._holes):
+                start = libc.round_up(first, alignment)
+                if start + nbytes <= end:
+                    rest = ((first, start), (start + nbytes, end))
+                    self._holes[index : index + 1] = [hole for hole in rest if hole[0] < hole[1]]
+                    return start
+        raise MemoryError(
+            f"cannot capture {nbytes} more bytes: pending collectives fill the shared window; "
+            "wait for some of them first"
+        )
+
+    def allocate(self, nbytes: int) -> int:
+        """Like `reserve`, with the pages in place, so that a shortage is no SIGBUS."""
+        try:
+            address = self.reserve(nbytes)
+        except MemoryError:
+            self.idle.trim(0)
+            address = self.reserve(nbytes)
+        offset, huge_bytes = address - self.address, nbytes - nbytes % HUGE_PAGE_BYTES
+        try:
+            # MADV_COLLAPSE (Linux 6.1) builds a huge page around any page that exists, even where
+            # the system does not give shared memory huge pages unasked.
+            for start in range(0, huge_bytes, HUGE_PAGE_BYTES):
+                os.posix_fallocate(self.id.descriptor, offset + start, 1)
+                if not libc.advise(address + start, HUGE_PAGE_BYTES, libc.MADV_COLLAPSE):
+                    break
+            os.posix_fallocate(self.id.descriptor, offset, nbytes)
+        except OSError as error:
+            self.release(address, nbytes)
+            raise MemoryError(f"cannot allocate {nbytes} bytes of shared memory: {error}") from None
+        return address
+
+    def release(self, address: int, nbytes: int) -> None:
+        """Give a range's pages back to the system."""
+        start, end = address, address + libc.round_up(nbytes, mmap.PAGESIZE)
+        if not libc.advise(start, end - start, libc.MADV_REMOVE):
+            return  # it would not read as zeros, so it is not handed out again
+        with self._lock:
+            index = bisect.bisect(self._holes, (start, end))
+            if index < len(self._holes) and self._holes[index][0] == end:
+                end = self._holes.pop(index)[1]
+            if index and self._holes[index - 1][1] == start:
+                index -= 1
+                start = self._holes.pop(index)[0]
+            self._holes.insert(index, (start, end))
+
+
+_mapped: dict[ArenaId, int] = {}
+_setup_lock = threading.Lock()
+_create_once = functools.cache(Arena)
+
+
+def own_arena() -> Arena:
+    """Raises OSError, with the reason, where there can be none."""
+    with _setup_lock:
+        return _create_once()
+
+
+def attach(arena: ArenaId) -> int:
+    """The address of a peer's arena in this process. Raises OSError if it is out of reach."""
+    with _setup_lock:
+        if arena not in _mapped:
+            path = f"/proc/{arena.pid}/fd/{arena.descriptor}"
+            if arena.name not in os.readlink(path):
+                raise OSError("the ranks live in different process namespaces")
+            descriptor = os.open(path, os.O_RDWR)
+            try:
+                _mapped[arena] = libc.map_shared(descriptor, arena.nbytes)
+            finally:
+                os.close(descriptor)
+        return _mapped[arena]

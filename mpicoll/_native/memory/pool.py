@@ -1,0 +1,64 @@
+"""Private arrays on recycled pages: results, and the buffers of the MPI transport."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import mmap
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mpicoll._native.memory.free_list import FreeList, size_class
+from mpicoll._native.memory.libc import round_up
+from mpicoll._tuning import HUGE_PAGE_BYTES, POOLED_BYTES
+
+Shape = tuple[int, ...]
+Allocator = Callable[[], np.ndarray]
+
+
+class _Lease(np.ndarray):
+    """The base of a pooled array, and so of all its views. It dies with the last of them."""
+
+    give_back: Callable[[], object] = object  # a user's view of `.base` has nothing to return
+    # No Python code runs in this finaliser, since it would swallow a Ctrl-C that arrived then.
+    __del__ = property(operator.attrgetter("give_back"))
+
+
+class _Block:
+    __slots__ = ("offset", "pages")
+
+    def __init__(self, size: int) -> None:
+        slack = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else 0
+        try:
+            self.pages = mmap.mmap(-1, size + slack, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise MemoryError(f"cannot allocate {size} bytes for a collective: {error}") from None
+        address = np.frombuffer(self.pages, np.uint8).ctypes.data
+        self.offset = round_up(address, slack) - address if slack else 0
+        if slack:
+            with contextlib.suppress(AttributeError, OSError):  # huge pages are optional
+                self.pages.madvise(mmap.MADV_HUGEPAGE)
+
+
+@functools.cache
+def idle_blocks() -> FreeList[_Block]:
+    return FreeList()  # dropping the last reference unmaps it
+
+
+def _pooled(idle: FreeList[_Block], size: int, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
+    block = idle.take(size) or _Block(size)
+    lease = _Lease(size, np.uint8, block.pages, block.offset)
+    lease.give_back = functools.partial(idle.shelf(size).append, block)
+    return np.ndarray(shape, dtype, lease)
+
+
+def allocator(shape: Shape, dtype: np.dtype[Any]) -> Allocator:
+    """A function that makes uninitialised C-ordered arrays."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < POOLED_BYTES:
+        return functools.partial(np.empty, shape, dtype)
+    return functools.partial(_pooled, idle_blocks(), size_class(nbytes), shape, dtype)

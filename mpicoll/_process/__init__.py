@@ -1,0 +1,1 @@
+"""The life of a rank: launch, first use, failure, fork and exit."""

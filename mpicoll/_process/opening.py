@@ -1,0 +1,139 @@
+"""Making communicators, which MPI offers only as blocking calls.
+
+They run in a helper thread, so that this wait too can time out, warn, notice a peer that has
+exited, and answer Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+
+from mpicoll._diagnosis import beacons, job, reports, threads
+from mpicoll._engine import background, waiting
+from mpicoll._engine.channel import Channel
+from mpicoll._errors import CollectiveError
+from mpicoll._mpi import MPI
+from mpicoll._process import session
+
+_NAP_SECONDS = 0.002
+# A peer may finish making the group, and exit, a moment before this rank finishes too.
+_EXIT_GRACE_SECONDS = 2.0
+
+
+class _Attempt:
+    def __init__(
+        self, what: str, world_ranks: Sequence[int], action: Callable[[], None], call: str
+    ) -> None:
+        self._what, self._world_ranks, self._action, self._call = what, world_ranks, action, call
+        self._site = reports.callers_sites(traceback.walk_stack(sys._getframe()))[:1]
+        self._rank, self._on_one_node = MPI.COMM_WORLD.rank, job.is_on_one_node(MPI.COMM_WORLD.size)
+        self._arrival = f"making-{zlib.crc32(reports.format_ranks(world_ranks).encode()):x}"
+        self._exited: tuple[int, float] | None = None  # who, and since when we know
+        self.error: BaseException | None = None
+        self.over = threading.Event()
+
+    def run(self) -> None:
+        beacon = beacons.light(self._arrival)
+        try:
+            self._action()
+        except BaseException as error:
+            self.error = error
+        finally:
+            if beacon:
+                beacon.close()
+            session.unfinished_openings.discard(self)
+            self.over.set()
+
+    def headline(self) -> str:
+        return self._what
+
+    def details(self) -> list[str]:
+        members, missing = reports.name_world_ranks(self._world_ranks), self.not_arrived()
+        return [
+            *[f"the group's first call: {self._call}"] * bool(self._call),
+            *(f"started by rank {self._rank} at {site}" for site in self._site),
+            f"{members} must all make the group, at its first use",
+            *[f"not arrived: {reports.name_world_ranks(missing)}"] * bool(missing),
+        ]
+
+    def not_arrived(self) -> list[int]:
+        arrived = beacons.lit(self._arrival)
+        if not (self._on_one_node and self._rank in arrived):
+            return []
+        return [rank for rank in self._world_ranks if rank not in arrived]
+
+    def keep_mpi_moving(self) -> None:
+        """The helper thread is inside MPI already."""
+
+    def check_peers(self) -> None:
+        self._exited = self._exited or self._find_exited()
+        if self._exited and time.monotonic() - self._exited[1] > _EXIT_GRACE_SECONDS:
+            raise CollectiveError(
+                f"{self._what} can never finish: rank {self._exited[0]} exited without joining it"
+            )
+
+    def _find_exited(self) -> tuple[int, float] | None:
+        # One that shares no group with us yet has had nowhere to send its farewell.
+        said, shown = session.exited_world_ranks(), beacons.lit(beacons.EXITED)
+        for rank in self._world_ranks:
+            if rank in said or (rank in shown and beacons.is_genuine(beacons.EXITED, rank)):
+                return rank, time.monotonic()
+        return None
+
+
+# An attempt outlives a wait that timed out, and the next use of the group takes it up again.
+_attempts: dict[Hashable, _Attempt] = {}
+
+
+def run_collectively(
+    key: Hashable,
+    what: str,
+    world_ranks: Sequence[int],
+    action: Callable[[], None],
+    timeout: float | None,
+    call: str = "",
+) -> None:
+    session.start()
+    session.close_freed_channels()
+    attempt = _Attempt(what, world_ranks, action, call)
+    if _attempts.setdefault(key, attempt) is attempt:
+        session.unfinished_openings.add(attempt)
+        if threads.any_thread_may_call_mpi() and not background.was_stopped():
+            threading.Thread(target=attempt.run, name="mpicoll-open", daemon=True).start()
+        else:
+            attempt.run()
+    attempt = _attempts.get(key, attempt)
+    waiting.block(lambda: attempt.over.wait(_NAP_SECONDS), attempt, timeout)
+    _attempts.pop(key, None)
+    if isinstance(attempt.error, MPI.Exception):
+        raise CollectiveError(
+            f"{what} failed in MPI: {attempt.error}\n"
+            "  MPICH allows about 2,000 communicators: free those that are no longer needed"
+        ) from attempt.error
+    if attempt.error:
+        raise attempt.error
+
+
+def connect(channel: Channel, comm: MPI.Intracomm) -> None:
+    channel.connect(comm)
+    session.channels.append(channel)
+
+
+def open_channel(
+    channel: Channel, timeout: float | None, first_call: str = "", description: str = ""
+) -> None:
+    if not channel.is_open:
+        what = f"making group {channel.name!r}"
+        run_collectively(
+            channel,
+            f"{first_call}, while {what}," if first_call else what,
+            channel.world_ranks,
+            lambda: None if channel.is_open else connect(channel, channel.make_comm()),
+            timeout,
+            description,
+        )

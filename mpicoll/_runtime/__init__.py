@@ -1,1 +1,0 @@
-"""Outstanding operations: starting them, waiting, background progress, start-up and exit."""
