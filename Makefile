@@ -20,6 +20,7 @@ lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: env
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m mpicoll bench $(ARGS)

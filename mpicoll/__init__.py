@@ -1,24 +1,29 @@
 """PyTorch's functional collectives, for Python programs on MPI."""
 
+from mpicoll import _libraries
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor, wait_tensors
 from mpicoll._calls.batch import batch
 from mpicoll._calls.reduce_op import ReduceOp
+from mpicoll._collectives.all_gather import all_gather_single, all_gather_single_coalesced
+from mpicoll._collectives.all_reduce import all_reduce, all_reduce_coalesced
 from mpicoll._collectives.all_reduce_loc import all_reduce_loc
+from mpicoll._collectives.all_to_all import all_to_all
+from mpicoll._collectives.all_to_all_single import all_to_all_single
 from mpicoll._collectives.barrier import barrier
+from mpicoll._collectives.broadcast import broadcast
 from mpicoll._collectives.exact_sum import exact_sum
 from mpicoll._collectives.exchange import exchange
-from mpicoll._collectives.from_root import broadcast, scatter
-from mpicoll._collectives.gathers import all_gather_single, all_gather_single_coalesced, gather
-from mpicoll._collectives.neighbours import halo_exchange, permute_tensor, shift
-from mpicoll._collectives.reductions import (
-    all_reduce,
-    all_reduce_coalesced,
-    reduce,
+from mpicoll._collectives.gather import gather
+from mpicoll._collectives.halo_exchange import halo_exchange
+from mpicoll._collectives.permute_tensor import permute_tensor
+from mpicoll._collectives.reduce import reduce
+from mpicoll._collectives.reduce_scatter import (
     reduce_scatter_single,
     reduce_scatter_single_coalesced,
-    scan,
 )
-from mpicoll._collectives.transposes import all_to_all, all_to_all_single
+from mpicoll._collectives.scan import scan
+from mpicoll._collectives.scatter import scatter
+from mpicoll._collectives.shift import shift
 from mpicoll._config import Config
 from mpicoll._errors import CollectiveError, CollectiveMismatch, CollectiveTimeout, LaunchError
 from mpicoll._groups.mesh import DeviceMesh, init_device_mesh
@@ -65,3 +70,5 @@ __all__ = [
     "wait_tensor",
     "wait_tensors",
 ]
+
+_libraries.register()

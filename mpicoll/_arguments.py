@@ -6,10 +6,12 @@ import operator
 from collections.abc import Mapping, Set
 from typing import Any
 
+from mpicoll._model.lengths import Length, any_of
+
 
 def integer(call: str, name: str, value: Any) -> int:
-    if type(value) is int:
-        return value
+    if type(value) is int or type(value) is Length:
+        return value  # type: ignore[return-value]
     try:
         if not isinstance(value, bool):
             return operator.index(value)
@@ -49,7 +51,7 @@ def check_group_rank(call: str, name: str, rank: int, size: int) -> None:
 
 
 def check_lengths(call: str, name: str, lengths: tuple[int, ...], size: int) -> None:
-    if len(lengths) != size or min(lengths) < 0:
+    if len(lengths) != size or any_of(length < 0 for length in lengths):
         raise ValueError(
             f"{call}: {name}={list(lengths)} must give a length of 0 or more "
             f"for each of the group's {size} ranks"

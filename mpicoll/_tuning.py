@@ -22,11 +22,6 @@ HISTORY_LENGTH = 128
 
 #: The largest count or byte offset handed to MPI, whose arguments are C ints (agreed).
 MAX_COUNT = 2**31 - 1
-#: Messages up to this size pass through buffers that their plan keeps, with the MPI calls already
-#: bound to them. The extra copy costs less than preparing a call.
-RECYCLED_BYTES = 8 * KIB
-#: The most sets of such buffers that a plan keeps idle.
-IDLE_WORKSPACES = 8
 #: Within a node, a large all-reduce or scan is posted in pieces, so that the library's scratch
 #: memory stays small and its stages overlap. Over TCP that gained nothing reliable, and each piece
 #: would count against the early messages that libfabric can hold (agreed).
@@ -36,6 +31,8 @@ MAX_PIECES = 32
 
 # Shared window
 
+#: A call looks at this many of the latest payload blocks for one to reuse, before asking Python.
+LOANS_SEARCHED = 16
 #: A payload up to this size has a place of its own beside its slot, which saves the 2 µs of
 #: borrowing a block. A group that uses all these places holds 4.5 MiB on each rank.
 ANNEX_BYTES = 2 * KIB
@@ -68,17 +65,11 @@ PRIVATE_COPY_BYTES = 32 * KIB
 
 # Prefetching
 
-#: On these Xeons, which share one design, fetching lines ahead saves up to a third of a
-#: collective's time. It even beats streaming, but that moves fewer bytes and may win on a full
-#: node, so for large messages the two are timed. Only the first has been measured.
-PREFETCHING_PROCESSORS = ("skylake-avx512", "cascadelake", "cooperlake")
-#: A smaller message is still in the core's own caches.
+#: From this size, kernels fetch lines ahead, which on Xeons saves up to a third of a collective's
+#: time. A smaller message is still in the core's own caches.
 PREFETCHED_BYTES = 32 * KIB
 #: How far ahead lines are fetched, which is enough to cover the latency of memory.
 PREFETCH_DISTANCE = 2 * KIB
-#: The timing copies this much, a few times each way, once in a process.
-STORE_TRIAL_BYTES = 16 * MIB
-STORE_TRIAL_ROUNDS = 3
 
 # Buffers
 
@@ -124,5 +115,14 @@ FUSED_INPUT_BYTES = 64 * KIB
 BUCKET_BYTES = 1 * MIB
 BUCKET_CALLS = 1024
 
-#: Plans cached for each group. Programs whose shapes keep changing must not grow without bound.
-MAX_PLANS = 1024
+# Plans
+
+#: After so many plans for calls that differ only in their lengths, the next takes the lengths as
+#: operands. It serves them all, for about 0.1 µs a call.
+FIXED_VARIANTS = 4
+#: The most plans kept for such calls, and for all. Programs must not grow without bound.
+MAX_VARIANTS = 128
+MAX_PLANS = 4096
+PLAN_BUCKETS = 4096  # a power of two
+#: A smaller call on the window keeps the GIL, since it ends before another thread could wake.
+LENGTHY_BYTES = 16 * KIB

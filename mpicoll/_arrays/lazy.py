@@ -5,12 +5,21 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from mpicoll._config import check_timeout
-from mpicoll._engine.operation import Waitable
+
+
+class Waitable(Protocol):
+    """What stands behind a lazy result."""
+
+    def wait(self, timeout: float | None = None, /) -> None:
+        """Return once the outputs are ready, or raise why they never will be."""
+
+    def test(self) -> bool:
+        """Whether `wait` would end at once. Never blocks on a peer."""
 
 
 class AsyncCollectiveTensor:
@@ -27,7 +36,7 @@ class AsyncCollectiveTensor:
     """
 
     __module__ = "mpicoll"
-    __slots__ = ("__weakref__", "_array", "_pending")
+    __slots__ = ("__weakref__", "_array", "_pending")  # `kernels.launching` sets these two
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, elem: Any, _pending: Waitable | None = None) -> None:
@@ -161,6 +170,9 @@ class AsyncCollectiveTensor:
         rows: Iterator[Any] = iter(self.wait())
         return rows
 
+    def __float__(self) -> float:
+        return float(self.wait())
+
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.wait()[()], digits)
 
@@ -219,7 +231,7 @@ def _add_array_members() -> None:
     )
     special = (
         *("lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert", "divmod", "rdivmod"),
-        *("bool", "int", "float", "complex", "index", "str", "format", "contains", "setitem"),
+        *("bool", "int", "complex", "index", "str", "format", "contains", "setitem"),
         *("copy", "deepcopy", "dlpack", "dlpack_device"),
     )
     for name in (*special, *arithmetic, *(f"r{name}" for name in arithmetic)):
@@ -235,6 +247,13 @@ def _add_array_members() -> None:
 _add_array_members()
 
 
+def lazy_result(array: Any, pending: Waitable | None) -> AsyncCollectiveTensor:
+    """At a third of the cost of calling the class."""
+    result = object.__new__(AsyncCollectiveTensor)
+    result._array, result._pending = array, pending
+    return result
+
+
 class Afterwards:
     """A Waitable that takes a local step, once, with the values of another lazy result."""
 
@@ -244,7 +263,7 @@ class Afterwards:
         self._first: AsyncCollectiveTensor | None = first
         self._step, self._lock = step, threading.Lock()
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: float | None = None, /) -> None:
         if (first := self._first) is not None:
             values = first.wait(timeout)
             with self._lock:

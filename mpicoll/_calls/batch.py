@@ -1,22 +1,25 @@
-"""Fusing the collectives that are started inside a `with batch():` scope."""
+"""Sending the parts of calls in buckets: those of a `batch()`, and those of a list by dtype."""
 
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Iterator
-from types import FrameType
+import dataclasses
+from collections.abc import Iterator, Sequence
+from threading import get_ident
+from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.lazy import AsyncCollectiveTensor
-from mpicoll._calls import planning
-from mpicoll._calls.request import calling_frame
-from mpicoll._engine.operation import Waitable
-from mpicoll._engine.plan import Plan
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, Waitable
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Inputs, Part
+from mpicoll._calls.planning import BATCH, PARTS, Member
+from mpicoll._config import Config
+from mpicoll._engine.operation import Operation
+from mpicoll._engine.runtime import runtime
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS
+from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS, FUSED_INPUT_BYTES
 
 _new = object.__new__  # a third of the cost of calling the class
 
@@ -24,131 +27,165 @@ _new = object.__new__  # a third of the cost of calling the class
 open_scopes: dict[int, Scope] = {}
 
 
-class _Bucket:
-    """Calls that travel together. It is the Waitable behind each of their results."""
+class Bucket:
+    """Parts that travel together. It is the Waitable behind each of their results."""
 
     __slots__ = (
-        "caller",
+        "config",
         "group",
         "inputs",
-        "is_ready",
         "nbytes",
         "operation",
         "outputs",
-        "plans",
+        "parts",
         "scope",
         "tags",
     )
 
-    def __init__(self, scope: Scope, group: ProcessGroup, caller: FrameType) -> None:
-        self.scope, self.group = scope, group
-        self.caller: FrameType | None = caller
-        self.plans: list[Plan] = []
+    def __init__(self, scope: Scope | None, group: ProcessGroup, config: Config) -> None:
+        self.scope, self.group, self.config, self.nbytes = scope, group, config, 0
+        self.parts: list[Part] = []
         self.inputs: list[np.ndarray] = []
         self.outputs: list[np.ndarray] = []
         self.tags: dict[str, None] = {}
-        self.nbytes, self.is_ready = 0, False
         self.operation: Waitable | None = None
 
-    def send(self) -> None:
-        plan = planning.plan_fusion("batch", self.plans, self.group, copied=True)
-        tag, caller = ", ".join(self.tags), self.caller
-        assert caller is not None
-        self.operation = plan.start(plan, tuple(self.inputs), tuple(self.outputs), tag, caller)
-        self.caller, self.plans, self.inputs, self.outputs = None, [], [], []
+    def add(
+        self, part: Part, inputs: Sequence[np.ndarray], output: np.ndarray, tag: str
+    ) -> AsyncCollectiveTensor:
+        self.parts.append(part)
+        self.inputs += inputs
+        self.outputs.append(output)
+        if tag:
+            self.tags[tag] = None
+        result = _new(AsyncCollectiveTensor)
+        result._array, result._pending = output, self
+        return result
 
-    def wait(self, timeout: float | None = None) -> None:
-        if self.is_ready:
-            return
-        self._check_scope_has_ended()
+    def send(self, name: str) -> None:
+        arrays, tag = (Inputs(self.inputs), tuple(self.outputs)), ", ".join(self.tags)
+        self.operation = entry.launch(
+            PARTS, *arrays, self.group, tag, self.config, name, self.parts
+        )
+        del self.parts, self.inputs, self.outputs
+
+    def wait(self, timeout: float | None = None, /) -> None:
+        if self.scope and self.scope.is_open:
+            raise _used_too_early()
         if self.operation is None:
             raise CollectiveError("the batch() of this result failed before it could be sent")
         self.operation.wait(timeout)
-        self.is_ready = True
 
     def test(self) -> bool:
-        self._check_scope_has_ended()  # or a loop on is_completed() would never end
+        if self.scope and self.scope.is_open:  # a loop on is_completed() would never end
+            raise _used_too_early()
         return self.operation is None or self.operation.test()
 
-    def _check_scope_has_ended(self) -> None:
-        if self.scope.is_open:
-            raise CollectiveError(
-                "a result was used inside the batch() that started it, where it may not have "
-                "been sent yet; use it after the `with` block"
-            )
+
+def _used_too_early() -> CollectiveError:
+    return CollectiveError(
+        "a result was used inside the batch() that started it, where it may not have "
+        "been sent yet; use it after the `with` block"
+    )
 
 
-class Scope:
-    def __init__(self) -> None:
-        self.is_open = True
-        self._buckets: dict[object, _Bucket] = {}
+def _send_all(name: str, buckets: Sequence[Bucket], is_promised: bool) -> None:
+    """`is_promised` says that the calls have returned, so that peers count on every bucket."""
+    try:
+        for bucket in buckets:
+            bucket.send(name)
+            is_promised = True
+    except BaseException as error:
+        for bucket in buckets if is_promised and not isinstance(error, CollectiveMismatch) else ():
+            if bucket.operation is None:
+                bucket.group._channel.fall_out_of_step(error)
+        raise
 
-    def add(
-        self, plan: Plan, inputs: tuple[np.ndarray, ...], group: ProcessGroup, tag: str
-    ) -> AsyncCollectiveTensor:
-        nbytes = plan.batch_bytes
-        if nbytes is None:
-            output, caller = plan.allocate(), calling_frame()
-            operation = plan.start(plan, inputs, (output,), tag, caller)
-            return AsyncCollectiveTensor(output, self.guard(operation, group, caller))
-        try:
-            bucket = self._buckets[plan.bucket]
-        except KeyError:
-            bucket = self._buckets[plan.bucket] = _Bucket(self, group, calling_frame())
-        if plan.can_overwrite_input:
-            output = inputs[0].copy()
-            bucket.inputs.append(output)
-        else:
-            output = plan.allocate()
-            bucket.inputs.extend([array.copy() for array in inputs])
-        bucket.plans.append(plan)
-        bucket.outputs.append(output)
-        if tag:
-            bucket.tags[tag] = None
-        bucket.nbytes += nbytes
-        if bucket.nbytes >= BUCKET_BYTES or len(bucket.plans) >= BUCKET_CALLS:
-            with group._channel.keeping_step():
-                self._buckets.pop(plan.bucket).send()
-        result = _new(AsyncCollectiveTensor)
-        result._array, result._pending = output, bucket
-        return result
 
-    def guard(self, operation: Waitable, group: ProcessGroup, caller: FrameType) -> Waitable:
-        """Make an operation that started alone as unusable in the scope as the fused ones."""
-        bucket = _Bucket(self, group, caller)
-        bucket.caller, bucket.operation = None, operation
-        return bucket
+def _strictest(first: Config, second: Config) -> Config:
+    timeouts = [config.timeout for config in (first, second) if config.timeout is not None]
+    return dataclasses.replace(first, timeout=min(timeouts, default=None))
 
-    def close(self) -> None:
-        buckets, self._buckets = self._buckets, {}
-        try:
-            for bucket in buckets.values():
-                bucket.send()
-        except BaseException as error:
-            for bucket in buckets.values():
-                if bucket.operation is None and not isinstance(error, CollectiveMismatch):
-                    bucket.group._channel.fall_out_of_step(error)
-            raise
-        finally:
+
+def _distribute(operation: Operation) -> list[AsyncCollectiveTensor] | None:
+    """Put the parts of an operation that has not started into buckets. None lets it start."""
+    plan, scope = operation.plan, open_scopes.get(get_ident())
+    if not (scope or plan.is_split):
+        return None
+    name, group, members, has_operands = plan.notes
+    if has_operands:
+        members = _with_lengths_of(operation, members)
+    inputs, tag, config, results = operation.inputs, operation.tag, plan.config, []
+    buckets: dict[object, Bucket] = scope.buckets if scope else {}
+    for (part, place, kind, is_uniform), output in zip(members, operation.outputs, strict=True):
+        own = inputs[place]
+        if scope:
+            nbytes = own[0].size * output.itemsize
+            if not is_uniform or nbytes >= FUSED_INPUT_BYTES:
+                alone = Bucket(scope, group, config)
+                results.append(alone.add(part, own, output, tag))
+                alone.send(name)
+                continue
+            own = tuple(map(np.ndarray.copy, own))
+        if (bucket := buckets.get(kind)) is None:
+            bucket = buckets[kind] = Bucket(scope, group, config)
+        elif config.timeout != bucket.config.timeout:
+            bucket.config = _strictest(bucket.config, config)
+        results.append(bucket.add(part, own, output, tag))
+        if scope:
+            bucket.nbytes += nbytes
+            if bucket.nbytes >= BUCKET_BYTES or len(bucket.parts) >= BUCKET_CALLS:
+                _send_all(BATCH, [buckets.pop(kind)], is_promised=True)
+    if not scope:
+        _send_all(name, list(buckets.values()), is_promised=False)
+    return results
+
+
+def _with_lengths_of(operation: Operation, members: list[Member]) -> list[Member]:
+    arguments = operation.resolved(tuple([member.part.arguments for member in members]))
+    return [
+        member._replace(part=member.part._replace(arguments=own))
+        for member, own in zip(members, arguments, strict=True)
+    ]
+
+
+runtime.open_scopes, runtime.distribute = open_scopes, _distribute
+
+
+class Scope(contextlib.ContextDecorator):
+    is_open = False
+    buckets: dict[object, Bucket]
+
+    def _recreate_cm(self) -> Scope:
+        return Scope()
+
+    def __enter__(self) -> None:
+        self.buckets = {}
+        self.is_open = open_scopes.setdefault(get_ident(), self) is self
+
+    def __exit__(self, *_: Any) -> None:
+        # Also after an exception: the calls that returned have been promised to the peers.
+        if self.is_open:
+            del open_scopes[get_ident()]
             self.is_open = False
+            _send_all(BATCH, list(vars(self).pop("buckets").values()), is_promised=True)
 
 
 def current_scope() -> Scope | None:
-    return open_scopes.get(threading.get_ident())
+    return open_scopes.get(get_ident())
 
 
 @contextlib.contextmanager
 def outside_batch() -> Iterator[None]:
-    scope = open_scopes.pop(threading.get_ident(), None)
+    scope = open_scopes.pop(get_ident(), None)
     try:
         yield
     finally:
         if scope:
-            open_scopes[threading.get_ident()] = scope
+            open_scopes[get_ident()] = scope
 
 
-@contextlib.contextmanager
-def batch() -> Iterator[None]:
+def batch() -> Scope:
     """Fuse the small collectives that this thread starts inside the scope.
 
     Calls of one kind, op, dtype and group travel as one operation, at the end of the scope or
@@ -161,14 +198,4 @@ def batch() -> Iterator[None]:
     >>> momentum / mass
     array([0.        , 1.33333333])
     """
-    if current_scope():
-        yield
-        return
-    thread = threading.get_ident()
-    scope = open_scopes[thread] = Scope()
-    try:
-        yield
-    finally:
-        # Also after an exception: the calls that returned have been promised to the peers.
-        del open_scopes[thread]
-        scope.close()
+    return Scope()

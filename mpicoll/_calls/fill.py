@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import numbers
+import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll._arrays.adapters import on_host
 from mpicoll._calls.reduce_op import exact_cast, number_kind
+from mpicoll._model.lengths import Length
 
 
 class Fill(NamedTuple):
-    """A fill value as part of a plan's key. The text tells 0.0 from -0.0, which are equal."""
+    """A checked fill value, with its text for messages and compiled graphs."""
 
     value: Any
     text: str
+
+    @property
+    def _key(self) -> str:
+        """NumPy's print options may shorten a text."""
+        return repr(pickle.dumps(self.value))
 
     @classmethod
     def of(cls, call: str, value: Any) -> Fill:
@@ -39,6 +46,8 @@ def exact_text(value: Any) -> str:
 
 
 def _hashable(field: Any) -> Any:
+    if isinstance(field, Length):
+        return int(field)
     return tuple(map(_hashable, field)) if isinstance(field, tuple | list | np.ndarray) else field
 
 

@@ -1,35 +1,52 @@
-"""From a request on a NumPy array to a cached plan and the inputs to start it with."""
+"""Checking and planning a call for which there is no plan yet."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
+import operator
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll import _tuning
-from mpicoll._calls.reduce_op import factor_for
-from mpicoll._calls.request import Request, call_name
+from mpicoll._calls.collective import Part
+from mpicoll._calls.keys import with_operands
 from mpicoll._config import Config, default_config
 from mpicoll._diagnosis import reports
-from mpicoll._engine.plan import Plan, fused_plan
-from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._model.arithmetic import accumulation_dtype
-from mpicoll._model.pattern import Pattern, Reduction, Spec
-from mpicoll._native.memory import pool
+from mpicoll._engine import plan_cache
+from mpicoll._engine.check import precede_with_check
+from mpicoll._engine.plan import Plan, choose_transport
+from mpicoll._groups.process_group import ProcessGroup, by_name
+from mpicoll._groups.resolve import resolve_group
+from mpicoll._model import fusion
+from mpicoll._model.lengths import Formulas
+from mpicoll._model.pattern import Flow, Movement, Pattern, Reduction, Shape, Spec
 from mpicoll._process import opening
-from mpicoll._transports.copies import c_strides
+from mpicoll._transports.steps import Steps
 
-Planned = TypeVar("Planned")
+#: The subject of a launch whose arguments are a name and a tuple of Parts.
+PARTS = object()
+#: The name under which even a single part is fused.
+BATCH = "batch"
 
 
-class Checked(NamedTuple):
-    """A request that has passed every check that needs no communication."""
+class Member(NamedTuple):
+    """What is needed to send one part of a planned call with others."""
 
-    key: Hashable
-    planned: Plan | Pattern  # a Pattern, until a plan for `key` exists
-    inputs: tuple[np.ndarray, ...]
+    part: Part
+    inputs: slice
+    bucket: object  # parts with the same one can be fused
+    is_uniform: bool
+
+
+class Notes(NamedTuple):
+    name: str
+    group: ProcessGroup
+    members: list[Member]
+    has_operands: bool  # whether the parts' arguments may hold Lengths
 
 
 def check_options(call: str, tag: object, config: object) -> None:
@@ -39,52 +56,112 @@ def check_options(call: str, tag: object, config: object) -> None:
         raise TypeError(f"{call}: config={config!r} must be a mpicoll.Config or None")
 
 
-def check(request: Request, group: ProcessGroup, config: Config | None) -> Checked:
-    describe, array, arguments, premultiplier = request
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-    inputs: tuple[np.ndarray, ...] = (array,)
-    options = None if config is None else config._key
-    key: Hashable = (describe, arguments, array.shape, array.strides, array.dtype, options)
-    if premultiplier is not None:
-        inputs = _premultiplied(
-            call_name(describe), array, factor_for(call_name(describe), premultiplier, array.dtype)
-        )
-        key = (key, len(inputs))
-    if plan := group._plans.get(key):
-        return Checked(key, plan, inputs)
-    pattern = describe(Spec(array.shape, array.dtype), group, *arguments)
-    if premultiplier is not None:
-        pattern = with_premultiplied_inputs(pattern, [Spec(x.shape, x.dtype) for x in inputs])
-    return Checked(key, pattern, inputs)
+def make_plan(
+    key: bytes, operands: bytes, inputs: tuple[np.ndarray, ...], *call: Any
+) -> Plan | None:
+    """`call` holds the arguments of `launch`. None sends it on the detour."""
+    _, _, _, group, _, config, *_ = call
+    if not inputs or any(x.dtype.hasobject or not x.dtype.isnative for x in inputs):
+        return None
+    if isinstance(group, str) and group not in by_name:
+        return None  # another library's name, whose meaning may change
+    numbers, plan = memoryview(operands).cast("q").tolist(), None
+    checks = (config if isinstance(config, Config) else default_config()).check
+    if key and not checks and len(plan_cache.variants(key)) >= _tuning.FIXED_VARIANTS:
+        # A bad call is refused below, where its message has real numbers.
+        with contextlib.suppress(TypeError, ValueError, IndexError):
+            plan = _plan_with_operands(Formulas(numbers), inputs, call)
+    if plan is None:
+        formulas = Formulas(numbers)
+        for operand in formulas.operands:
+            operator.index(operand)
+        specs = [Spec(x.shape, x.dtype) for x in inputs]
+        plan = _plan(call, specs, [x.strides for x in inputs], formulas, False)
+    if key:
+        plan_cache.add(key, plan)
+    return plan
 
 
-def with_premultiplied_inputs(pattern: Pattern, inputs: Sequence[Spec]) -> Reduction:
-    """A premul_sum of either (array, 0-d factor), or one array that holds the products."""
-    assert isinstance(pattern, Reduction)
-    scaled = frozenset([0] if len(inputs) == 2 else [])
-    return dataclasses.replace(pattern, inputs=tuple(inputs), scaled=scaled)
+def _plan_with_operands(formulas: Formulas, inputs: Sequence[np.ndarray], call: Any) -> Plan:
+    operands: Any = iter(formulas.operands)
+    specs, strides = [], []
+    for array in inputs:
+        specs.append(Spec(tuple(itertools.islice(operands, array.ndim)), array.dtype))
+        strides.append(tuple(itertools.islice(operands, array.ndim)))
+    in_lists = operator.length_hint(operands) > 0
+    arguments = [with_operands(argument, operands) for argument in call[6:]]
+    return _plan((*call[:6], *arguments), specs, strides, formulas, in_lists)
 
 
-def check_factor_shape(call: str, factor: tuple[int, ...], shape: tuple[int, ...]) -> None:
-    if len(factor) > len(shape) or any(
-        k not in (1, n) for k, n in zip(factor[::-1], shape[::-1], strict=False)
-    ):
-        raise ValueError(
-            f"{call}: the factor of PREMUL_SUM has shape {factor}, "
-            f"but must broadcast to the input's shape {shape}"
-        )
+def _plan(
+    call: Any, specs: list[Spec], strides: list[Shape], formulas: Formulas, has_operands: bool
+) -> Plan:
+    subject, _, _, given_group, tag, config, *arguments = call
+    name, parts = (
+        arguments if subject is PARTS else (subject.name, subject.parts(len(specs), *arguments))
+    )
+    check_options(name, tag, config)
+    group = resolve_group(name, given_group)
+    patterns, places = describe_all(name, parts, specs, group)
+    config, channel = open_group(group, patterns[0], tag, config), group._channel
+    members = [
+        Member(part, place, bucket_of(pattern, group, config), pattern.uniform)
+        for part, place, pattern in zip(parts, places, patterns, strict=True)
+    ]
+    if all(member.bucket is members[0].bucket for member in members):
+        plan = Plan.lowered(channel, fused(name, patterns), strides, config)
+        if config.check:
+            precede_with_check(plan)
+    else:
+        outputs = tuple(pattern.outputs[0] for pattern in patterns)
+        whole = Pattern(name=name, agreed="", rank=0, size=0, inputs=(), outputs=outputs)
+        plan = Plan(channel, Steps(whole, ()), config, "none")
+        plan.is_split = True
+    plan.notes = Notes(name, group, members, has_operands)
+    likes = [
+        place.start if specs[place.start].dtype == pattern.outputs[0].dtype else -1
+        for place, pattern in zip(places, patterns, strict=True)
+    ]
+    return plan.seal(formulas, likes)
 
 
-def _premultiplied(call: str, array: np.ndarray, factor: np.ndarray) -> tuple[np.ndarray, ...]:
-    """A scalar is applied while the input is captured. An array is applied here."""
-    if factor.ndim:
-        check_factor_shape(call, factor.shape, array.shape)
-    if factor.size == 1:
-        return array, factor.reshape(()) if factor.ndim else factor
-    product = pool.allocator(array.shape, accumulation_dtype(array.dtype))()
-    with np.errstate(all="ignore"):
-        return (np.multiply(array, factor, out=product, dtype=product.dtype),)
+def describe_all(
+    name: str, parts: Sequence[Part], specs: Sequence[Spec], group: ProcessGroup
+) -> tuple[list[Pattern], list[slice]]:
+    """Each part's pattern, and which of the inputs are its own. Nothing is communicated."""
+    patterns: list[Pattern] = []
+    places: list[slice] = []
+    for collective, arguments, has_factor, products_of in parts:
+        first = places[-1].stop if places else 0
+        places.append(slice(first, first + 1 + has_factor))
+        spec = Spec(specs[first].shape, np.dtype(products_of)) if products_of else specs[first]
+        try:
+            pattern = collective.describe(spec, group, *arguments)
+        except (TypeError, ValueError, IndexError) as error:
+            inner = f"{collective.name}: "
+            if inner == f"{name}: " or not str(error).startswith(inner):
+                raise
+            place = f"array {len(patterns)}: " if len(parts) > 1 else ""
+            raise type(error)(f"{name}: {place}{str(error).removeprefix(inner)}") from None
+        if has_factor or products_of:
+            assert isinstance(pattern, Reduction)
+            scaled = frozenset([0] if has_factor else [])
+            pattern = dataclasses.replace(pattern, inputs=tuple(specs[places[-1]]), scaled=scaled)
+        patterns.append(pattern)
+    return patterns, places
+
+
+def fused(name: str, patterns: Sequence[Pattern]) -> Pattern:
+    return fusion.fuse(name, patterns) if len(patterns) > 1 or name == BATCH else patterns[0]
+
+
+def bucket_of(pattern: Pattern, group: ProcessGroup, config: Config) -> object:
+    channel = group._channel
+    # A bucket is described anew on one group, and a shift depends on whether that wraps around.
+    wraps = group._periodic and isinstance(pattern, Movement) and pattern.flow is Flow.FEW_TO_FEW
+    transport = choose_transport(channel, config, pattern.name)
+    kind: Hashable = (fusion.kinship(pattern), transport, config.check, wraps)
+    return channel.buckets.setdefault(kind, object())
 
 
 def open_group(group: ProcessGroup, pattern: Pattern, tag: str, config: Config | None) -> Config:
@@ -94,36 +171,3 @@ def open_group(group: ProcessGroup, pattern: Pattern, tag: str, config: Config |
         headline = reports.headline(pattern.name, tag, channel)
         opening.open_channel(channel, config.timeout, headline, pattern.description)
     return config
-
-
-def plan_for(checked: Checked, group: ProcessGroup, tag: str, config: Config | None) -> Plan:
-    key, planned, inputs = checked
-    if isinstance(planned, Plan):
-        return planned
-    plan: Plan | None = group._plans.get(key)
-    if plan:  # made for an earlier array of the same coalesced call
-        return plan
-    config = open_group(group, planned, tag, config)
-    plan = Plan(group._channel, planned, [array.strides for array in inputs], config)
-    return remember(group, key, plan)
-
-
-def plan_fusion(name: str, members: Sequence[Plan], group: ProcessGroup, copied: bool) -> Plan:
-    """`copied` says that the inputs are C-ordered copies of those that the members expect."""
-    key = (name, copied, *members)
-    plan: Plan | None = group._plans.get(key)
-    if plan:
-        return plan
-    strides = [
-        c_strides(spec.shape, spec.dtype.itemsize) if copied else own
-        for member in members
-        for spec, own in zip(member.pattern.inputs, member.strides, strict=True)
-    ]
-    return remember(group, key, fused_plan(name, members, strides))
-
-
-def remember(group: ProcessGroup, key: Hashable, plan: Planned) -> Planned:
-    if len(group._plans) >= _tuning.MAX_PLANS:
-        group._plans.clear()
-    group._plans[key] = plan
-    return plan

@@ -12,6 +12,7 @@ from mpicoll import _mpi
 from mpicoll._arrays.lazy import wait_tensor
 from mpicoll._model.arithmetic import BITWISE_OPS, accumulation_dtype, is_half
 from mpicoll._mpi import MPI
+from mpicoll._native.memory import pool
 
 #: A name, a ReduceOp, or an op of mpi4py.MPI.
 ReduceOpLike: TypeAlias = "str | ReduceOp | MPI.Op"
@@ -25,7 +26,7 @@ class ReduceOp:
     """
 
     __module__ = "mpicoll"
-    __slots__ = ("_factor", "_name", "_scalars")
+    __slots__ = ("_factor", "_key", "_name", "_scalars")
 
     SUM: ClassVar[ReduceOp]
     AVG: ClassVar[ReduceOp]
@@ -38,6 +39,8 @@ class ReduceOp:
 
     def __init__(self, _name: str, _factor: Any = None) -> None:
         self._name, self._factor = _name, _factor
+        #: Stands for it in a plan's key. A factor cannot, so such an op takes the detour.
+        self._key = _name if _factor is None else NotImplemented
         self._scalars: dict[np.dtype[Any], np.ndarray] = {}
 
     @staticmethod
@@ -108,6 +111,12 @@ def resolve_op(call: str, op: object) -> ReduceOp:
     )
 
 
+def op_argument(call: str, given: object) -> str | ReduceOp:
+    """An op as a collective's first argument: its name, unless it has a factor."""
+    op = resolve_op(call, given)
+    return op._name if op._factor is None else op
+
+
 def number_kind(dtype: np.dtype[Any]) -> str:
     """NumPy's kind letter for a dtype that can be reduced, and "" for any other."""
     if is_half(dtype):
@@ -148,6 +157,29 @@ def factor_for(call: str, op: ReduceOp, dtype: np.dtype[Any]) -> np.ndarray:
     if isinstance(op._factor, int | float | complex | np.generic):  # an array may change
         op._scalars[dtype] = factor
     return factor
+
+
+def check_factor_shape(call: str, factor: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    if len(factor) > len(shape) or any(
+        k not in (1, n) for k, n in zip(factor[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"{call}: the factor of PREMUL_SUM has shape {factor}, "
+            f"but must broadcast to the input's shape {shape}"
+        )
+
+
+def premultiplied(call: str, op: ReduceOp, array: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The array and a factor to apply as it is captured, or else the products."""
+    factor = factor_for(call, op, array.dtype)
+    if not factor.ndim:
+        return array, factor
+    check_factor_shape(call, factor.shape, array.shape)
+    if factor.size == 1:
+        return array, factor.reshape(())
+    product = pool.empty(array.shape, accumulation_dtype(array.dtype))
+    with np.errstate(all="ignore"):
+        return (np.multiply(array, factor, out=product, dtype=product.dtype),)
 
 
 def exact_cast(value: Any, dtype: np.dtype[Any], to: np.dtype[Any]) -> np.ndarray | None:

@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from mpicoll._arrays.adapters import as_array, like_input, on_host
-from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor
-from mpicoll._calls.launch import launch_all
-from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, number_kind, resolve_op
-from mpicoll._calls.request import Request, common_fields
+from mpicoll._arrays.lazy import Afterwards, lazy_result
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Collective
+from mpicoll._calls.describing import (
+    as_written,
+    common_fields,
+    same_shape,
+)
+from mpicoll._calls.reduce_op import (
+    ReduceOpLike,
+    check_reducible,
+    resolve_op,
+)
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.arithmetic import LOCATED
-from mpicoll._model.pattern import Reduction, Spec, Spread, whole
+from mpicoll._model.pattern import (
+    Reduction,
+    Shape,
+    Spec,
+    Spread,
+    whole,
+)
+from mpicoll._native.loader import load
 
 _CALL = "all_reduce_loc"
-_INT64 = np.iinfo(np.int64)
+_INT64 = np.dtype(np.int64)
 
 
 def all_reduce_loc(
@@ -44,32 +61,51 @@ def all_reduce_loc(
         raise ValueError(f"{_CALL}: reduceOp={reduceOp!r} has no location; use 'min' or 'max'")
     array, _ = as_array(_CALL, self)
     given = on_host(_CALL, array)
-    values = given.astype(given.dtype.newbyteorder("="), copy=False)
-    check_reducible(_CALL, op, values.dtype)
-    bits = np.dtype(f"u{values.itemsize}")
-    entries = np.empty(values.shape, LOCATED)
-    entries["index"] = _indices(index, values.shape)
-    entries["key"], entries["bits"] = _ordering_keys(values, op), values.view(bits)
-    request = Request(describe_all_reduce_loc, entries, (op, values.dtype))
-    winners = launch_all(_CALL, [request], group, tag, config)[0]
-    value, place = np.empty(values.shape, given.dtype), np.empty(values.shape, np.int64)
+    (native, name, pack), shape = _packing(op, given.dtype), given.shape
+    indices, entries = _indices(index, shape), np.empty(shape, LOCATED)
+    pack((np.asarray(given, native, "C"), indices, entries), given.size, indices.size > 1)
+    winners = entry.launch(_ENTRIES, entries, None, group, tag, config, op, name)
+    value, place = np.empty(shape, given.dtype), np.empty(shape, _INT64)
 
     def unpack(won: np.ndarray) -> None:
-        value[...], place[...] = won["bits"].astype(bits).view(dtype), won["index"]
+        load("locating.unpack").call((value, place, won), value.size, value.itemsize)
+        if not value.dtype.isnative:
+            value.byteswap(inplace=True)
 
-    dtype, unpacking = values.dtype, Afterwards(winners, unpack)
+    unpacking = Afterwards(winners, unpack)
     return (
-        like_input(AsyncCollectiveTensor(value, unpacking), array),
-        like_input(AsyncCollectiveTensor(place, unpacking), array),
+        like_input(lazy_result(value, unpacking), array),
+        like_input(lazy_result(place, unpacking), array),
     )
 
 
-def describe_all_reduce_loc(
-    spec: Spec, group: ProcessGroup, op: str, dtype: np.dtype[Any]
-) -> Reduction:
+@functools.lru_cache
+def _packing(op: str, dtype: np.dtype[Any]) -> tuple[np.dtype[Any], str, Any]:
+    native = dtype.newbyteorder("=")
+    check_reducible(_CALL, op, native)
+    return native, native.name, load("locating.pack", op, native.name).call
+
+
+def _indices(index: Any, shape: Shape) -> np.ndarray:
+    """In C order, one for each element or one for all."""
+    indices = on_host(_CALL, index, "index")
+    kind = indices.dtype.kind
+    if indices.size and kind != "i" and (kind != "u" or indices.max() > np.iinfo(_INT64).max):
+        raise TypeError(f"{_CALL}: index has dtype {indices.dtype}, but must hold int64 values")
+    try:
+        if indices.shape not in ((), shape):
+            indices = np.broadcast_to(indices, shape)
+    except ValueError:
+        raise ValueError(
+            f"{_CALL}: index has shape {indices.shape}, but must broadcast to the input's {shape}"
+        ) from None
+    return np.asarray(indices, _INT64, "C")
+
+
+def _describe(spec: Spec, group: ProcessGroup, op: str, dtype: str) -> Reduction:
     return Reduction(
         **common_fields(_CALL, spec, group),
-        agreed=f"{op}, {Spec(spec.shape, dtype)}",
+        agreed=f"{op}, shape={spec.shape}, dtype={dtype}",
         outputs=(spec,),
         op="min",
         dtype=LOCATED,
@@ -78,26 +114,4 @@ def describe_all_reduce_loc(
     )
 
 
-def _indices(index: Any, shape: tuple[int, ...]) -> np.ndarray:
-    indices = on_host(_CALL, index, "index")
-    if indices.size and (indices.dtype.kind not in "iu" or indices.max() > _INT64.max):
-        raise TypeError(f"{_CALL}: index has dtype {indices.dtype}, but must hold int64 values")
-    try:
-        return np.broadcast_to(indices, shape)
-    except ValueError:
-        raise ValueError(
-            f"{_CALL}: index has shape {indices.shape}, but must broadcast to the input's {shape}"
-        ) from None
-
-
-def _ordering_keys(values: np.ndarray, op: str) -> np.ndarray:
-    """Integers of which the smallest marks the winner. One kernel then serves every dtype."""
-    kind = number_kind(values.dtype)
-    if kind != "f":
-        keys = values.astype(np.int64) ^ (_INT64.min if kind == "u" else 0)
-        return np.asarray(keys if op == "min" else ~keys)
-    with np.errstate(invalid="ignore"):
-        wide = values.astype(np.float64)
-    magnitude = wide.view(np.int64) & _INT64.max  # ordered like the absolute values
-    keys = np.where((wide < 0) == (op == "min"), -magnitude, magnitude)
-    return np.where(np.isnan(wide), _INT64.min, keys)
+_ENTRIES = Collective(_CALL, as_written, _describe, same_shape, adjoint=None)

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import numpy as np
 
-from mpicoll._calls.batch import outside_batch
-from mpicoll._calls.launch import launch_all
-from mpicoll._calls.request import Request, common_fields
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Collective
+from mpicoll._calls.describing import (
+    as_written,
+    common_fields,
+    same_shape,
+)
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import Flow, Movement, Spec
+from mpicoll._model.pattern import (
+    Flow,
+    Movement,
+    Spec,
+)
+
+_NOTHING = np.empty(0, np.uint8)
+_NO_RESULT = (_NOTHING,)
 
 
 def barrier(group: GroupLike, tag: str = "", *, config: Config | None = None) -> None:
@@ -18,13 +29,12 @@ def barrier(group: GroupLike, tag: str = "", *, config: Config | None = None) ->
 
     >>> barrier(WORLD, tag="output written")
     """
-    with outside_batch():
-        launch_all("barrier", [_REQUEST], group, tag, config)[0].wait()
+    entry.launch(BARRIER, _NOTHING, _NO_RESULT, group, tag, config).wait()
 
 
-def describe_barrier(spec: Spec, group: ProcessGroup) -> Movement:
+def _describe(spec: Spec, group: ProcessGroup) -> Movement:
     fields = common_fields("barrier", spec, group)
     return Movement(**fields, agreed="", outputs=(spec,), flow=Flow.BARRIER, sends={}, receives={})
 
 
-_REQUEST = Request(describe_barrier, np.empty(0, np.uint8), ())
+BARRIER = Collective("barrier", as_written, _describe, same_shape, adjoint=None)

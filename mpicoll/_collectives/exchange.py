@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
 from mpicoll._arrays.adapters import as_array, like_input, on_host
-from mpicoll._arrays.lazy import AsyncCollectiveTensor
-from mpicoll._calls.launch import first_round, launch_all
-from mpicoll._calls.request import Request
-from mpicoll._collectives.transposes import transpose
+from mpicoll._arrays.lazy import lazy_result
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Coalesced, Collective, Inputs
+from mpicoll._calls.count_round import Agreement, count_round
+from mpicoll._calls.describing import (
+    Lengths,
+    as_written,
+    same_shape,
+)
+from mpicoll._collectives.all_to_all import transpose
+from mpicoll._collectives.all_to_all_single import rows_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
-from mpicoll._model.pattern import Movement, Spec
+from mpicoll._model.pattern import (
+    Movement,
+    Shape,
+    Spec,
+)
 from mpicoll._native.loader import load
 from mpicoll._native.memory import pool
 
@@ -37,26 +49,24 @@ def exchange(
     ([2, 3, 12, 13], [2, 2])
     """
     own_group = resolve_group(_CALL, group)
-    is_list = isinstance(self, list | tuple) and bool(self) and all(_has_rows(x) for x in self)
-    arrays = [as_array(_CALL, value)[0] for value in (self if is_list else [self])]
-    ranks = _destinations(dest, arrays)
-    sent = np.zeros(own_group.size(), np.int64)
-    bad_row = load("routing.count_rows").call((ranks, sent), len(ranks), len(sent))
+    is_list = isinstance(self, (list, tuple)) and bool(self) and all(map(_has_rows, self))
+    arrays = [as_array(_CALL, value)[0] for value in (self if is_list else (self,))]
+    ranks, size = _destinations(dest, arrays), own_group._channel.size
+    hosts = [on_host(_CALL, array) for array in arrays]
+    agreement = _agreement(*[(x.dtype, x.shape[1:]) for x in hosts])
+    marked, ordered = np.empty(size, np.int64), [pool.empty(x.shape, x.dtype) for x in hosts]
+    buffers = (ranks, marked, *map(np.ascontiguousarray, hosts), *ordered)
+    bad_row = load("routing.sort_rows").call(buffers, agreement.mark)
     if bad_row >= 0:
         raise ValueError(
             f"{_CALL}: dest[{bad_row}]={on_host(_CALL, dest)[bad_row]} must be a rank "
-            f"within the group, 0 to {len(sent) - 1}"
+            f"within the group, 0 to {size - 1}"
         )
-    ordered = [_sorted_rows(on_host(_CALL, array), ranks, sent) for array in arrays]
-    fields = ", ".join(f"{x.dtype.newbyteorder('=')}{list(x.shape[1:])}" for x in ordered)
-    received = first_round(
-        _CALL, Request(describe_count_round, sent, (f"rows of {fields}",)), own_group, tag, config
-    )
-    arguments = (tuple(sent.tolist()), tuple(received.tolist()))
-    requests = [Request(describe_exchange, rows, arguments) for rows in ordered]
-    moved = launch_all(_CALL, requests, own_group, tag, config)
-    results = [like_input(rows, array) for rows, array in zip(moved, arrays, strict=True)]
-    counts = like_input(AsyncCollectiveTensor(received), arrays[0])
+    received = count_round(_COUNT_ROUND, marked, agreement, own_group, tag, config)
+    sent = [count ^ agreement.mark for count in marked.tolist()]
+    moved = entry.launch(_EACH, Inputs(ordered), None, own_group, tag, config, received, sent)
+    results = list(map(like_input, moved, arrays))
+    counts = like_input(lazy_result(np.array(received), None), arrays[0])
     return (results if is_list else results[0]), counts
 
 
@@ -69,7 +79,7 @@ def _destinations(dest: Any, arrays: list[Any]) -> np.ndarray:
     if ranks.dtype.kind not in "iu" and ranks.size:
         raise TypeError(f"{_CALL}: dest has dtype {ranks.dtype}, but must hold ranks as integers")
     for array in arrays:
-        if ranks.ndim != 1 or tuple(array.shape[:1]) != ranks.shape:
+        if ranks.ndim != 1 or array.shape[:1] != ranks.shape:
             raise ValueError(
                 f"{_CALL}: dest has shape {ranks.shape}, but must give one rank for each row "
                 f"of an input of shape {tuple(array.shape)}"
@@ -77,20 +87,21 @@ def _destinations(dest: Any, arrays: list[Any]) -> np.ndarray:
     return np.ascontiguousarray(ranks, np.int64)
 
 
-def _sorted_rows(array: np.ndarray, ranks: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    ordered = pool.allocator(array.shape, array.dtype)()
-    if array.nbytes:
-        arrays = (ranks, np.cumsum(counts) - counts, np.ascontiguousarray(array), ordered)
-        load("routing.sort_rows").call(arrays, len(array), array.nbytes // len(array))
-    return ordered
+@functools.lru_cache
+def _agreement(*rows: tuple[np.dtype[Any], Shape]) -> Agreement:
+    fields = ", ".join(f"{dtype.newbyteorder('=')}{list(shape)}" for dtype, shape in rows)
+    return Agreement.on(_CALL, f"rows of {fields}")
 
 
-def describe_count_round(spec: Spec, group: ProcessGroup, rows: str) -> Movement:
-    counts = transpose(_CALL, spec, group, (0, 0), _LIST_NAMES, None, None)
+def _describe_round(spec: Spec, group: ProcessGroup, call: str, rows: str) -> Movement:
+    counts = transpose(call, spec, group, (0, 0), _LIST_NAMES, None, None)
     return dataclasses.replace(counts, agreed=f"counts for {rows}", local="")
 
 
-def describe_exchange(
-    spec: Spec, group: ProcessGroup, sent: tuple[int, ...], received: tuple[int, ...]
-) -> Movement:
+def _describe(spec: Spec, group: ProcessGroup, received: Lengths, sent: Lengths) -> Movement:
     return transpose(_CALL, spec, group, (0, 0), _LIST_NAMES, sent, received)
+
+
+_COUNT_ROUND = Collective("counts of exchange", as_written, _describe_round, same_shape, None)
+_ROWS = Collective(_CALL, as_written, _describe, rows_shape, adjoint=None)
+_EACH = Coalesced(_CALL, _ROWS, lambda count, *lists: [tuple(map(tuple, lists))] * count)

@@ -17,19 +17,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from mpicoll import _environment
 from mpicoll._diagnosis import history_file, job, reports
 from mpicoll._diagnosis.history_file import Call, Group, History, Reason, Wait
+from mpicoll._diagnosis.views import Channel, Operation, Subject
 from mpicoll._errors import CollectiveTimeout
 from mpicoll._mpi import MPI
 from mpicoll._tuning import HISTORY_LENGTH
-
-if TYPE_CHECKING:
-    from mpicoll._engine.channel import Channel
-    from mpicoll._engine.operation import Operation
-    from mpicoll._engine.waiting import Subject
 
 _DEFAULT_FOLDER = "mpicoll-history"
 _STACK_DEPTH = 30
@@ -144,7 +139,7 @@ def _stack(error: BaseException | None) -> list[str]:
 def _group(channel: Channel) -> Group:
     operations = list(channel.history)
     # A rank may be far ahead of the call that everything is stuck behind.
-    pending = list(channel.pending.values())
+    pending = channel.pending
     first_kept = operations[0].sequence if operations else 0
     operations[:0] = [old for old in pending if old.sequence < first_kept][:HISTORY_LENGTH]
     missing = (reports.PendingOperation(operation).not_arrived() for operation in pending)
@@ -158,16 +153,19 @@ def _group(channel: Channel) -> Group:
 
 
 def _call(operation: Operation) -> Call:
-    pattern = operation.plan.pattern
+    pattern = operation.pattern
     # The rounds of check mode all match each other. What counts is the calls that they compare.
     subject = getattr(pattern, "subject", pattern)
+    text, signature, balance = operation.resolved(
+        (pattern.description, subject.signature, subject.balance)
+    )
     return Call(
         sequence=operation.sequence,
-        call=pattern.description,
-        signature=f"{subject.signature:x}" + ("" if subject is pattern else "-check"),
-        balance=f"{subject.balance:x}",
-        transport=operation.plan.transport,
+        call=text,
+        signature=f"{signature % 2**64:x}" + ("" if subject is pattern else "-check"),
+        balance=f"{balance % 2**64:x}",
+        transport=operation.transport,
         tag=operation.tag,
         site=operation.call_site,
-        finished=operation.is_over,
+        finished=bool(operation.is_over),
     )

@@ -8,16 +8,12 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from mpicoll._diagnosis import threads
+from mpicoll._diagnosis.views import Channel, Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._mpi import MPI
 from mpicoll._tuning import MAX_OUTSTANDING
-
-if TYPE_CHECKING:
-    from mpicoll._engine.channel import Channel
-    from mpicoll._engine.operation import Operation
 
 _UNUSED_TAG = 2  # a probe that finds a message returns without making progress
 _STRAGGLER_SECONDS = 1.0
@@ -128,18 +124,19 @@ class _OnChannel:
 
 class PendingOperation(_OnChannel):
     def __init__(self, operation: Operation) -> None:
-        super().__init__(operation.plan.channel, operation.sequence, operation.plan.pattern.peers)
+        super().__init__(operation.channel, operation.sequence, operation.pattern.peers)
         self._operation = operation
 
     def headline(self) -> str:
-        return headline(self._operation.plan.pattern.name, self._operation.tag, self._channel)
+        return headline(self._operation.pattern.name, self._operation.tag, self._channel)
 
     def details(self) -> list[str]:
         operation = self._operation
+        call = operation.resolved(operation.pattern.description)
         return [
-            f"call {operation.sequence} of the group: {operation.plan.pattern.description}",
+            f"call {operation.sequence} of the group: {call}",
             f"started by {name_ranks(self._channel, [self._channel.rank])} "
-            f"at {operation.call_site}, on transport {operation.plan.transport!r}",
+            f"at {operation.call_site}, on transport {operation.transport!r}",
             *super().details(),
         ]
 
@@ -189,7 +186,7 @@ def mismatch(
 
 def window_mismatch(operation: Operation) -> CollectiveMismatch:
     """Read each rank's call from the window. Peers of a neighbour exchange may be late."""
-    channel, sequence = operation.plan.channel, operation.sequence
+    channel, sequence = operation.channel, operation.sequence
     window, deadline = channel.window, time.monotonic() + _STRAGGLER_SECONDS
     assert window is not None
     ranks = range(channel.size)

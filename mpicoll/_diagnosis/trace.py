@@ -7,24 +7,18 @@ import os
 import sys
 import time
 from pathlib import Path
-from types import FrameType
-from typing import TYPE_CHECKING, Self
 
 from mpicoll import _environment
 from mpicoll._diagnosis import timeline
 from mpicoll._diagnosis.timeline import Event
-from mpicoll._engine.operation import Operation
+from mpicoll._diagnosis.views import Operation
 from mpicoll._mpi import MPI
-from mpicoll._transports.schedule import Buffers
-
-if TYPE_CHECKING:
-    from mpicoll._engine.plan import Plan
 
 _MAX_EVENTS = 200_000  # a rank's; viewers give up on traces not much longer
 _CLOCK_ROUNDS = 8
 
 _events: list[Event] = []
-_now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
+now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 
 
 @functools.cache
@@ -48,56 +42,17 @@ def start() -> None:
         )
 
 
-class TracedOperation(Operation):
-    """Plans start these in place of plain operations, which so pay nothing for tracing."""
+def new_event(operation: Operation) -> Event:
+    called, pattern = now(), operation.pattern
+    call, nbytes = operation.resolved((pattern.description, pattern.nbytes))
+    labels = pattern.name, call, operation.tag, operation.channel.name
+    return Event(*labels, 0, nbytes, operation.transport, called, called)
 
-    __slots__ = ("_event",)
 
-    _event: Event
-
-    @classmethod
-    def start(
-        cls, plan: Plan, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
-    ) -> Self:
-        pattern, called = plan.pattern, _now()
-        self = super().start(plan, inputs, outputs, tag, caller)
-        self._event = Event(
-            name=pattern.name,
-            call=pattern.description,
-            tag=tag,
-            group=plan.channel.name,
-            sequence=self.sequence,
-            nbytes=pattern.nbytes,
-            transport=plan.transport,
-            called=called,
-            posted=_now(),
-        )
-        if len(_events) < _MAX_EVENTS:
-            _events.append(self._event)
-        return self
-
-    def wait(self, timeout: float | None = None) -> None:
-        self.complete(timeout)
-        super().wait(timeout)
-
-    def advance(self) -> bool:
-        over = super().advance()
-        self._note_completion()
-        return over
-
-    def complete(self, timeout: float | None) -> None:
-        if self.is_over:
-            return
-        start = _now()
-        try:
-            super().complete(timeout)
-        finally:
-            self._event.waits.append((start, _now()))
-            self._note_completion()
-
-    def _note_completion(self) -> None:
-        if self.is_over and not self._event.completed:
-            self._event.completed = self.finished_at or _now()
+def note_start(event: Event, sequence: int) -> None:
+    event.sequence, event.posted = sequence, now()
+    if len(_events) < _MAX_EVENTS:
+        _events.append(event)
 
 
 def write() -> None:
@@ -131,11 +86,11 @@ def _clock_offset(comm: MPI.Intracomm) -> int:
             for peer in range(1, leaders.size):
                 for _ in range(_CLOCK_ROUNDS):
                     leaders.recv(source=peer)
-                    leaders.send(_now(), peer)
+                    leaders.send(now(), peer)
         else:
             trips = []
             for _ in range(_CLOCK_ROUNDS):
-                sent, theirs, back = _now(), leaders.sendrecv(None, 0, source=0), _now()
+                sent, theirs, back = now(), leaders.sendrecv(None, 0, source=0), now()
                 trips.append((back - sent, theirs - (sent + back) // 2))
             offset = min(trips)[1]
         leaders.Free()

@@ -1,4 +1,4 @@
-"""The progress thread, seen from Python. `_kernels.background` holds its loop."""
+"""The progress thread, seen from Python. `kernels.background` holds its loop."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from mpicoll._native import layout
 from mpicoll._native.loader import load
 
 _STOP = layout.JobBoard._fields.index("stop")
+_UNKNOWN_TICKET = -1
 
 
 class ProgressThread:
-    """`submit(poll, first, second)` returns a ticket for `withdraw` and `is_finished`."""
+    """`submit(operation)` returns a ticket for `withdraw` and `is_finished`."""
 
     def __init__(self) -> None:
         read_fd, self._write_fd = os.pipe()
-        head = layout.JobBoard(0, 0, 0, 0, read_fd, self._write_fd)
+        head = layout.JobBoard(0, 0, 0, 0, read_fd, self._write_fd, load("steps.advance").address)
         self._board = layout.Words([*head, *[0] * (layout.JOB_CAPACITY * len(layout.Job._fields))])
         self.submit, self.withdraw, self.is_finished, self._loop = (
             functools.partial(load(f"background.{name}").call, self._board.address)
@@ -42,46 +43,40 @@ class ProgressThread:
 
 
 class Errand:
-    """One operation's job. Any thread may hand it over, take it back or close it, at any time."""
+    """One operation's job. Any thread may hand it over, take it back or close it, at any time.
 
-    __slots__ = ("_buffers", "_finished_at", "_hold", "_job", "_lock", "_thread", "_ticket")
+    The operation's channel keeps it alive until it is over, and by then this has been closed.
+    """
 
-    def __init__(self, thread: ProgressThread, job: tuple[int, int, int], buffers: object) -> None:
-        """`buffers` refers to everything that the job points to."""
-        self._thread, self._job, self._lock = thread, job, threading.RLock()
-        self._buffers: object | None = buffers
+    __slots__ = ("_address", "_finished_at", "_lock", "_thread", "_ticket")
+
+    def __init__(self, thread: ProgressThread, operation: object) -> None:
+        self._thread, self._address, self._lock = thread, id(operation), threading.RLock()
         self._ticket = self._finished_at = 0
-        self._hold: object = None
 
     def hand_over(self) -> None:
         with self._lock:
-            if self._buffers is not None and not self._ticket:
-                # Held first, so that losing the ticket to Ctrl-C is a leak and not a crash.
-                self._hold = object()
-                _held[self._hold] = self._buffers
-                self._ticket = self._thread.submit(*self._job)
-                if not self._ticket:
-                    del _held[self._hold]
+            if self._address and not self._ticket:
+                self._ticket = _UNKNOWN_TICKET  # in case Ctrl-C makes us lose the real one
+                self._ticket = self._thread.submit(self._address)
 
     def take_back(self) -> None:
         with self._lock:
             if self._ticket:
-                self._finished_at = self._thread.withdraw(self._ticket) or self._finished_at
-                self._ticket = 0
-                del _held[self._hold]
+                finished_at = self._thread.withdraw(self._ticket, self._address)
+                self._ticket, self._finished_at = 0, finished_at or self._finished_at
 
     def close(self) -> int:
         """Take it back for good. Returns when the thread finished it, or 0 if it did not."""
         with self._lock:
-            self._buffers = None
             self.take_back()
+            self._address = 0
             return self._finished_at
 
     def is_finished(self) -> bool:
-        return bool((ticket := self._ticket) and self._thread.is_finished(ticket))
+        return bool((ticket := self._ticket) > 0 and self._thread.is_finished(ticket))
 
 
-_held: dict[object, object] = {}
 _lock = threading.Lock()
 _thread: ProgressThread | None = None
 _stopped = False

@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING
 
 from mpicoll._diagnosis.farewell import Farewells
 from mpicoll._diagnosis.reports import BackPressure
 from mpicoll._engine import waiting
+from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._mpi import MPI
+from mpicoll._native.layout import OPERATION_PLACES
 from mpicoll._native.memory import pool
-from mpicoll._transports import device_routes
-from mpicoll._transports.window import SPANS_NODES, Window, open_window, reclaim_payloads
+from mpicoll._native.records import ChannelRecord
+from mpicoll._transports import device_routes, payloads
+from mpicoll._transports.window import SPANS_NODES, Window, open_window
 from mpicoll._tuning import CHECKPOINT_INTERVAL, HISTORY_LENGTH, MAX_OUTSTANDING, REAP_BACKLOG
-
-if TYPE_CHECKING:
-    from mpicoll._engine.operation import Operation
 
 
 def trim_memory() -> None:
     """Apply the pools' caps, which a program that has gone on to small calls would not do."""
     pool.idle_blocks().trim()
-    reclaim_payloads()
+    payloads.trim()
 
 
-class Channel:
+class Channel(ChannelRecord):
     """All ranks number its operations alike, from 0. That sequence is what matches them up."""
 
     comm: MPI.Intracomm
@@ -43,15 +41,11 @@ class Channel:
         make_comm: Callable[[], MPI.Intracomm],
     ) -> None:
         self.name, self.world_ranks = name, world_ranks
-        self.rank, self.size = rank, len(world_ranks)  # the rank is -1 outside the group
+        self.rank, self.size = rank, len(world_ranks)
         self.make_comm = make_comm
         self.is_open = False
         self.window: Window | None = None
         self.why_no_window = ""
-        self.started = 0
-        self.pending: dict[int, Operation] = {}
-        self.history: collections.deque[Operation] = collections.deque(maxlen=HISTORY_LENGTH)
-        #: A call whose sequence has reached this must first call `make_room`.
         self.next_checkpoint = CHECKPOINT_INTERVAL
         self.next_peer_check = 0.0
         self.buckets: dict[Hashable, object] = {}
@@ -70,9 +64,19 @@ class Channel:
             self.why_no_window = window
         else:
             self.window = window
+            self.rings, self.arenas = window.rings.address, window.arenas.address
+        self.operations = [None] * OPERATION_PLACES
         self.cuda_policy = device_routes.agree(comm)  # now, so that no call has to wait for it
         self.comm, self.farewells = comm, Farewells(comm, on_one_node=self.window is not None)
         self.is_open = True
+
+    def close(self) -> None:
+        """Every rank must have finished all its operations."""
+        self.comm.Free()
+        self.operations[:] = [None] * OPERATION_PLACES  # which refer back to it
+        if self.window:
+            payloads.reclaim(closed=self)
+            self.window.close()
 
     def refuse_calls(self, reason: str) -> None:
         self._why_unusable, self.next_checkpoint = reason, 0
@@ -102,15 +106,31 @@ class Channel:
         self.check_usable()
         if self.started >= self.next_checkpoint:
             self._pass_checkpoint(timeout)
-        while len(self.pending) > REAP_BACKLOG and (oldest := self.oldest()) and oldest.advance():
+        while self.unfinished > REAP_BACKLOG and (oldest := self.oldest()) and oldest.advance():
             pass
 
     def oldest(self) -> Operation | None:
-        if not self.pending:
-            return None
-        while self._oldest < self.started - 1 and self._oldest not in self.pending:
-            self._oldest += 1
-        return self.pending.get(self._oldest)
+        """The first that is pending."""
+        started = self.started
+        first = max(self._oldest, started - OPERATION_PLACES) if self.unfinished else started
+        while first < started and not (found := self._pending_at(first)):
+            first += 1
+        self._oldest = first
+        return found if first < started else None
+
+    @property
+    def pending(self) -> list[Operation]:
+        first = oldest.sequence if (oldest := self.oldest()) else self.started
+        return list(filter(None, map(self._pending_at, range(first, self.started))))
+
+    @property
+    def history(self) -> list[Operation]:
+        latest = range(max(self.started - HISTORY_LENGTH, 0), self.started)
+        return list(filter(None, (self.operations[at % OPERATION_PLACES] for at in latest)))
+
+    def _pending_at(self, sequence: int) -> Operation | None:
+        operation: Operation | None = self.operations[sequence % OPERATION_PLACES]
+        return None if operation is None or operation.is_over else operation
 
     def reap_background(self) -> None:
         """Free what the progress thread has finished, since its results may have been dropped."""
@@ -124,7 +144,7 @@ class Channel:
         while (oldest := self.oldest()) and oldest.sequence < required:
             oldest.complete(timeout)
         if window := self.window:
-            window.prefault(checkpoint)
+            window.prefault(checkpoint, bool(self.uses_annexes))
             is_reached = functools.partial(window.reach_checkpoint, checkpoint, required)
             if not is_reached():
                 waiting.block(is_reached, BackPressure(self, required - 1), timeout)

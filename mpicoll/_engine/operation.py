@@ -1,170 +1,166 @@
-"""A collective between its start and its completion."""
+"""A collective between its start and its completion.
+
+`start`, `wait` and `retire` are native, and come here only for what is slow or rare.
+"""
 
 from __future__ import annotations
 
 import time
-from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from mpicoll._diagnosis import reports
+from mpicoll._diagnosis.timeline import Event
+from mpicoll._diagnosis.trace import now
 from mpicoll._engine import waiting
 from mpicoll._engine.background import Errand
 from mpicoll._errors import CollectiveError
+from mpicoll._model.lengths import resolved
+from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
-from mpicoll._native.layout import DONE, MISMATCH, PENDING
-from mpicoll._transports.schedule import Buffers
-from mpicoll._tuning import PEER_CHECK_SECONDS, REAP_BACKLOG
-
-if TYPE_CHECKING:
-    from mpicoll._engine.plan import Plan
+from mpicoll._native.layout import DONE, MISMATCH, ONCE, PATIENTLY, PENDING
+from mpicoll._native.loader import load
+from mpicoll._native.records import OperationRecord
+from mpicoll._tuning import PEER_CHECK_SECONDS
 
 #: Operations that failed while nobody was waiting for them. They are reported at exit.
 unreported_failures: dict[Operation, None] = {}
+#: After an error in MPI, other requests of the operation may still use its buffers.
+_abandoned: list[object] = []
 
 
-class Waitable(Protocol):
-    """What stands behind a lazy result."""
+class Watch:
+    """What Python has to do as an operation goes on and ends."""
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Return once the outputs are ready, or raise why they never will be."""
+    errand: Errand | None = None  # if the progress thread may work on it
+    event: Event | None = None  # if a trace is recorded
+    #: `epilogue(advance)` stands in for `advance()`, to add work that no step can do.
+    epilogue: Callable[[Callable[[], int]], int] | None = None
+    error: CollectiveError | None = None
 
-    def test(self) -> bool:
-        """Whether `wait` would end at once. Never blocks on a peer."""
 
-
-class Operation:
+class Operation(OperationRecord):
     """It owns every buffer involved until it has completed."""
 
-    __slots__ = (
-        "_code",
-        "_errand",
-        "_instruction",
-        "_outputs",
-        "_ticket",
-        "error",
-        "finished_at",
-        "plan",
-        "sequence",
-        "tag",
-    )
+    __slots__ = ("_watch",)
+    _watch: Watch
 
-    plan: Plan
-    sequence: int
-    tag: str
-    error: CollectiveError | None
-    finished_at: int  # CLOCK_MONOTONIC nanoseconds, if the progress thread finished it
-    _code: CodeType
-    _instruction: int
-    _errand: Errand | None  # if the progress thread may work on it
-    _outputs: Buffers | None
-    _ticket: Any  # None once the operation is over
+    if TYPE_CHECKING:
 
-    @classmethod
-    def start(
-        cls, plan: Plan, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
-    ) -> Self:
-        self = cls()  # cheaper than passing all this through a constructor
-        channel = plan.channel
-        pending = channel.pending
-        if channel.started >= channel.next_checkpoint or len(pending) > REAP_BACKLOG:
-            channel.make_room(plan.timeout)
-        if plan.background:
-            channel.reap_background()
-        self.plan, self.tag, self._outputs = plan, tag, outputs
-        self._code, self._instruction = caller.f_code, caller.f_lasti
-        self.error = None
-        self.finished_at, self._errand = 0, None
-        sequence = self.sequence = channel.started
-        channel.started = sequence + 1
-        try:
-            ticket = self._ticket = plan.post(sequence, inputs, outputs)
-            if plan.background and (job := plan.job(ticket)):
-                self._errand = Errand(plan.background, job, (plan, ticket, outputs))
-        except BaseException as error:
-            channel.started = sequence
-            # Memory is allocated before anything is sent. A signal handler may raise at any point.
-            if not isinstance(error, MemoryError):
-                channel.fall_out_of_step(error)
-            raise
-        pending[sequence] = self
-        channel.history.append(self)
-        if errand := self._errand:
-            errand.hand_over()
-        return self
+        def start(self) -> Operation: ...
+        def wait(self, timeout: float | None = None, /) -> None: ...
+        def retire(self) -> None: ...
+
+    def launch(self) -> Operation:
+        """Start it, with all that its plan has set to go with that."""
+        started: Operation = (self.plan.starter or Operation.start)(self)
+        return started
 
     @property
-    def is_over(self) -> bool:
-        return self._ticket is None
+    def watch(self) -> Watch:
+        if not self.is_watched:
+            self._watch, self.is_watched = Watch(), True
+        return self._watch
+
+    @property
+    def pattern(self) -> Pattern:
+        """Its numbers and texts may hold Lengths, for `resolved`."""
+        pattern: Pattern = self.plan.pattern
+        return pattern
+
+    def resolved(self, value: Any) -> Any:
+        if self.operands is None:
+            return value
+        return resolved(value, self.plan.formulas.evaluate(memoryview(self.operands).cast("q")))
+
+    @property
+    def channel(self) -> Any:
+        return self.plan.channel
+
+    @property
+    def transport(self) -> str:
+        return str(self.plan.transport)
 
     @property
     def call_site(self) -> str:
         """Worked out only when asked for, since a line number costs more than the call."""
-        lines = (line for _, end, line in self._code.co_lines() if self._instruction < end)
-        return f"{self._code.co_filename}:{next(lines, '?')} in {self._code.co_name}"
+        lines = (line for _, end, line in self.code.co_lines() if self.instruction < end)
+        return f"{self.code.co_filename}:{next(lines, '?')} in {self.code.co_name}"
 
-    def wait(self, timeout: float | None = None) -> None:
-        ticket, plan = self._ticket, self.plan
-        if ticket is not None:
-            if not self._errand and plan.poll(ticket, 1) == DONE:
-                self._ticket = self._outputs = None
-                plan.channel.pending.pop(self.sequence, None)
-                return
-            self.complete(timeout)
-        if self.error:
-            unreported_failures.pop(self, None)
-            raise self.error.with_traceback(None)
-
-    def advance(self) -> bool:
-        """Finish it if that needs no waiting, and tell whether it is over."""
-        return self._advance(patient=0)
+    def advance(self, patience: int = ONCE) -> bool:
+        """Take it as far as it goes without waiting for a peer, and tell whether it is over."""
+        if self.is_over:
+            return True
+        run, watch = load("steps.advance").call, self._watch if self.is_watched else Watch
+        epilogue = watch.epilogue
+        status = epilogue(lambda: run(id(self), patience)) if epilogue else run(id(self), patience)
+        if status == PENDING:
+            return False
+        finished_at = watch.errand.close() if watch.errand else 0
+        if watch.event and not watch.event.completed:
+            watch.event.completed = finished_at or now()
+        if status != DONE and not self.watch.error:
+            self.watch.error = self._explain(status)
+            unreported_failures[self] = None
+        if self.is_watched:
+            self._watch.errand = self._watch.epilogue = None
+        self.retire()
+        return True
 
     def test(self) -> bool:
         """`advance` for a caller who may be looping on it, and so needs what a wait does."""
         if self.advance():
             return True
-        subject, channel, now = reports.PendingOperation(self), self.plan.channel, time.monotonic()
+        subject, channel, moment = reports.PendingOperation(self), self.channel, time.monotonic()
         subject.keep_mpi_moving()
-        if now >= channel.next_peer_check or channel.farewells.received:
-            channel.next_peer_check = now + PEER_CHECK_SECONDS
+        if moment >= channel.next_peer_check or channel.farewells.received:
+            channel.next_peer_check = moment + PEER_CHECK_SECONDS
             subject.check_peers()
         return False
 
     def complete(self, timeout: float | None) -> None:
         """Wait until it is over, without raising the error with which it may end."""
-        if errand := self._errand:
-            errand.take_back()
-        if self._advance(patient=1):
+        if self.is_over:
             return
+        watch, began = self._watch if self.is_watched else Watch, now()
+        if errand := watch.errand:
+            errand.take_back()
         try:
-            limit = self.plan.timeout if timeout is None else timeout
-            waiting.block(lambda: self._advance(patient=1), reports.PendingOperation(self), limit)
+            if not self.advance(PATIENTLY):
+                limit = self.plan.config.timeout if timeout is None else timeout
+                subject = reports.PendingOperation(self)
+                waiting.block(lambda: self.advance(PATIENTLY), subject, limit)
         except BaseException:
             if errand:
                 errand.hand_over()
             raise
+        finally:
+            if event := watch.event:
+                event.waits.append((began, event.completed or now()))
 
     def finished_in_background(self) -> bool:
-        return bool((errand := self._errand) and errand.is_finished())
+        return bool(self.is_watched and (errand := self._watch.errand) and errand.is_finished())
 
-    def _advance(self, patient: int) -> bool:
-        ticket = self._ticket
-        if ticket is None:
-            return True
-        status = self.plan.poll(ticket, patient)
-        if status == PENDING:
-            return False
-        if errand := self._errand:
-            self.finished_at, self._errand = errand.close(), None
-        if status != DONE and not self.error:
-            self.error = self._explain(status)
-            unreported_failures[self] = None
-        self._ticket = self._outputs = None
-        self.plan.channel.pending.pop(self.sequence, None)
-        return True
+    def wait_slowly(self, timeout: float | None) -> None:
+        self.complete(timeout)
+        if self.is_watched and (error := self._watch.error):
+            unreported_failures.pop(self, None)
+            raise error.with_traceback(None)
+
+    def make_room(self) -> None:
+        self.channel.make_room(self.plan.config.timeout)
+
+    def fail_to_start(self) -> None:
+        self.channel.fall_out_of_step(MPI.Exception(-self.status))
+        self.wait_slowly(None)
 
     def _explain(self, status: int) -> CollectiveError:
         if status == MISMATCH:
             return reports.window_mismatch(self)
+        _abandoned.append(
+            (self.memory, self.table, self.inputs, self.outputs, self.send, self.receive)
+        )
+        _abandoned.append(self.watch.epilogue)
         subject = reports.PendingOperation(self)
         lines = (
             f"{subject.headline()} failed in MPI: {MPI.Get_error_string(-status)}",

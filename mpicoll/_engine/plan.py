@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import functools
+from array import array
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import Any
 
 from mpicoll import _tuning
@@ -12,16 +12,16 @@ from mpicoll._config import Config
 from mpicoll._diagnosis import trace
 from mpicoll._engine import background
 from mpicoll._engine.channel import Channel
-from mpicoll._engine.operation import Operation, Waitable
-from mpicoll._model import fusion
-from mpicoll._model.pattern import Pattern, Reduction, Spread
-from mpicoll._native.memory import pool
-from mpicoll._transports.copies import Strides
-from mpicoll._transports.mpi_schedule import MpiSchedule
-from mpicoll._transports.schedule import Buffers, Schedule
-from mpicoll._transports.window_schedule import WindowSchedule, announcer
+from mpicoll._engine.operation import Operation
+from mpicoll._engine.runtime import launcher, runtime
+from mpicoll._model.lengths import Formulas, Length, Operator, wrapped
+from mpicoll._model.pattern import Pattern
+from mpicoll._native.layout import Words
+from mpicoll._native.records import PlanRecord
+from mpicoll._transports import mpi_lowering, window_lowering
+from mpicoll._transports.steps import Steps, Strides
 
-Starter = Callable[["Plan", Buffers, Buffers, str, FrameType], Waitable]
+Starter = Callable[[Operation], Operation]
 
 
 def choose_transport(channel: Channel, config: Config, call: str) -> str:
@@ -34,74 +34,96 @@ def choose_transport(channel: Channel, config: Config, call: str) -> str:
     return "shm" if channel.window and config.transport != "mpi" else "mpi"
 
 
-class Plan:
-    """A pattern on an open channel. `plan.start(plan, inputs, outputs, tag, caller)` runs it."""
+class Plan(PlanRecord):
+    """Steps on an open channel, and for which calls they are right."""
 
-    post: Callable[[int, Buffers, Buffers], Any]
-    poll: Callable[[Any, int], int]
-    job: Callable[[Any], tuple[int, int, int] | None]
+    channel: Channel
+    #: What the layers above keep with it.
+    notes: Any
 
-    def __init__(
-        self, channel: Channel, pattern: Pattern, strides: Strides, config: Config
-    ) -> None:
+    def __init__(self, channel: Channel, steps: Steps, config: Config, transport: str) -> None:
         channel.check_usable()
-        self.channel, self.pattern, self.strides, self.config = channel, pattern, strides, config
-        self.transport = choose_transport(channel, config, pattern.name)
-        self.timeout = config.timeout
-        #: Makes the first output, which is the only one unless the plan is fused.
-        self.allocate = pool.allocator(*pattern.outputs[0])
-        #: Plans with the same bucket can be fused.
-        self.bucket = channel.buckets.setdefault(
-            (fusion.kinship(pattern), self.transport, config.check), object()
+        self.channel, self.config, self.transport, self.runtime = (
+            channel,
+            config,
+            transport,
+            runtime,
         )
-        input_bytes = math.prod(pattern.inputs[0].shape) * pattern.outputs[0].dtype.itemsize
-        #: What it adds to a bucket of batch(), or None if it starts alone. Equal on all ranks.
-        self.batch_bytes = (
-            input_bytes if pattern.uniform and input_bytes < _tuning.FUSED_INPUT_BYTES else None
-        )
-        #: Whether the output may be the very array that is passed as the input.
-        self.can_overwrite_input = (
-            isinstance(pattern, Reduction)
-            and (pattern.spread, pattern.inputs) == (Spread.ALL, pattern.outputs)
-            and config.copy_input
-        )
-        self.background: background.ProgressThread | None = None
-        # A plan that is only ever fused with others is never lowered.
-        self.start: Starter = Plan._lower_and_start
+        self.pattern = pattern = steps.pattern
+        self._steps = steps  # the owner of its MPI datatypes
+        self.dtypes, self.keeps_inputs = tuple(x.dtype for x in pattern.outputs), steps.keeps_inputs
+        self.readers = wrapped(sum({1 << int(peer) % 64 for peer in pattern.peers}))
+        # MPI may wait for a lock that another thread holds while it wants the GIL.
+        self.is_lengthy = transport != "shm" or bool(pattern.nbytes >= _tuning.LENGTHY_BYTES)
+        self.streams, self.next_trial = True, 2
 
-    def lower(self) -> Schedule:
-        """Subclasses for other kinds of memory bring their own transport."""
-        window = self.channel.window
-        if window and self.transport == "shm":
-            return WindowSchedule(window, self.pattern, self.strides)
-        announce = announcer(window, self.pattern, self.transport) if window else None
-        channel, copy_input = self.channel, self.config.copy_input
-        return MpiSchedule(
-            channel.comm, self.pattern, self.strides, copy_input, channel.is_on_one_node, announce
-        )
+        start: Starter = Operation.start
+        if pattern.nbytes >= _tuning.BACKGROUND_BYTES and transport in ("shm", "mpi"):
+            start = _start_with_errand
+        if trace.is_enabled():
+            start = functools.partial(_start_traced, start)
+        if start is not Operation.start:
+            self.starter = start
 
-    def _lower_and_start(
-        self, inputs: Buffers, outputs: Buffers, tag: str, caller: FrameType
-    ) -> Waitable:
-        self.channel.check_usable()
-        schedule = self.lower()
-        self.post, self.poll, self.job = schedule.post, schedule.poll, schedule.job
-        if self.pattern.nbytes >= _tuning.BACKGROUND_BYTES:
-            self.background = background.thread()
-        start: Starter = (trace.TracedOperation if trace.is_enabled() else Operation).start
-        if self.config.check:
-            from mpicoll._engine.check import checked  # a check is itself run by a plan
+    @classmethod
+    def lowered(cls, channel: Channel, pattern: Pattern, strides: Strides, config: Config) -> Plan:
+        channel.check_usable()
+        steps, transport = Steps(pattern, strides), choose_transport(channel, config, pattern.name)
+        if transport == "shm":
+            window_lowering.lower(steps)
+        else:
+            mpi_lowering.lower(steps, channel, config.copy_input)
+        return cls(channel, steps, config, transport)
 
-            start = checked(self, start)
-        self.start = start
-        return start(self, inputs, outputs, tag, caller)
+    def seal(self, formulas: Formulas | None = None, likes: Sequence[int] = ()) -> Plan:
+        """Write the table. From here on no Length of `formulas` may decide anything."""
+        words: list[Any] = self._steps.table(likes or [-1] * len(self.dtypes))
+        places: list[int] = []
+        self.formulas = formulas or Formulas(())
+        for place, word in enumerate(words):
+            if isinstance(word, Length):
+                places += place, word.index
+                words[place] = 0
+        self.table = array("q", words).tobytes()
+        lines = _needed(self.formulas.lines, set(places[1::2]))
+        self._tables = [Words(self.formulas.values), Words(w for line in lines for w in line)]
+        self._tables.append(Words(places))
+        self.values, self.lines, self.patches = (table.address for table in self._tables)
+        self.line_count, self.patch_count = len(lines), len(places) // 2
+        return self
+
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], tag: str) -> Operation:
+        """An operation that is yet to be launched. The plan must have no operands."""
+        given = runtime.list_of_inputs_type(inputs)
+        operation: Operation = launcher()(self, given, tuple(outputs), None, tag, None)
+        return operation
 
 
-def fused_plan(name: str, members: Sequence[Plan], strides: Strides) -> Plan:
-    """One plan for members of the same bucket, with the shortest of their timeouts."""
-    first = members[0]
-    timeouts = [member.timeout for member in members if member.timeout is not None]
-    copy_input = any(member.config.copy_input for member in members)
-    config = Config(first.transport, copy_input, min(timeouts, default=None), first.config.check)
-    pattern = fusion.fuse(name, [member.pattern for member in members])
-    return Plan(first.channel, pattern, strides, config)
+runtime.plan_type = Plan
+
+
+def _needed(lines: list[tuple[int, int, int, int]], wanted: set[int]) -> list[tuple[int, ...]]:
+    kept: list[tuple[int, ...]] = []
+    for line in reversed(lines):
+        if line[0] == Operator.REQUIRE or line[1] in wanted:
+            wanted.update(line[2:])
+            kept.append(line)
+    return kept[::-1]
+
+
+def _start_with_errand(operation: Operation) -> Operation:
+    thread = background.thread()
+    operation.channel.reap_background()
+    if thread:
+        errand = operation.watch.errand = background.Errand(thread, operation)
+    operation.start()
+    if thread:
+        errand.hand_over()
+    return operation
+
+
+def _start_traced(start: Starter, operation: Operation) -> Operation:
+    event = operation.watch.event = trace.new_event(operation)
+    start(operation)
+    trace.note_start(event, operation.sequence)
+    return operation

@@ -5,31 +5,12 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from mpicoll import _environment, _tuning
 from mpicoll._diagnosis import history, history_requests, reports
+from mpicoll._diagnosis.views import Subject
 from mpicoll._errors import CollectiveTimeout
 from mpicoll._mpi import MPI
-
-
-class Subject(Protocol):
-    """What is being waited for."""
-
-    def headline(self) -> str:
-        """One line that names it."""
-
-    def details(self) -> list[str]:
-        """What else is known, a line each."""
-
-    def not_arrived(self) -> list[int]:
-        """The world ranks that are known to hold it up. Makes no MPI call."""
-
-    def keep_mpi_moving(self) -> None:
-        """Peers may be blocked on the caller's own messages, which advance only inside MPI."""
-
-    def check_peers(self) -> None:
-        """Raise CollectiveError if a rank that it needs has left."""
 
 
 @functools.cache

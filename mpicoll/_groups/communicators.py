@@ -10,6 +10,7 @@ import collections
 import functools
 import threading
 
+from mpicoll._engine import plan_cache
 from mpicoll._engine.channel import Channel
 from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, by_name, rank_text
 from mpicoll._mpi import MPI
@@ -29,7 +30,7 @@ def _on_free(comm: MPI.Comm, keyval: int, group: ProcessGroup) -> None:
     if comm == MPI.COMM_SELF:
         return  # MPI is finalizing
     del by_name[group.group_name]
-    group._plans.clear()
+    plan_cache.clear()  # which know it by a handle that MPI will reuse
     channel = group._channel
     channel.refuse_calls("its communicator has been freed")
     if channel.is_open:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -12,12 +13,15 @@ import numpy as np
 from mpicoll._arguments import integer, integers
 from mpicoll._groups import cartesian, communicators
 from mpicoll._groups.process_group import WORLD, ProcessGroup, checked_ranks, group_of_ranks
+from mpicoll._groups.resolve import Grid, resolve_group
+from mpicoll._model.pattern import Shape
 from mpicoll._mpi import MPI
 
 Dimension = int | str
+_serials = itertools.count()
 
 
-class DeviceMesh:
+class DeviceMesh(Grid):
     """World ranks on a grid, given as nested lists. `init_device_mesh` makes the usual ones.
 
     All ranks of the mesh must make it, and wait for each other. Other ranks may, and get a mesh
@@ -51,6 +55,7 @@ class DeviceMesh:
         members = checked_ranks(call, "ranks", grid.ravel().tolist())
         self._device_type, self._ranks = device_type, grid.astype(np.int32)
         self._ranks.flags.writeable = False
+        self._key = f"mesh {next(_serials)}"  # stands for it in a plan's key
         self._names = _checked_names(call, names, grid.ndim)
         self._periodic = _checked_flags(call, periodic, grid.ndim)
         self._whole = group_of_ranks(members, self._periodic == (True,))
@@ -110,8 +115,6 @@ class DeviceMesh:
         cls, group: Any, device_type: str, *, mesh_dim_names: Sequence[str] | None = None
     ) -> DeviceMesh:
         """A one-dimensional mesh around an existing group. Nothing is communicated."""
-        from mpicoll._groups.resolve import resolve_group  # which knows meshes
-
         call, mesh = "DeviceMesh.from_group", cls.__new__(cls)
         own = resolve_group(call, group)
         mesh._describe(call, device_type, own._channel.world_ranks, mesh_dim_names, own._periodic)
@@ -235,6 +238,16 @@ class DeviceMesh:
 def sub_mesh(mesh: DeviceMesh, names: str | tuple[str, ...]) -> DeviceMesh:
     """A function, because torch.compile guards on a function's arguments but not on `self`."""
     return mesh._sub_mesh(names)
+
+
+def neighbour(here: Shape, step: Shape, grid: Shape, periodic: tuple[bool, ...]) -> int | None:
+    """The group rank at `here + step`, or None beyond the edge."""
+    rank = 0
+    for at, move, extent, wraps in zip(here, step, grid, periodic, strict=True):
+        if not wraps and not 0 <= at + move < extent:
+            return None
+        rank = rank * extent + (at + move) % extent
+    return rank
 
 
 def _checked_names(call: str, names: Any, ndim: int) -> tuple[str, ...] | None:

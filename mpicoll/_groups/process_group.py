@@ -7,7 +7,7 @@ import hashlib
 import operator
 import threading
 import zlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from mpicoll._config import default_config
@@ -31,11 +31,10 @@ class ProcessGroup:
     """
 
     __module__ = "mpicoll"
-    __slots__ = ("_known_channel", "_name", "_periodic", "_plans")
+    __slots__ = ("_known_channel", "_name", "_periodic")
 
     def __init__(self, _name: str, _channel: Channel | None, _periodic: bool = False) -> None:
         self._name, self._known_channel, self._periodic = _name, _channel, _periodic
-        self._plans: dict[Hashable, Any] = {}  # whatever was prepared for a call, by its arguments
 
     def rank(self) -> int:
         """This process's rank within the group, or -1 if it is no member."""

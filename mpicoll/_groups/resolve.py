@@ -9,7 +9,6 @@ import numpy as np
 
 from mpicoll import _mpi
 from mpicoll._groups.communicators import group_of_communicator
-from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import (
     WORLD,
     ProcessGroup,
@@ -22,9 +21,19 @@ from mpicoll._mpi import MPI
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+
+class Grid:
+    """What a DeviceMesh is as a group."""
+
+    _whole: ProcessGroup
+
+    def _group_along(self, call: str, argument: str, dim: Any) -> ProcessGroup:
+        raise NotImplementedError
+
+
 GroupLike: TypeAlias = (
     "ProcessGroup | str | MPI.Intracomm | list[int] | list[list[int]] "
-    "| DeviceMesh | tuple[DeviceMesh, int | str]"
+    "| Grid | tuple[Grid, int | str]"
 )
 
 #: Front ends add functions that turn their own groups and meshes into ours, and leave the rest.
@@ -33,7 +42,7 @@ converters: list[Callable[[Any], Any]] = []
 
 def resolve_group(call: str, group: Any) -> ProcessGroup:
     """The group that this rank works with. Nothing is communicated."""
-    found = _look_up(call, group)
+    found = group if type(group) is ProcessGroup else _look_up(call, group)
     if found._channel.rank < 0:
         raise ValueError(
             f"{call}: rank {WORLD.rank()} is no member of group={found.group_name!r}; "
@@ -45,10 +54,10 @@ def resolve_group(call: str, group: Any) -> ProcessGroup:
 def _look_up(call: str, group: Any) -> ProcessGroup:
     if isinstance(group, ProcessGroup):
         return group
-    if isinstance(group, DeviceMesh):
+    if isinstance(group, Grid):
         return group._whole
     is_pair = isinstance(group, tuple) and len(group) == 2
-    if is_pair and isinstance(mesh := converted(group[0]), DeviceMesh):
+    if is_pair and isinstance(mesh := converted(group[0]), Grid):
         return mesh._group_along(call, "the dimension in group", group[1])
     if isinstance(group, str) and group in by_name:
         return by_name[group]

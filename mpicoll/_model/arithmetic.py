@@ -1,12 +1,10 @@
-"""Which kernel reduces which dtype."""
+"""The arithmetic in which each op reduces each dtype."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from mpicoll._native.loader import load
 
 #: What all_reduce_loc reduces. The smallest (key, index) wins and carries its value's bits along.
 LOCATED = np.dtype([("key", np.int64), ("index", np.int64), ("bits", np.uint64)])
@@ -47,13 +45,3 @@ def simplify(op: str, dtype: np.dtype[Any]) -> Arithmetic:
     if dtype.kind == "c" and op == "sum":
         return Arithmetic(op, f"float{4 * dtype.itemsize}")
     return Arithmetic(op, dtype.name)
-
-
-def fold_kernel(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> int:
-    plain = simplify(op, wire)
-    return load("reduce.fold", *plain, plain.element if wire == result else result.name).address
-
-
-def convert_kernel(dtype: np.dtype[Any]) -> int:
-    element = f"u{dtype.name}" if dtype.kind == "i" else dtype.name
-    return load("reduce.convert", element).address

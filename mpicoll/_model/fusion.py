@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
 
+from mpicoll._model.digests import digest_of_text
 from mpicoll._model.pattern import Box, Flow, Messages, Movement, Pattern, Reduction
 
 _MEMBERS_NAMED = 3
@@ -18,7 +18,7 @@ def kinship(pattern: Pattern) -> Hashable:
         occupied = tuple(bool(part) for part in pattern.parts)
         return pattern.op, pattern.dtype, pattern.spread, occupied
     movement = cast(Movement, pattern)
-    root = tuple(movement.receives) if movement.flow is Flow.BROADCAST else None
+    root = tuple(map(int, movement.receives)) if movement.flow is Flow.BROADCAST else None
     return movement.flow, movement.outputs[0].dtype, root
 
 
@@ -74,5 +74,5 @@ def _summary(members: Sequence[Pattern]) -> str:
     calls = [f"{member.name}({member.agreed})" for member in members]
     if len(calls) <= _MEMBERS_NAMED:
         return ", ".join(calls)
-    digest = hashlib.blake2b("".join(calls).encode(), digest_size=6).hexdigest()
+    digest = digest_of_text("".join(calls))
     return f"{len(calls)} calls with digest {digest}: {', '.join(calls[:_MEMBERS_NAMED])}, ..."

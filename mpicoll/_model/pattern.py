@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import enum
 import functools
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from mpicoll._model.digests import digest_of_text, weighted_sum
+from mpicoll._model.lengths import larger
 
 Shape = tuple[int, ...]
 
@@ -32,6 +34,11 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         return f"shape={self.shape}, dtype={self.dtype}"
+
+    def text(self, *free_axes: int) -> str:
+        """With "*" for the lengths that may differ between ranks."""
+        lengths = ["*" if axis in free_axes else str(n) for axis, n in enumerate(self.shape)]
+        return f"shape=({', '.join(lengths)}{',' * (len(lengths) == 1)}), dtype={self.dtype}"
 
 
 class Box(NamedTuple):
@@ -63,6 +70,14 @@ def cut(shape: Shape, axis: int, lengths: Sequence[int]) -> list[Box]:
     return boxes
 
 
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= extent
+    return tuple(reversed(strides))
+
+
 def with_entry(shape: Shape, axis: int, value: int) -> Shape:
     return (*shape[:axis], value, *shape[axis + 1 :])
 
@@ -92,10 +107,8 @@ class Pattern:
 
     @functools.cached_property
     def signature(self) -> int:
-        """A 63-bit digest of what the ranks must agree on."""
-        call = f"{self.signed_as or self.name}({self.agreed})"
-        digest = hashlib.blake2b(call.encode(), digest_size=8).digest()
-        return int.from_bytes(digest, "little") >> 1
+        """A digest of what the ranks must agree on."""
+        return digest_of_text(f"{self.signed_as or self.name}({self.agreed})")
 
     @property
     def balance(self) -> int:
@@ -110,7 +123,9 @@ class Pattern:
     @functools.cached_property
     def nbytes(self) -> int:
         """The larger of this rank's inputs and outputs."""
-        return max(sum(spec.nbytes for spec in specs) for specs in (self.inputs, self.outputs))
+        return larger(
+            *(sum(spec.nbytes for spec in specs) for specs in (self.inputs, self.outputs))
+        )
 
 
 class Flow(enum.Enum):
@@ -139,19 +154,19 @@ class Movement(Pattern):
     @property
     def peers(self) -> Sequence[int]:
         if self.flow is Flow.NEIGHBOURS:
-            return sorted({self.rank, *self.sends, *self.receives})
+            return sorted(map(int, {self.rank, *self.sends, *self.receives}))
         return range(self.size)
 
     @functools.cached_property
     def balance(self) -> int:
         if self.is_multicast:
             return 0  # the signature covers every size
-        ends = [((self.rank, peer), boxes) for peer, boxes in self.sends.items()]
-        ends += [((peer, self.rank), boxes) for peer, boxes in self.receives.items()]
+        ends = [((self.rank, int(peer)), boxes) for peer, boxes in self.sends.items()]
+        ends += [((int(peer), self.rank), boxes) for peer, boxes in self.receives.items()]
         balance = 0
         for route, boxes in ends:
-            if shapes := tuple(box.shape or (1,) for box in boxes if box.size):
-                balance ^= hash((route, shapes))  # hashes of integers are equal across processes
+            extents = [n * (box.size != 0) for box in boxes for n in box.shape or (1,)]
+            balance ^= weighted_sum(str(route), extents)
         return balance
 
 

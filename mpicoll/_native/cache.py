@@ -22,6 +22,7 @@ from mpicoll import _environment
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LOCK_PATIENCE_SECONDS = 60
+_ALSO_COMPILED = ("_tuning.py", "_model/lengths.py")
 
 
 def fetch(symbol: str, target: str, build: Callable[[], bytes]) -> bytes:
@@ -67,7 +68,10 @@ def _fingerprint(target: str) -> str:
     """A name for everything that compiled code depends on."""
     digest = hashlib.sha256(f"{target} {sys.implementation.cache_tag}{sys.abiflags}".encode())
     native = Path(__file__).parent
-    for source in (*sorted(native.rglob("*.py")), native.parent / "_tuning.py"):
+    for source in (
+        *sorted(native.rglob("*.py")),
+        *(native.parent / name for name in _ALSO_COMPILED),
+    ):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:20]
 

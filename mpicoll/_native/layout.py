@@ -1,10 +1,10 @@
-"""The records that Python and the kernels share. Every field is a 64-bit integer."""
+"""The tables that Python writes and the kernels read. Every field is a 64-bit integer."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable
-from typing import NamedTuple, NewType
+from typing import Any, NamedTuple, NewType
 
 from mpicoll import _tuning
 
@@ -14,10 +14,16 @@ CACHE_LINE = 64
 #: A kernel parameter that Python passes as a tuple of ndarrays.
 Arrays = NewType("Arrays", int)
 
-# What polling an operation returns. A negative value is a negated MPI error code.
+# The status of an operation. A negative value is a negated MPI error code.
 PENDING = 0
 DONE = 1
 MISMATCH = 2
+
+# How long `advance` keeps trying.
+ONCE = 0
+BRIEFLY = 1  # for a punctual peer
+PATIENTLY = 2  # and it offers its core to other processes
+STARTING = 3  # once, by the call, which holds the operation's lock already
 
 
 class Words:
@@ -30,12 +36,12 @@ class Words:
         self.address = self.values.buffer_info()[0]
 
 
-def offset_of(record: type, field: str) -> int:
-    return WORD * int(record._fields.index(field))  # type: ignore[attr-defined]
+def offset_of(record: Any, field: str) -> int:
+    return WORD * int(record._fields.index(field))
 
 
-def size_of(record: type) -> int:
-    return WORD * len(record._fields)  # type: ignore[attr-defined]
+def size_of(record: Any) -> int:
+    return WORD * len(record._fields)
 
 
 # The kinds of store.
@@ -43,11 +49,68 @@ CACHED = 0
 STREAMED = 1  # past the cache; the writer must end with `stream_fence`
 PREFETCHED = 2  # through the cache, with the lines fetched well ahead
 
-# A table is a count followed by that many records.
+# Steps
 
-# Where a Copy reads or writes, when not in one of the call's arrays.
-BUFFER = -1
-ABSOLUTE = -2
+# A step finds memory as an offset from one of its operation's bases.
+NOWHERE = 0  # so the offset is a plain number
+TABLE = 1
+SEND = 2  # on the window, this rank's payload
+RECEIVE = 3  # on the window, the message that was last opened
+FIRST_ARRAY = 4  # the inputs follow, and then the outputs
+
+
+class Needs(NamedTuple):
+    """The start of a plan's table: what an operation must be given before its steps can run."""
+
+    payload_bytes: int
+    send_bytes: int
+    receive_bytes: int
+    requests: int
+    outputs: int  # offset of an Output for each
+    steps: int  # offset of the first
+
+
+class Output(NamedTuple):
+    """It is followed by its shape."""
+
+    like: int  # the input whose dtype it has, or -1
+    nbytes: int
+    ndim: int
+
+
+class Step(NamedTuple):
+    """The start of every step. The record of its kind follows."""
+
+    kind: int
+    nbytes: int
+
+
+END = 0
+COPY = 1
+PAUSE = 2  # the call returns here: what follows needs the peers
+PUBLISH = 3
+AWAIT = 4
+OPEN = 5
+FOLD = 6
+CLAIM = 7
+COLLECT = 8
+CALL_MPI = 9
+TEST_MPI = 10  # followed by the address of MPI_Test
+
+
+class Copy(NamedTuple):
+    """A strided copy. It is followed by its Loops, innermost first; there is at least one."""
+
+    source: int
+    source_offset: int
+    target: int
+    target_offset: int
+    item_bytes: int
+    stores: int
+    convert: int  # kernel that handles the innermost loop, or 0 to move bytes
+    factor: int  # the base of a factor for `convert`, or NOWHERE
+    paired: int  # whether the next step copies the same contiguous bytes
+    loop_count: int
 
 
 class Loop(NamedTuple):
@@ -56,46 +119,71 @@ class Loop(NamedTuple):
     target_stride: int
 
 
-class Copy(NamedTuple):
-    """A strided copy. It is followed by its Loops, innermost first; there is at least one."""
+class Publish(NamedTuple):
+    """Show the payload to the peers. The words of the call's description follow."""
 
-    source: int  # index into the inputs, BUFFER or ABSOLUTE
-    source_offset: int
-    target: int  # index into the outputs, or BUFFER
-    target_offset: int
-    item_bytes: int
-    stores: int
-    convert: int  # kernel that handles the innermost loop, or 0 to move bytes
-    scaled: int  # whether the next input is a factor for `convert`
-    paired: int  # whether the next Copy reads the same contiguous bytes
-    loop_count: int
+    signature: int
+    balance: int
+    description_words: int
+
+
+class Await(NamedTuple):
+    """Go on once these ranks, which follow, have published calls that match."""
+
+    signature: int
+    peers: int
+
+
+class Open(NamedTuple):
+    """Make RECEIVE the message that a peer's payload holds for this rank."""
+
+    peer: int
+    entry: int  # which Parcel of its directory
+    nbytes: int
 
 
 class Fold(NamedTuple):
-    """A range that is reduced across several buffers into an output."""
+    """Reduce a range of several buffers. CLAIM and COLLECT divide it among the ranks."""
 
+    kernel: int  # 0 if the only source is the target itself
+    prepare: int  # a kernel that first rewrites the only source, or 0
+    peers: int  # the sources are the payloads of so many ranks, or if 0, RECEIVE
+    in_place: int  # the source whose data already lies in the target, or -1
     offset: int
-    nbytes: int
-    output: int
-    output_offset: int
-    output_bytes: int
-
-
-class Folding(NamedTuple):
-    """How to reduce. It is followed by a table of Folds."""
-
-    kernel: int  # 0 if the only source is the output itself
+    items: int
+    item_bytes: int
+    target: int
+    target_item_bytes: int
     divisor: int
     stores: int
-    in_place: int  # the source whose data already lies in the output, or -1
-    prepare: int = 0  # a kernel that first rewrites source 0, or 0
+    chunk_items: int = 0
+    claims: int = 0  # offset in rank 0's payload of a cache line for each chunk
 
+
+#: A CALL_MPI step holds the function, then a base and an offset for each argument. The request
+#: is passed after those, and zeros make up this number.
+MPI_ARGUMENTS = 10
+
+
+class Line(NamedTuple):
+    """One of a plan's formulas, whose fields after the first are indices of values."""
+
+    operator: int
+    result: int
+    left: int
+    right: int
+
+
+#: Formulas are not trusted with a length beyond this, whose products might overflow.
+LONGEST_OPERAND = 1 << 40
 
 # The shared window
 
 #: A rank at checkpoint s has finished everything up to s - MAX_OUTSTANDING, and goes on only
 #: when its peers have reached that point too. So no slot is reused while it may be read.
 RING_SLOTS = 2 * _tuning.MAX_OUTSTANDING + _tuning.CHECKPOINT_INTERVAL
+#: A group has room for all its pending operations. A power of two, for a quick remainder.
+OPERATION_PLACES = 2 * _tuning.MAX_OUTSTANDING
 SLOT_BYTES = 512
 #: The slots are followed by an annex for each, and by the last checkpoint that the owner reached.
 ANNEXES_OFFSET = RING_SLOTS * SLOT_BYTES
@@ -112,81 +200,19 @@ class Header(NamedTuple):
     payload: int  # offset into the owner's arena
 
 
-class Ledger(NamedTuple):
-    """The last cache line of a slot: how far its owner has got with the operation."""
-
-    finished: int  # sequence + 1 once the owner no longer reads its peers' payloads
-    lock: int
-    status: int
-    outputs: int
-    next_chunk: int  # -1 until this rank has claimed all the chunks that it can
-
-
-INLINE_OFFSET = size_of(Header)
-DESCRIPTION_OFFSET = 256
-LEDGER_OFFSET = SLOT_BYTES - CACHE_LINE
-INLINE_BYTES = DESCRIPTION_OFFSET - INLINE_OFFSET
-DESCRIPTION_BYTES = LEDGER_OFFSET - DESCRIPTION_OFFSET
-
-# Where a payload goes, when not to a borrowed block.
-IN_SLOT = 0
-IN_ANNEX = 1
-
-# How a window operation finishes.
-MOVE = 0
-REDUCE = 1
-REDUCE_SHARED = 2
-
-
 class Parcel(NamedTuple):
-    """An entry of the directory with which the payload of a MOVE begins."""
+    """An entry of the directory with which the payload of a Movement begins."""
 
     offset: int
     nbytes: int
 
 
-class Receive(NamedTuple):
-    source: int
-    entry: int  # which Parcel of the source's directory is ours
-    nbytes: int
-    copies: int  # address of a table of Copies
-
-
-class WindowProgram(NamedTuple):
-    """One rank's part in a collective on the window."""
-
-    rank: int
-    size: int
-    rings: int  # address of each rank's ring
-    arenas: int  # address of each rank's arena
-    signature: int
-    balance: int
-    description: int
-    peers: int  # table of the ranks that must arrive
-    prologue: int  # bytes with which the payload begins
-    prologue_bytes: int
-    capture: int  # table of Copies, run by the call
-    method: int
-    finish: int  # table of Receives, or a Folding
-    source_count: int  # a reduction reads ranks 0 to source_count - 1
-
-
-# The MPI transport
-
-
-class Transfer(NamedTuple):
-    """An operation in flight. It is followed by the addresses of its MPI_Request handles."""
-
-    lock: int
-    status: int
-    completed: int
-    mpi_test: int
-    copies: int  # a table that unpacks what arrived, or 0
-    folding: int  # a Folding that finishes it, or 0
-    received: int  # a tuple that holds the receive buffer
-    request_count: int
-    outputs: int
-
+INLINE_OFFSET = size_of(Header)
+DESCRIPTION_OFFSET = 256
+#: The word there is sequence + 1 once the slot's owner no longer reads its peers' payloads.
+FINISHED_OFFSET = SLOT_BYTES - WORD
+INLINE_BYTES = DESCRIPTION_OFFSET - INLINE_OFFSET
+DESCRIPTION_WORDS = (FINISHED_OFFSET - DESCRIPTION_OFFSET) // WORD
 
 # Background progress
 
@@ -202,13 +228,12 @@ class JobBoard(NamedTuple):
     serial: int
     read_fd: int
     write_fd: int
+    advance: int
 
 
 class Job(NamedTuple):
     state: int  # 0 when free, else 4 * its ticket + its phase
-    poll: int
-    first: int
-    second: int
+    operation: int
     submitted_at: int
     finished_at: int
 

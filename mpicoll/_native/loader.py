@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mpicoll._native import cache
+from mpicoll._native import cache, capi
 
-_METH_FASTCALL = 0x80
 _lock = threading.RLock()
 
 
 class Kernel(NamedTuple):
     address: int  # for native callers
     call: Callable[..., int]  # for Python: a built-in function that releases the GIL
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
 
 
 @functools.cache
@@ -55,21 +44,7 @@ def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = engine.get_function_address(f"{symbol}_python")
-    return Kernel(engine.get_function_address(symbol), _builtin(symbol, entry))
-
-
-def _builtin(name: str, address: int) -> Callable[..., int]:
-    """Wrap native code as a built-in function, which costs a tenth of a ctypes call."""
-    definition = _keep_forever(_MethodDefinition(name.encode(), address, _METH_FASTCALL, None))
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    create = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    function: Callable[..., int] = create(ctypes.addressof(definition), None, None)
-    return function
-
-
-def _keep_forever(value: Any) -> Any:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-    return value
+    return Kernel(engine.get_function_address(symbol), capi.builtin(symbol, entry))
 
 
 @functools.cache
@@ -78,7 +53,7 @@ def _engine() -> Any:
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     # MPI_Finalize runs after the interpreter has gone, and may still call a reduction kernel.
-    return _keep_forever(engine)
+    return capi.keep_forever(engine)
 
 
 @functools.cache
@@ -90,11 +65,6 @@ def _processor() -> tuple[str, str]:
     except RuntimeError:
         features = ""
     return llvm.get_host_cpu_name(), features
-
-
-def processor_name() -> str:
-    """As LLVM knows it."""
-    return _processor()[0]
 
 
 def _target_name() -> str:

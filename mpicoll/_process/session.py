@@ -11,6 +11,7 @@ from typing import Any
 from mpicoll._config import default_config
 from mpicoll._diagnosis import beacons, history, history_requests, reports, trace
 from mpicoll._diagnosis.farewell import Farewell
+from mpicoll._diagnosis.views import Subject
 from mpicoll._engine import background, waiting
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import unreported_failures
@@ -25,7 +26,7 @@ channels: list[Channel] = []
 #: Channels whose communicator the caller has freed, until their peers are done with them too.
 freed_channels: list[Channel] = []
 #: Groups that some thread is still making.
-unfinished_openings: set[waiting.Subject] = set()
+unfinished_openings: set[Subject] = set()
 
 _TOO_LATE = "mpicoll has shut down; register exit handlers that use it after importing it"
 _lock = threading.RLock()
@@ -73,7 +74,7 @@ def progress() -> None:
     ...     progress()
     """
     for channel in list(channels):
-        for operation in list(channel.pending.values()):
+        for operation in channel.pending:
             operation.test()
 
 
@@ -92,7 +93,7 @@ def close_freed_channels() -> None:
     """Release what can be released without waiting."""
     with _lock:
         for channel in list(freed_channels):
-            if not all(operation.advance() for operation in list(channel.pending.values())):
+            if not all(operation.advance() for operation in channel.pending):
                 continue
             farewells = channel.farewells
             farewells.send(Farewell(channel.started, exiting=False))
@@ -101,9 +102,7 @@ def close_freed_channels() -> None:
             ):
                 freed_channels.remove(channel)
                 channels.remove(channel)
-                channel.comm.Free()
-                if channel.window:
-                    channel.window.close()
+                channel.close()
 
 
 def _stop_progress_before_finalize() -> None:
@@ -166,10 +165,10 @@ def _finish_everything() -> None:
     for channel in channels:
         channel.farewells.send(Farewell(channel.started, exiting=True))
     for channel in channels:
-        for operation in list(channel.pending.values()):
+        for operation in channel.pending:
             operation.complete(None)
     for operation in unreported_failures:
-        raise operation.error or CollectiveError()
+        raise operation.watch.error or CollectiveError()
     # This waits no longer than MPI_Finalize would, and leaves no message unreceived.
     # Ranks often wait long for one that writes the output, so only a rank that left alone warns.
     waiting.block(_all_have_left, reports.Exit(), None, lambda: not exited_world_ranks())

@@ -1,1 +1,1 @@
-"""How data travels. A transport turns a `pattern.Pattern` into a `schedule.Schedule`."""
+"""How data travels. A transport turns a pattern into steps."""

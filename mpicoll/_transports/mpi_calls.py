@@ -1,4 +1,4 @@
-"""The non-blocking MPI calls, on flat byte buffers of any length.
+"""Steps that make MPI's non-blocking calls, on flat byte buffers of any length.
 
 Libraries without large counts take C ints. Data movement describes a long range with a derived
 datatype, which each rank may decide alone. Reductions are split, at places that all ranks know.
@@ -6,22 +6,23 @@ datatype, which each rank may decide alone. Reductions are split, at places that
 
 from __future__ import annotations
 
-import contextlib
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mpicoll import _tuning
+from mpicoll import _mpi, _tuning
+from mpicoll._model.lengths import all_equal, any_of, wrapped
+from mpicoll._model.pattern import Spread
 from mpicoll._mpi import MPI
+from mpicoll._native import layout
+from mpicoll._transports import mpi_ops
+from mpicoll._transports.steps import Place, Steps
 
 #: Point-to-point messages of a group share a tag: MPI keeps them in the order of the calls.
 DATA_TAG = 0
 
-#: An MPI call with all its arguments. It may be made again once its request has completed.
-Call = Callable[[], "MPI.Request"]
-#: Gives the calls of an operation, for a send and a receive buffer.
-Binder = Callable[[Any, Any], list[Call]]
+_ELEMENTWISE = {Spread.ALL: "Iallreduce", Spread.SCAN: "Iscan", Spread.EXCLUSIVE_SCAN: "Iexscan"}
 
 
 class Span(NamedTuple):
@@ -33,145 +34,109 @@ class Span(NamedTuple):
         return self.offset + self.nbytes
 
 
-@contextlib.contextmanager
-def _long_datatypes() -> Iterator[Callable[[Span], MPI.Datatype]]:
-    """A maker of datatypes that each cover a span. MPI keeps them alive while they are in use."""
-    made: list[MPI.Datatype] = []
+class MpiCalls:
+    """Spans are counted from `send` and from `receive`."""
 
-    def make(span: Span) -> MPI.Datatype:
-        piece_bytes = _tuning.MAX_COUNT // 2
-        pieces, rest = divmod(span.nbytes, piece_bytes)
-        made.append(MPI.BYTE.Create_contiguous(piece_bytes))
-        places = [span.offset, span.end - rest]
-        made.append(MPI.Datatype.Create_struct([pieces, rest], places, [made[-1], MPI.BYTE]))
-        return made[-1].Commit()
+    def __init__(self, steps: Steps, comm: MPI.Intracomm, send: Place, receive: Place) -> None:
+        self._steps, self._comm, self._send, self._receive = steps, comm, send, receive
 
-    try:
-        yield make
-    finally:
-        for datatype in made:
-            datatype.Free()
+    def barrier(self) -> None:
+        self._call("Ibarrier")
 
+    def broadcast(self, root: int, span: Span) -> None:
+        """In place, in the receive buffer."""
+        self._call("Ibcast", *self._message(self._receive, span), root)
 
-def _on_span(call: Callable[..., MPI.Request], buffer: Any, span: Span, *rest: int) -> Call:
-    if span.nbytes <= _tuning.MAX_COUNT:
-        return partial(call, [buffer[span.offset : span.end], MPI.BYTE], *rest)
+    def all_gather(self, spans: Sequence[Span]) -> None:
+        """In place, in the receive buffer, where the spans follow each other in rank order."""
+        offsets, counts = zip(*spans, strict=True)
+        in_place = int(MPI.IN_PLACE), 0, MPI.BYTE, self._receive
+        if sum(counts) > _tuning.MAX_COUNT:
+            rank = self._comm.rank
+            others = {peer: span for peer, span in enumerate(spans) if peer != rank}
+            within = MpiCalls(self._steps, self._comm, self._receive, self._receive)
+            within.point_to_point(dict.fromkeys(others, spans[rank]), others)
+        elif all_equal(counts):
+            self._call("Iallgather", *in_place, counts[0], MPI.BYTE)
+        else:
+            self._call("Iallgatherv", *in_place, self._ints(counts), self._ints(offsets), MPI.BYTE)
 
-    def long_call() -> MPI.Request:
-        with _long_datatypes() as covering:
-            return call([buffer, 1, covering(span)], *rest)
+    def all_to_all(self, sends: dict[int, Span], receives: dict[int, Span]) -> None:
+        """Always Ialltoallw: no rank knows the others' sizes, so all need a call that takes any."""
+        arguments: list[Place] = []
+        for buffer, side in ((self._send, sends), (self._receive, receives)):
+            spans = [side.get(peer, Span()) for peer in range(self._comm.size)]
+            any_long = any_of(span.end > _tuning.MAX_COUNT for span in spans)
+            entries = [
+                (1, 0, self._covering(span))
+                if any_long and span.end > _tuning.MAX_COUNT
+                else (span.nbytes, span.offset, MPI.BYTE)
+                for span in spans
+            ]
+            counts, offsets, datatypes = zip(*entries, strict=True)
+            handles = [wrapped(datatype.handle) for datatype in datatypes]
+            as_array = self._ints if MPI._sizeof(MPI.Datatype) == 4 else self._steps.constant
+            arguments += buffer, self._ints(counts), self._ints(offsets), as_array(handles)
+        self._call("Ialltoallw", *arguments)
 
-    return long_call
+    def point_to_point(self, sends: dict[int, Span], receives: dict[int, Span]) -> None:
+        for name, buffer, spans in ("Irecv", self._receive, receives), ("Isend", self._send, sends):
+            for peer, span in spans.items():
+                self._call(name, *self._message(buffer, span), peer, DATA_TAG)
 
+    def reduce(
+        self,
+        spread: Spread,
+        op: MPI.Op,
+        datatype: MPI.Datatype,
+        spans: Sequence[Span],
+        piece_bytes: int = sys.maxsize,
+    ) -> None:
+        """`spans` holds the parts in the send buffer. This rank's arrives at `receive`."""
+        counts = [span.nbytes // datatype.size for span in spans]
+        if spread is not Spread.SCATTER:
+            self._elementwise(_ELEMENTWISE[spread], op, datatype, spans[0], piece_bytes)
+        elif spans[-1].end > _tuning.MAX_COUNT or sum(count != 0 for count in counts) <= 1:
+            for root, span in enumerate(spans):
+                if span.nbytes:
+                    self._elementwise("Ireduce", op, datatype, span, piece_bytes, root)
+        elif all_equal(counts):
+            self._call("Ireduce_scatter_block", self._send, self._receive, counts[0], datatype, op)
+        else:
+            lengths = self._ints(counts)
+            self._call("Ireduce_scatter", self._send, self._receive, lengths, datatype, op)
 
-def barrier(comm: MPI.Intracomm) -> Binder:
-    return lambda send, receive: [comm.Ibarrier]
+    def _elementwise(
+        self, name: str, op: MPI.Op, datatype: MPI.Datatype, span: Span, most: int, *root: int
+    ) -> None:
+        step = min(most, _tuning.MAX_COUNT) // datatype.size * datatype.size
+        pieces = 1 if span.nbytes <= step else operator.index((span.nbytes + step - 1) // step)
+        for piece in range(pieces):
+            at = piece * step
+            count = (step if piece < pieces - 1 else span.nbytes - at) // datatype.size
+            in_place = self._send.base == self._receive.base
+            send = int(MPI.IN_PLACE) if in_place else self._send.plus(span.offset + at)
+            self._call(name, send, self._receive.plus(at), count, datatype, op, *root)
 
+    def _message(self, buffer: Place, span: Span) -> tuple[Place, int, MPI.Datatype]:
+        if span.nbytes <= _tuning.MAX_COUNT:
+            return buffer.plus(span.offset), span.nbytes, MPI.BYTE
+        return buffer, 1, self._covering(span)
 
-def broadcast(comm: MPI.Intracomm, root: int, span: Span) -> Binder:
-    """In place, in the receive buffer."""
-    return lambda send, receive: [_on_span(comm.Ibcast, receive, span, root)]
+    def _covering(self, span: Span) -> MPI.Datatype:
+        return mpi_ops.long_datatype(int(span.offset), int(span.nbytes), owner=self._steps)
 
+    def _ints(self, numbers: Sequence[int]) -> Place:
+        """An array of C ints, each given as its unsigned value."""
+        pairs = zip(numbers[::2], [*numbers[1::2], 0], strict=False)
+        first, second = (1, 2**32) if sys.byteorder == "little" else (2**32, 1)
+        return self._steps.constant(wrapped(a * first + b * second) for a, b in pairs)
 
-def all_gather(comm: MPI.Intracomm, spans: Sequence[Span]) -> Binder:
-    """In place, in the receive buffer, where the spans follow each other in rank order."""
-    offsets, counts = zip(*spans, strict=True)
-    if sum(counts) > _tuning.MAX_COUNT:
-        rank = comm.Get_rank()
-        others = {peer: span for peer, span in enumerate(spans) if peer != rank}
-        bind = point_to_point(comm, dict.fromkeys(others, spans[rank]), others)
-        return lambda send, receive: bind(receive, receive)
-    is_even = len(set(counts)) == 1
-    call: Callable[..., MPI.Request] = comm.Iallgather if is_even else comm.Iallgatherv
-    layout = counts[0] if is_even else (counts, offsets)
-    return lambda send, receive: [partial(call, MPI.IN_PLACE, [receive, layout, MPI.BYTE])]
-
-
-def all_to_all(comm: MPI.Intracomm, sends: dict[int, Span], receives: dict[int, Span]) -> Binder:
-    """Always Ialltoallw: no rank knows the others' sizes, so all need a call that takes any."""
-    sides = [[side.get(peer, Span()) for peer in range(comm.size)] for side in (sends, receives)]
-
-    def describe(spans: list[Span], covering: Any) -> tuple[Any, ...]:
-        entries = [
-            (span.nbytes, span.offset, MPI.BYTE)
-            if span.end <= _tuning.MAX_COUNT
-            else (1, 0, covering(span))
-            for span in spans
-        ]
-        return tuple(zip(*entries, strict=True))
-
-    if all(span.end <= _tuning.MAX_COUNT for spans in sides for span in spans):
-        out, into = (describe(spans, None) for spans in sides)
-        return lambda send, receive: [partial(comm.Ialltoallw, [send, *out], [receive, *into])]
-
-    def long_call(send: Any, receive: Any) -> MPI.Request:
-        with _long_datatypes() as covering:
-            out, into = (describe(spans, covering) for spans in sides)
-            return comm.Ialltoallw([send, *out], [receive, *into])
-
-    return lambda send, receive: [partial(long_call, send, receive)]
-
-
-def point_to_point(
-    comm: MPI.Intracomm, sends: dict[int, Span], receives: dict[int, Span]
-) -> Binder:
-    def bind(send: Any, receive: Any) -> list[Call]:
-        return [
-            _on_span(call, buffer, span, peer, DATA_TAG)
-            for call, buffer, spans in ((comm.Irecv, receive, receives), (comm.Isend, send, sends))
-            for peer, span in spans.items()
-        ]
-
-    return bind
-
-
-def elementwise(
-    call: Callable[..., MPI.Request],
-    op: MPI.Op,
-    datatype: MPI.Datatype,
-    span: Span,
-    *,
-    root: tuple[int] | tuple[()] = (),
-    receives: bool = True,
-    in_place: bool = False,
-    piece_bytes: int = sys.maxsize,
-) -> Binder:
-    """Iallreduce, Ireduce, Iscan or Iexscan of a span, into the start of the receive buffer."""
-    step = min(piece_bytes, _tuning.MAX_COUNT) // datatype.size * datatype.size
-    pieces = [(at, min(at + step, span.nbytes)) for at in range(0, max(span.nbytes, 1), step)]
-
-    def bind(send: Any, receive: Any) -> list[Call]:
-        return [
-            partial(
-                call,
-                MPI.IN_PLACE if in_place else [send[span.offset + at : span.offset + to], datatype],
-                [receive[at:to], datatype] if receives else None,
-                op,
-                *root,
-            )
-            for at, to in pieces
-        ]
-
-    return bind
-
-
-def reduce_scatter(
-    comm: MPI.Intracomm, op: MPI.Op, datatype: MPI.Datatype, spans: Sequence[Span]
-) -> Binder:
-    """Span r of the send buffer is reduced into rank r's receive buffer."""
-    counts = [span.nbytes // datatype.size for span in spans]
-    if spans[-1].end > _tuning.MAX_COUNT or sum(map(bool, counts)) <= 1:
-        binders = [
-            elementwise(comm.Ireduce, op, datatype, span, root=(root,), receives=root == comm.rank)
-            for root, span in enumerate(spans)
-            if span.nbytes
-        ]
-        return lambda send, receive: [call for bind in binders for call in bind(send, receive)]
-    total, own = sum(counts), counts[comm.rank]
-    if len(set(counts)) == 1:
-        return lambda send, receive: [
-            partial(comm.Ireduce_scatter_block, [send, own, datatype], [receive, own, datatype], op)
-        ]
-    return lambda send, receive: [
-        partial(comm.Ireduce_scatter, [send, total, datatype], [receive, own, datatype], counts, op)
-    ]
+    def _call(self, name: str, *arguments: Any) -> None:
+        """The communicator and the request are added."""
+        fields = [_mpi.function_address(f"MPI_{name}")]
+        for value in (*arguments, self._comm):
+            number = getattr(value, "handle", value)
+            fields += number if isinstance(number, Place) else (layout.NOWHERE, wrapped(number))
+        self._steps.add(layout.CALL_MPI, fields)
+        self._steps.requests += 1

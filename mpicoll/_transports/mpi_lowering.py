@@ -1,176 +1,166 @@
-"""Lowering a pattern to MPI calls, with the copies before and after them."""
+"""From a pattern to MPI calls, with the copies before and after them."""
 
 from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
-from mpicoll import _tuning
+from mpicoll import _mpi, _tuning
 from mpicoll._model import arithmetic
-from mpicoll._model.pattern import Flow, Messages, Movement, Reduction, Spec, Spread, whole
-from mpicoll._mpi import MPI
-from mpicoll._native.layout import CACHED, Folding, Words
-from mpicoll._native.loader import load
-from mpicoll._transports import mpi_calls, mpi_ops
-from mpicoll._transports.copies import (
-    CopyTable,
-    Strides,
+from mpicoll._model.lengths import is_always
+from mpicoll._model.pattern import (
+    Box,
+    Flow,
+    Messages,
+    Movement,
+    Reduction,
+    Shape,
+    Spec,
+    Spread,
     c_strides,
-    contiguous_offset,
-    message_bytes,
 )
-from mpicoll._transports.folds import folding_table, own_folds
-from mpicoll._transports.mpi_calls import Binder, Span
+from mpicoll._mpi import MPI
+from mpicoll._native import layout
+from mpicoll._native.layout import RECEIVE, SEND
+from mpicoll._native.loader import load
+from mpicoll._transports import mpi_ops, window_lowering
+from mpicoll._transports.mpi_calls import MpiCalls, Span
+from mpicoll._transports.steps import Place, Steps, fold_kernel, message_bytes, offset_of
+from mpicoll._transports.window import Link
 
 
-class Lowered(NamedTuple):
-    bind: Binder
-    capture: CopyTable  # its BUFFER is the send buffer, or the receive buffer if there is none
-    send_bytes: int | None  # None: MPI reads the input itself, or works in place
-    receive_bytes: int | None  # None: MPI writes the output itself
-    reads_input: bool = False
-    unpack: Words | None = None
-    folding: Words | None = None
-
-    @property
-    def is_recyclable(self) -> bool:
-        """Whether MPI touches only small buffers of ours, which can serve call after call."""
-        if self.reads_input or self.receive_bytes is None:
-            return False
-        return _is_small(self.send_bytes or 0) and _is_small(self.receive_bytes)
+def lower(steps: Steps, link: Link, copy_input: bool) -> None:
+    steps.fill()
+    if isinstance(steps.pattern, Reduction):
+        _lower_reduction(steps, link, steps.pattern, copy_input)
+    else:
+        assert isinstance(steps.pattern, Movement)
+        _lower_movement(steps, link, steps.pattern, copy_input)
 
 
-def _is_small(nbytes: int) -> bool:
-    return nbytes <= _tuning.RECYCLED_BYTES
+def await_requests(steps: Steps, link: Link, transport: str = "mpi") -> None:
+    if link.window:
+        window_lowering.announce(steps, transport)
+    steps.add(layout.PAUSE)
+    steps.add(layout.TEST_MPI, [_mpi.function_address("MPI_Test")])
+
+
+def spans_within(
+    messages: Messages, arrays: Sequence[Spec], strides: Shape | None = None
+) -> dict[int, Span] | None:
+    """The messages' spans within a lone array, if each lies there as it travels."""
+    if len(arrays) != 1 or any(len(boxes) != 1 for boxes in messages.values()):
+        return None
+    itemsize = arrays[0].dtype.itemsize
+    packed = c_strides(arrays[0].shape, itemsize)
+    if strides is not None and not _is_packed(arrays[0].shape, strides, itemsize):
+        return None
+    if not all(_is_packed(box.shape, packed, itemsize) for (box,) in messages.values()):
+        return None
+    return {
+        peer: Span(offset_of(box, packed), box.size * itemsize) for peer, (box,) in messages.items()
+    }
+
+
+def _is_packed(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    axes = zip(shape, strides, c_strides(shape, itemsize), strict=True)
+    return all(is_always(n == 1) or stride == packed for n, stride, packed in axes)
 
 
 def _consecutive(sizes: Iterable[int]) -> list[Span]:
-    ends = list(itertools.accumulate(sizes, initial=0))
-    return [Span(start, end - start) for start, end in itertools.pairwise(ends)]
+    listed = list(sizes)
+    return list(map(Span, itertools.accumulate(listed, initial=0), listed))
 
 
-def _packed(messages: Messages, arrays: tuple[Spec, ...]) -> tuple[dict[int, Span], int]:
+def _packed(messages: Messages, arrays: Sequence[Spec]) -> tuple[dict[int, Span], int]:
     spans = _consecutive(message_bytes(boxes, arrays) for boxes in messages.values())
     return dict(zip(messages, spans, strict=True)), spans[-1].end if spans else 0
 
 
-def _in_place(
-    messages: Messages, arrays: tuple[Spec, ...], strides: Strides
-) -> dict[int, Span] | None:
-    """The messages' spans within a lone C-ordered array, if each is contiguous there."""
-    if len(arrays) != 1 or contiguous_offset([whole(arrays[0].shape)], arrays, strides) is None:
-        return None
-    spans = {}
-    for peer, boxes in messages.items():
-        if (offset := contiguous_offset(boxes, arrays, strides)) is None:
-            return None
-        spans[peer] = Span(offset, message_bytes(boxes, arrays))
-    return spans
+def _lower_movement(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> None:
+    rank, sends, receives = pattern.rank, pattern.sends, dict(sorted(pattern.receives.items()))
+    if not pattern.is_multicast:
+        steps.keep(sends.get(rank, ()), receives.get(rank, ()))
+        sends, receives = (
+            {peer: boxes for peer, boxes in messages.items() if peer != rank}
+            for messages in (sends, receives)
+        )
+    send, receive = Place(SEND), Place(steps.output(0))
+    if (into := spans_within(receives, pattern.outputs)) is None:
+        receive, (into, steps.receive_bytes) = Place(RECEIVE), _packed(receives, pattern.outputs)
+
+    out: dict[int, Span] = {}
+    if pattern.is_multicast:  # it works in place
+        if rank in into:
+            steps.pack(sends[rank], receive.plus(into[rank].offset))
+    elif not copy_input and (own := spans_within(sends, pattern.inputs, steps.strides[0])):
+        send, out, steps.keeps_inputs = Place(steps.input(0)), own, True
+    else:
+        out, steps.send_bytes = _packed(sends, pattern.inputs)
+        for peer, boxes in sends.items():
+            steps.pack(boxes, send.plus(out[peer].offset))
+
+    post_movement(MpiCalls(steps, link.comm, send, receive), pattern.flow, out, into)
+    await_requests(steps, link)
+    if receive.base == RECEIVE:
+        for peer, boxes in receives.items():
+            steps.unpack(boxes, into[peer].offset)
 
 
-def _landing(
-    pattern: Movement, receives: Messages
-) -> tuple[dict[int, Span], int | None, Words | None]:
-    """Where messages arrive: the spans, the size of a buffer for them, and how to unpack it."""
-    strides = [c_strides(shape, dtype.itemsize) for shape, dtype in pattern.outputs]
-    spans, nbytes = _packed(receives, pattern.outputs)
-    if not _is_small(nbytes) and (direct := _in_place(receives, pattern.outputs, strides)):
-        return direct, None, None
-    unpack = CopyTable(pattern)
-    for peer, boxes in receives.items():
-        unpack.unpack(boxes, spans[peer].offset)
-    return spans, nbytes, unpack.build()
+def post_movement(calls: MpiCalls, flow: Flow, out: dict[int, Span], into: dict[int, Span]) -> None:
+    if flow is Flow.BARRIER:
+        calls.barrier()
+    elif flow is Flow.BROADCAST:
+        calls.broadcast(*next(iter(into.items())))
+    elif flow is Flow.ALL_GATHER:
+        calls.all_gather(list(into.values()))
+    elif flow is Flow.ALL_TO_ALL:
+        calls.all_to_all(out, into)
+    else:
+        calls.point_to_point(out, into)
 
 
-def lower_movement(
-    comm: MPI.Intracomm, pattern: Movement, strides: Strides, copy_input: bool
-) -> Lowered:
-    rank, capture = pattern.rank, CopyTable(pattern, strides)
-    capture.fill()
-    if pattern.flow is Flow.BARRIER:
-        return Lowered(mpi_calls.barrier(comm), capture, 0, 0)
-    if pattern.is_multicast:
-        spans, receive_bytes, unpack = _landing(pattern, dict(sorted(pattern.receives.items())))
-        if rank in spans:
-            capture.pack(pattern.sends[rank], spans[rank].offset)
-        if pattern.flow is Flow.BROADCAST:
-            bind = mpi_calls.broadcast(comm, *spans.popitem())
-        else:
-            bind = mpi_calls.all_gather(comm, list(spans.values()))
-        return Lowered(bind, capture, None, receive_bytes, unpack=unpack)
-
-    capture.keep(pattern.sends.get(rank, ()), pattern.receives.get(rank, ()))
-    sends, receives = (
-        {peer: boxes for peer, boxes in messages.items() if peer != rank}
-        for messages in (pattern.sends, pattern.receives)
-    )
-    into, receive_bytes, unpack = _landing(pattern, receives)
-    out, send_bytes = _packed(sends, pattern.inputs)
-    binder = mpi_calls.all_to_all if pattern.flow is Flow.ALL_TO_ALL else mpi_calls.point_to_point
-    may_read_input = not copy_input and not _is_small(send_bytes)
-    if may_read_input and (direct := _in_place(sends, pattern.inputs, strides)):
-        return Lowered(binder(comm, direct, into), capture, None, receive_bytes, True, unpack)
-    for peer, boxes in sends.items():
-        capture.pack(boxes, out[peer].offset)
-    return Lowered(binder(comm, out, into), capture, send_bytes, receive_bytes, unpack=unpack)
-
-
-def lower_reduction(
-    comm: MPI.Intracomm, pattern: Reduction, strides: Strides, copy_input: bool, on_one_node: bool
-) -> Lowered:
+def _lower_reduction(steps: Steps, link: Link, pattern: Reduction, copy_input: bool) -> None:
     wire = arithmetic.accumulation_dtype(pattern.dtype)
     plain = arithmetic.simplify(pattern.op, wire)
-    op, datatype = mpi_ops.op_and_datatype(plain)
     spans = _consecutive(sum(box.size for box in part) * wire.itemsize for part in pattern.parts)
-    is_small = _is_small(spans[-1].end)
-    copy_input = copy_input or is_small
-    reads_input = not copy_input and _is_sent_as_is(pattern, strides)
-    # MPICH would begin by copying the send buffer. Open MPI takes three times as long in place.
-    in_place = pattern.spread is Spread.ALL and copy_input and MPI.get_vendor()[0] == "MPICH"
-    capture = CopyTable(pattern, strides)
-    if not reads_input:
-        for part, span in zip(pattern.parts, spans, strict=True):
-            capture.pack(part, span.offset, wire)
-    capture.fill()
-
-    if pattern.spread is Spread.SCATTER:
-        bind = mpi_calls.reduce_scatter(comm, op, datatype, spans)
-    else:
-        call = {Spread.ALL: comm.Iallreduce, Spread.SCAN: comm.Iscan}.get(
-            pattern.spread, comm.Iexscan
-        )
-        piece = _piece_bytes(pattern, spans[0].nbytes) if on_one_node else sys.maxsize
-        bind = mpi_calls.elementwise(
-            call, op, datatype, spans[0], in_place=in_place, piece_bytes=piece
-        )
-
+    own: list[Box] = pattern.parts[pattern.own_part] if pattern.source_count else []
     # MPI may scribble on the buffer of an exclusive scan's rank 0, whose output is filled already.
-    direct = len(pattern.outputs) == 1 and wire == pattern.dtype and pattern.source_count > 0
-    direct = direct and not is_small
-    kernel = unify = 0
+    is_direct = len(own) == 1 and wire == pattern.dtype
+    send, receive = Place(SEND), Place(steps.output(0) if is_direct else RECEIVE)
+    steps.receive_bytes = 0 if is_direct else spans[pattern.own_part].nbytes
+
+    parts = {index: part for index, part in enumerate(pattern.parts) if part}
+    may_read_input = not copy_input and pattern.inputs[0].dtype == wire
+    if may_read_input and spans_within(parts, pattern.inputs, steps.strides[0]):
+        send, steps.keeps_inputs = Place(steps.input(0)), True
+    else:
+        # MPICH would begin by copying the send buffer. Open MPI takes three times as long in place.
+        if pattern.spread is Spread.ALL and MPI.get_vendor()[0] == "MPICH":
+            send = receive
+        else:
+            steps.send_bytes = spans[-1].end
+        for part, span in zip(pattern.parts, spans, strict=True):
+            steps.pack(part, send.plus(span.offset), wire)
+
+    piece = sys.maxsize
+    if link.is_on_one_node and pattern.spread is not Spread.SCATTER:
+        piece = max(
+            pattern.size * _tuning.PIECE_BYTES_PER_RANK, spans[0].nbytes // _tuning.MAX_PIECES
+        )
+    calls = MpiCalls(steps, link.comm, send, receive)
+    calls.reduce(pattern.spread, *mpi_ops.op_and_datatype(plain), spans, piece)
+    await_requests(steps, link)
+
+    kernel = unify = offset = 0
     if mpi_ops.leaves_nans_unequal(plain) and pattern.spread is Spread.ALL:
         unify = load("reduce.unify_nans", plain.element).address
-    if not direct or pattern.divisor > 1 or wire.kind == "b":  # a lone bool is still made 0 or 1
+    if own and (not is_direct or pattern.divisor > 1 or wire.kind == "b"):  # a bool becomes 0 or 1
         # With a single source the op is never applied, so all ops share the kernel of one.
-        any_op = "min" if wire == arithmetic.LOCATED else "sum"
-        kernel = arithmetic.fold_kernel(any_op, wire, pattern.dtype)
-    folding = None
-    if kernel or unify:
-        how = Folding(kernel, pattern.divisor, stores=CACHED, in_place=-1, prepare=unify)
-        folding = folding_table(how, own_folds(pattern, wire, 0))
-    send_bytes = None if reads_input or in_place else spans[-1].end
-    receive_bytes = None if direct else spans[pattern.own_part].nbytes
-    return Lowered(bind, capture, send_bytes, receive_bytes, reads_input, folding=folding)
-
-
-def _piece_bytes(pattern: Reduction, nbytes: int) -> int:
-    return max(pattern.size * _tuning.PIECE_BYTES_PER_RANK, nbytes // _tuning.MAX_PIECES)
-
-
-def _is_sent_as_is(pattern: Reduction, strides: Strides) -> bool:
-    if pattern.inputs[0].dtype != arithmetic.accumulation_dtype(pattern.dtype):
-        return False
-    parts = {index: part for index, part in enumerate(pattern.parts) if part}
-    return _in_place(parts, pattern.inputs, strides) is not None
+        kernel = fold_kernel("min" if wire == arithmetic.LOCATED else "sum", wire, pattern.dtype)
+    for output, box in enumerate(own if kernel or unify else ()):
+        source = (0, 0 if is_direct else -1, offset, box.size, wire.itemsize)
+        target = (steps.output(output), pattern.dtype.itemsize, pattern.divisor, layout.CACHED)
+        steps.add(layout.FOLD, layout.Fold(kernel, unify, *source, *target))
+        offset += box.size * wire.itemsize

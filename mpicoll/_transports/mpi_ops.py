@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import weakref
 
-from mpicoll import _mpi
+from mpicoll import _mpi, _tuning
 from mpicoll._model.arithmetic import Arithmetic
 from mpicoll._mpi import MPI
 from mpicoll._native.loader import load
@@ -50,7 +51,8 @@ def op_and_datatype(arithmetic: Arithmetic) -> tuple[MPI.Op, MPI.Datatype]:
     return op, _opaque_datatype(arithmetic.itemsize)
 
 
-_derived: list[MPI.Datatype] = []
+#: Each with a reference to what uses it. They are not freed by a finaliser, which runs anywhere.
+_derived: dict[weakref.ref[object], list[MPI.Datatype]] = {}
 
 
 @functools.cache
@@ -58,13 +60,33 @@ def _opaque_datatype(itemsize: int) -> MPI.Datatype:
     if itemsize <= 8:
         predefined: MPI.Datatype = getattr(MPI, f"UINT{8 * itemsize}_T")
         return predefined
-    _derived.append(MPI.UINT64_T.Create_contiguous(itemsize // 8).Commit())
-    return _derived[-1]
+    return _committed(MPI.UINT64_T.Create_contiguous(itemsize // 8), owner=_opaque_datatype)
+
+
+def long_datatype(offset: int, nbytes: int, owner: object) -> MPI.Datatype:
+    """It covers a range beyond what a C int can count, for as long as `owner` lives."""
+    _free([reference for reference in list(_derived) if reference() is None])
+    piece_bytes = _tuning.MAX_COUNT // 2
+    (pieces, rest), piece = divmod(nbytes, piece_bytes), MPI.BYTE.Create_contiguous(piece_bytes)
+    places = [offset, offset + nbytes - rest]
+    whole = MPI.Datatype.Create_struct([pieces, rest], places, [piece, MPI.BYTE])
+    piece.Free()
+    return _committed(whole, owner)
+
+
+def _committed(datatype: MPI.Datatype, owner: object) -> MPI.Datatype:
+    _derived.setdefault(weakref.ref(owner), []).append(datatype.Commit())
+    return datatype
+
+
+def _free(owners: list[weakref.ref[object]]) -> None:
+    for owner in owners:
+        for datatype in _derived.pop(owner, ()):
+            datatype.Free()
 
 
 def free_datatypes() -> None:
     """MPICH reports those that are left at MPI_Finalize as leaks."""
     op_and_datatype.cache_clear()
     _opaque_datatype.cache_clear()
-    while _derived:
-        _derived.pop().Free()
+    _free(list(_derived))

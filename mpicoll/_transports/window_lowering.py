@@ -1,122 +1,141 @@
-"""Lowering a pattern to the tables that the shared window's kernels run."""
+"""From a pattern to steps on the shared window."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
-from typing import NamedTuple
-
 from mpicoll import _tuning
-from mpicoll._model import arithmetic
+from mpicoll._model.arithmetic import accumulation_dtype
+from mpicoll._model.lengths import larger, round_up
 from mpicoll._model.pattern import Movement, Reduction, Spread, whole
 from mpicoll._native import layout
-from mpicoll._native.layout import Words
-from mpicoll._native.memory.libc import round_up
-from mpicoll._transports.copies import CopyTable, Strides, message_bytes
-from mpicoll._transports.folds import folding_table, own_folds
-from mpicoll._transports.stores import stores_for
+from mpicoll._native.layout import CACHE_LINE, SEND
+from mpicoll._transports.steps import Place, Steps, fold_kernel, message_bytes
+from mpicoll._transports.window import description_words
 
 _PARCEL_BYTES = layout.size_of(layout.Parcel)
 
 
-class Lowered(NamedTuple):
-    prologue: Words
-    payload_bytes: int
-    capture: Words
-    method: int
-    finish: Words
-    source_count: int = 0
-    referenced: Iterable[Words] = ()
-    staggered: Words | None = None  # does what `finish` does, but begins in the middle
+def lower(steps: Steps) -> None:
+    steps.fill()
+    if isinstance(steps.pattern, Reduction):
+        _lower_reduction(steps, steps.pattern)
+    else:
+        assert isinstance(steps.pattern, Movement)
+        _lower_movement(steps, steps.pattern)
+
+
+def announce(steps: Steps, transport: str) -> None:
+    """Show the peers that this rank started an operation on another transport.
+
+    They can then name who is missing, and those that chose the window find a mismatch.
+    """
+    _publish(steps, -1, 0, f"{steps.pattern.description} on {transport}")
+
+
+def _publish(steps: Steps, signature: int, balance: int, description: str) -> None:
+    text = description_words(description)
+    steps.add(layout.PUBLISH, [*layout.Publish(signature, balance, len(text)), *text])
+
+
+def _meet_peers(steps: Steps) -> None:
+    pattern = steps.pattern
+    _publish(steps, pattern.signature, pattern.balance, pattern.description)
+    steps.add(layout.PAUSE)
+    steps.add(layout.AWAIT, [*layout.Await(pattern.signature, len(pattern.peers)), *pattern.peers])
 
 
 def _aligned(offset: int, nbytes: int) -> int:
     """Small messages are packed tightly, so that they fit into the slot."""
-    return round_up(offset, layout.CACHE_LINE) if nbytes > layout.INLINE_BYTES else offset
+    return offset + (round_up(offset, CACHE_LINE) - offset) * (nbytes > layout.INLINE_BYTES)
 
 
-def lower_movement(pattern: Movement, strides: Strides) -> Lowered:
+def _lower_movement(steps: Steps, pattern: Movement) -> None:
     """The payload is a directory, then the messages. Peers copy theirs out of it."""
-    rank, capture = pattern.rank, CopyTable(pattern, strides)
-    messages = {peer: boxes for peer, boxes in pattern.sends.items() if peer != rank}
+    rank = pattern.rank
+    messages = {int(peer): boxes for peer, boxes in pattern.sends.items() if peer != rank}
     if pattern.is_multicast and messages:
         messages = {0: pattern.sends[rank]}
-    entries = 1 if pattern.is_multicast else pattern.size
-    directory, offset = [layout.Parcel(0, 0)] * entries, entries * _PARCEL_BYTES
-    capture.fill()
-    capture.keep(pattern.sends.get(rank, ()), pattern.receives.get(rank, ()))
-    for entry, boxes in messages.items():
+    # The directory has an entry for each other rank, or one for all.
+    has_one = pattern.is_multicast
+    directory = [layout.Parcel(0, 0)] * (1 if has_one else pattern.size - 1)
+    offset = len(directory) * _PARCEL_BYTES
+    steps.keep(pattern.sends.get(rank, ()), pattern.receives.get(rank, ()))
+    for peer, boxes in messages.items():
         nbytes = message_bytes(boxes, pattern.inputs)
-        directory[entry] = layout.Parcel(_aligned(offset, nbytes), nbytes)
-        offset = capture.pack(boxes, directory[entry].offset)
-
-    receives: list[int] = []
-    tables = []
-    # Each rank begins after itself, so that they do not all read from one peer at once.
-    for source in sorted(pattern.receives, key=lambda peer: (peer - rank) % pattern.size):
-        if source != rank:
-            table = CopyTable(pattern)
-            table.unpack(pattern.receives[source], 0)
-            tables.append(table.build())
-            nbytes = message_bytes(pattern.receives[source], pattern.outputs)
-            entry = 0 if pattern.is_multicast else rank
-            receives += layout.Receive(source, entry, nbytes, tables[-1].address)
-    prologue = Words([word for parcel in directory for word in parcel])
-    finish = Words([len(tables), *receives])
-    return Lowered(prologue, offset, capture.build(), layout.MOVE, finish, referenced=tables)
-
-
-def lower_reduction(pattern: Reduction, strides: Strides) -> Lowered:
-    """The payload is the parts in order, laid out alike on every rank."""
-    wire = pattern.dtype
-    if pattern.op == "premul_sum":
-        wire = arithmetic.accumulation_dtype(wire)
-    part_bytes = [sum(box.size for box in part) * wire.itemsize for part in pattern.parts]
-    shared = (
-        pattern.spread is Spread.ALL
-        and pattern.size > 2  # with two ranks, sharing would move more bytes than it saves
-        and part_bytes[0] >= _tuning.SHARED_REDUCTION_BYTES
-    )
-    # Nobody else reads a rank's own part of a scatter, so it is captured only where it ends up.
-    private = pattern.spread is Spread.SCATTER and wire == pattern.dtype
-    is_pair = pattern.spread is Spread.ALL and pattern.size == 2
-    stores = stores_for(pattern.nbytes)
-    wants_copy = stores == layout.CACHED and part_bytes[0] >= _tuning.PRIVATE_COPY_BYTES
-    in_place = private or (is_pair and wants_copy and wire == pattern.dtype)
-    claim_bytes = 0
-    if shared:
-        chunk_bytes = max(part_bytes[0] // pattern.size, _tuning.MIN_CHUNK_BYTES)
-        chunk_items = min(chunk_bytes, _tuning.MAX_CHUNK_BYTES) // wire.itemsize
-        claim_bytes = len(own_folds(pattern, wire, 0, chunk_items)) * layout.CACHE_LINE
-        folds = own_folds(pattern, wire, claim_bytes, chunk_items)
-
-    is_large_pair = is_pair and part_bytes[0] >= _tuning.STREAMING_BYTES
-    half_items = sys.maxsize
-    if is_large_pair:
-        half_items = round_up(part_bytes[0] // wire.itemsize // 2 + 1, _tuning.BLOCK_BYTES)
-
-    capture, offset = CopyTable(pattern, strides), claim_bytes
-    capture.fill()
-    for index, (part, nbytes) in enumerate(zip(pattern.parts, part_bytes, strict=True)):
         offset = _aligned(offset, nbytes)
-        if index == pattern.own_part and not shared:
-            folds = own_folds(pattern, wire, offset, half_items)
+        directory[0 if has_one else peer - (peer > rank)] = layout.Parcel(offset, nbytes)
+        steps.pack(boxes, Place(SEND, offset))
+        offset += nbytes
+    steps.write([word for parcel in directory for word in parcel], Place(SEND))
+    steps.payload_bytes = offset
+    _meet_peers(steps)
+
+    # Each rank begins after itself, so that they do not all read from one peer at once.
+    for source in sorted(map(int, pattern.receives), key=lambda peer: (peer - rank) % pattern.size):
+        if source != rank:
+            boxes, entry = pattern.receives[source], 0 if has_one else rank - (rank > source)
+            steps.add(
+                layout.OPEN, layout.Open(source, entry, message_bytes(boxes, pattern.outputs))
+            )
+            steps.unpack(boxes)
+
+
+def _lower_reduction(steps: Steps, pattern: Reduction) -> None:
+    """The payload is the parts in order, laid out alike on every rank."""
+    wire = accumulation_dtype(pattern.dtype) if pattern.op == "premul_sum" else pattern.dtype
+    own = pattern.parts[pattern.own_part]
+    part_bytes = [sum(box.size for box in part) * wire.itemsize for part in pattern.parts]
+    to_all, is_as_sent = pattern.spread is Spread.ALL, wire == pattern.dtype
+    # Dividing the work saves each rank the reading of all inputs but two.
+    shared = to_all and bool(part_bytes[0] * (pattern.size - 2) >= _tuning.SHARED_REDUCTION_BYTES)
+    # Nobody else reads a rank's own part of a scatter, so it is captured only where it ends up.
+    private = pattern.spread is Spread.SCATTER and is_as_sent
+    in_place = private or (to_all and is_as_sent and not shared and _wants_own_copy(part_bytes[0]))
+
+    starts, offset = [], 0
+    for index, (part, nbytes) in enumerate(zip(pattern.parts, part_bytes, strict=True)):
+        starts.append(offset := _aligned(offset, nbytes))
         if index == pattern.own_part and in_place:
-            capture.keep(part, [whole(box.shape)._replace(array=at) for at, box in enumerate(part)])
+            steps.keep(part, [whole(box.shape)._replace(array=at) for at, box in enumerate(part)])
         if index != pattern.own_part or not private:
-            capture.pack(part, offset, wire)
+            steps.pack(part, Place(SEND, offset), wire)
         offset += nbytes
 
-    if stores == layout.STREAMED and (shared or in_place):  # the target is read as well
-        stores = layout.CACHED
-    kernel = arithmetic.fold_kernel(pattern.op, wire, pattern.dtype)
-    folding = layout.Folding(kernel, pattern.divisor, stores, pattern.rank if in_place else -1)
-    # The claims of a shared reduction lie in rank 0's payload, and start as zeros.
-    prologue = Words([0] * (claim_bytes // layout.WORD if pattern.rank == 0 else 0))
-    method = layout.REDUCE_SHARED if shared else layout.REDUCE
-    finish = folding_table(folding, folds)
-    lowered = Lowered(prologue, offset, capture.build(), method, finish, pattern.source_count)
-    if is_large_pair and pattern.rank == 1:
-        middle = len(folds) // 2
-        return lowered._replace(staggered=folding_table(folding, folds[middle:] + folds[:middle]))
-    return lowered
+    reads_target = steps.stores == layout.STREAMED and (shared or in_place)
+    folds, start = [], starts[pattern.own_part]
+    for output, box in enumerate(own if pattern.source_count else ()):
+        fold = layout.Fold(
+            kernel=fold_kernel(pattern.op, wire, pattern.dtype),
+            prepare=0,
+            peers=pattern.source_count,
+            in_place=pattern.rank if in_place else -1,
+            offset=start,
+            items=box.size,
+            item_bytes=wire.itemsize,
+            target=steps.output(output),
+            target_item_bytes=pattern.dtype.itemsize,
+            divisor=pattern.divisor,
+            stores=layout.CACHED if reads_target else steps.stores,
+        )
+        start += box.size * wire.itemsize
+        if shared:
+            chunk_items = _chunk_bytes(part_bytes[0], pattern.size) // wire.itemsize
+            fold = fold._replace(chunk_items=chunk_items, claims=round_up(offset, CACHE_LINE))
+            chunks = (box.size + chunk_items - 1) // chunk_items
+            offset = fold.claims + chunks * CACHE_LINE
+            if pattern.rank == 0:
+                steps.write([0], Place(SEND, fold.claims), chunks, CACHE_LINE)
+        folds.append(fold)
+    steps.payload_bytes = offset
+    _meet_peers(steps)
+    for kind in (layout.CLAIM, layout.COLLECT) if shared else (layout.FOLD,):
+        for fold in folds:
+            steps.add(kind, fold)
+
+
+def _wants_own_copy(nbytes: int) -> bool:
+    return bool(_tuning.PRIVATE_COPY_BYTES <= nbytes < _tuning.STREAMING_BYTES)
+
+
+def _chunk_bytes(nbytes: int, ranks: int) -> int:
+    share = larger(nbytes // ranks, _tuning.MIN_CHUNK_BYTES)
+    return -larger(-share, -_tuning.MAX_CHUNK_BYTES)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from mpicoll._config import Config
 from mpicoll._engine import background
 from mpicoll._engine.channel import Channel
+from mpicoll._engine.plan import Plan
 from mpicoll._model import arithmetic
-from mpicoll._model.pattern import Flow, Movement, Pattern, Reduction, Spread
-from mpicoll._mpi import MPI
-from mpicoll._native.layout import DONE, PENDING
-from mpicoll._transports import mpi_calls, mpi_ops
-from mpicoll._transports.copies import c_strides, contiguous_offset
-from mpicoll._transports.mpi_calls import Binder, Span
-from mpicoll._transports.schedule import Buffers
-from mpicoll._transports.window_schedule import announcer
+from mpicoll._model.pattern import Movement, Pattern, Reduction, Spread
+from mpicoll._native.layout import FIRST_ARRAY
+from mpicoll._transports import mpi_lowering, mpi_ops
+from mpicoll._transports.mpi_calls import MpiCalls, Span
+from mpicoll._transports.steps import Place, Steps
 from mpicoll.cuda import _device, _kernels
-from mpicoll.cuda._device import DeviceArray
+from mpicoll.cuda._device import Buffers, DeviceArray
 from mpicoll.cuda._launching import launcher
 from mpicoll.cuda._packing import Fills, Layout, keep_own_message, part_of, places, without_own
 from mpicoll.cuda._schedule import DeviceSchedule
@@ -25,59 +24,51 @@ from mpicoll.cuda._schedule import DeviceSchedule
 class _OnDeviceBuffers(DeviceSchedule):
     """What is sent and received are flat device arrays."""
 
-    _bind: Binder
-
-    def __init__(self, device: Any, channel: Channel, pattern: Pattern, transport: str) -> None:
-        super().__init__(device, transport)
+    def __init__(self, device: Any, channel: Channel, pattern: Pattern) -> None:
+        super().__init__(device)
         # Any MPI call may advance our requests, and Open MPI then crashes in a thread that has no
         # CUDA context (its issue 627).
         background.stop()
-        self._fills = Fills(pattern, device)
-        self._announce = announcer(channel.window, pattern, transport) if channel.window else None
+        self._fills, self._channel, self._steps = (
+            Fills(pattern, device),
+            channel,
+            Steps(pattern, ()),
+        )
+        self._calls = MpiCalls(
+            self._steps, channel.comm, Place(FIRST_ARRAY), Place(FIRST_ARRAY + 1)
+        )
 
-    def _start(self, sequence: int, send: DeviceArray, receive: DeviceArray) -> list[MPI.Request]:
-        calls = self._bind(_device.mpi_buffer(send), _device.mpi_buffer(receive))
-        requests = [call() for call in calls]
-        if self._announce:
-            self._announce(sequence)
-        return requests
+    def sealed(self, config: Config, transport: str) -> DeviceSchedule:
+        mpi_lowering.await_requests(self._steps, self._channel, transport)
+        self._plan = Plan(self._channel, self._steps, config, transport).seal()
+        return self
 
-    def _test(self, communication: list[MPI.Request], patient: int) -> int:
-        try:
-            return DONE if all(request.Test() for request in communication) else PENDING
-        except MPI.Exception as error:
-            return -abs(error.Get_error_code())
+    def _for_steps(self, captured: DeviceArray) -> Buffers:
+        return (_device.mpi_buffer(captured),)
 
 
 class DeviceMovement(_OnDeviceBuffers):
-    def __init__(
-        self, device: Any, channel: Channel, pattern: Movement, transport: str, direct: bool
-    ) -> None:
-        super().__init__(device, channel, pattern, transport)
-        self._pattern, comm, rank = pattern, channel.comm, pattern.rank
+    def __init__(self, device: Any, channel: Channel, pattern: Movement, direct: bool) -> None:
+        super().__init__(device, channel, pattern)
+        self._pattern, rank = pattern, pattern.rank
         dtype = pattern.outputs[0].dtype
         # A multicast works in place: this rank's message lies among those that it receives.
         sends = {} if pattern.is_multicast else without_own(pattern.sends, rank)
         receives = pattern.receives if pattern.is_multicast else without_own(pattern.receives, rank)
         self._sends = Layout(sends, dtype)
         self._receives = Layout(dict(sorted(receives.items())), dtype)
-        in_output = _spans_in_output(pattern, self._receives)
+        in_output = mpi_lowering.spans_within(dict(sorted(receives.items())), pattern.outputs)
         self._needs_finish = in_output is None
         into = self._into = self._receives.spans if in_output is None else in_output
 
-        if direct and pattern.flow is Flow.BROADCAST:
-            ((root, span),) = into.items()
-            self._bind = mpi_calls.broadcast(comm, root, span)
-        elif direct and pattern.flow is Flow.ALL_GATHER:
-            self._bind = mpi_calls.all_gather(comm, list(into.values()))
-        elif direct and pattern.flow is Flow.ALL_TO_ALL:
-            self._bind = mpi_calls.all_to_all(comm, self._sends.spans, into)
+        if direct:
+            mpi_lowering.post_movement(self._calls, pattern.flow, self._sends.spans, into)
         elif pattern.is_multicast:
             out = {peer: into[rank] for peer in pattern.sends if peer != rank}
             others = {peer: span for peer, span in into.items() if peer != rank}
-            self._bind = mpi_calls.point_to_point(comm, out, others)
+            self._calls.point_to_point(out, others)
         else:
-            self._bind = mpi_calls.point_to_point(comm, self._sends.spans, into)
+            self._calls.point_to_point(self._sends.spans, into)
 
     def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
         pattern = self._pattern
@@ -96,25 +87,11 @@ class DeviceMovement(_OnDeviceBuffers):
         self._receives.unpack(receive, outputs)
 
 
-def _spans_in_output(pattern: Movement, receives: Layout) -> dict[int, Span] | None:
-    """Where the messages lie in a lone output, if each is contiguous there."""
-    if len(pattern.outputs) > 1:
-        return None
-    strides, spans = [c_strides(pattern.outputs[0].shape, receives.dtype.itemsize)], {}
-    for peer, boxes in receives.messages.items():
-        if (offset := contiguous_offset(boxes, pattern.outputs, strides)) is None:
-            return None
-        spans[peer] = Span(offset, receives.spans[peer].nbytes)
-    return spans
-
-
 class _DeviceReduction(_OnDeviceBuffers):
     """It receives rows of this rank's part, which a kernel folds into the outputs."""
 
-    def __init__(
-        self, device: Any, channel: Channel, pattern: Reduction, transport: str, rows: int
-    ) -> None:
-        super().__init__(device, channel, pattern, transport)
+    def __init__(self, device: Any, channel: Channel, pattern: Reduction, rows: int) -> None:
+        super().__init__(device, channel, pattern)
         self._pattern, self._rows = pattern, rows
         self._parts = Layout(dict(enumerate(pattern.parts)), pattern.inputs[0].dtype)
         self._boxes = pattern.parts[pattern.own_part]
@@ -140,21 +117,13 @@ class _DeviceReduction(_OnDeviceBuffers):
 class DirectReduction(_DeviceReduction):
     """MPI reduces. The fold of its one row divides, rounds, and makes the ranks' NaNs equal."""
 
-    def __init__(self, device: Any, channel: Channel, pattern: Reduction, transport: str) -> None:
-        super().__init__(device, channel, pattern, transport, rows=1)
-        comm, given = channel.comm, self._parts.dtype
+    def __init__(self, device: Any, channel: Channel, pattern: Reduction) -> None:
+        super().__init__(device, channel, pattern, rows=1)
+        given = self._parts.dtype
         self._widen = launcher(_kernels.widen(given), device.id) if given != self._wire else None
         op, datatype = mpi_ops.op_and_datatype(arithmetic.simplify(pattern.op, self._wire))
         spans = list(Layout(self._parts.messages, self._wire).spans.values())
-        if pattern.spread is Spread.SCATTER:
-            self._bind = mpi_calls.reduce_scatter(comm, op, datatype, spans)
-        else:
-            call = {
-                Spread.ALL: comm.Iallreduce,
-                Spread.SCAN: comm.Iscan,
-                Spread.EXCLUSIVE_SCAN: comm.Iexscan,
-            }[pattern.spread]
-            self._bind = mpi_calls.elementwise(call, op, datatype, spans[0])
+        self._calls.reduce(pattern.spread, op, datatype, spans)
 
     def _wire_dtype(self) -> Any:
         return arithmetic.accumulation_dtype(self._pattern.dtype)
@@ -171,8 +140,8 @@ class DirectReduction(_DeviceReduction):
 class MovedReduction(_DeviceReduction):
     """Row r comes from rank r. All ranks fold the rows in that order, and so get equal bits."""
 
-    def __init__(self, device: Any, channel: Channel, pattern: Reduction, transport: str) -> None:
-        super().__init__(device, channel, pattern, transport, rows=pattern.source_count)
+    def __init__(self, device: Any, channel: Channel, pattern: Reduction) -> None:
+        super().__init__(device, channel, pattern, rows=pattern.source_count)
         rank, spans = pattern.rank, self._parts.spans
         self._own_part = spans[pattern.own_part]
         row_bytes = self._own_part.nbytes
@@ -185,7 +154,7 @@ class MovedReduction(_DeviceReduction):
             {peer: span for peer, span in side.items() if peer != rank and span.nbytes}
             for side in (spans, rows)
         )
-        self._bind = mpi_calls.point_to_point(channel.comm, out, into)
+        self._calls.point_to_point(out, into)
 
     def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
         self._fills.apply(outputs)
@@ -193,3 +162,10 @@ class MovedReduction(_DeviceReduction):
         if self._own_row is not None:
             _device.copy(part_of(receive, self._own_row), part_of(send, self._own_part))
         return send, receive
+
+
+def schedule_for(device: Any, channel: Channel, pattern: Pattern, route: str) -> _OnDeviceBuffers:
+    if isinstance(pattern, Movement):
+        return DeviceMovement(device, channel, pattern, route == "direct")
+    assert isinstance(pattern, Reduction)
+    return (DirectReduction if route == "direct" else MovedReduction)(device, channel, pattern)

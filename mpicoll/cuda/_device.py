@@ -22,6 +22,7 @@ except ImportError as error:
     ) from error
 
 DeviceArray: TypeAlias = Any
+Buffers = tuple[Any, ...]
 
 
 def is_array(value: Any) -> bool:
@@ -85,9 +86,10 @@ def uploaded(host: np.ndarray) -> DeviceArray:
     return target
 
 
-def mpi_buffer(contiguous: DeviceArray) -> MPI.buffer:
-    """The bare addresses. It does not keep the array alive."""
-    return MPI.buffer.fromaddress(contiguous.data.ptr, contiguous.nbytes)
+def mpi_buffer(contiguous: DeviceArray) -> np.ndarray:
+    """The bare addresses, which only MPI may read. It does not keep the array alive."""
+    addresses: Any = MPI.buffer.fromaddress(contiguous.data.ptr, contiguous.nbytes)
+    return np.frombuffer(addresses, np.uint8)
 
 
 def stream_pointer() -> int:

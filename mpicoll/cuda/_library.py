@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor
-from mpicoll._calls import launch, planning
-from mpicoll._calls.batch import current_scope
-from mpicoll._calls.request import Request, calling_frame
-from mpicoll._config import Config, default_config
-from mpicoll._engine.operation import Waitable
-from mpicoll._engine.plan import Plan
+from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor, Waitable
+from mpicoll._calls import entry, planning
+from mpicoll._calls.batch import Bucket, current_scope
+from mpicoll._calls.collective import Part
+from mpicoll._calls.reduce_op import ReduceOp
+from mpicoll._config import Config
+from mpicoll._engine import plan_cache
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._model.pattern import Pattern, Spec
 from mpicoll._transports import device_routes
+from mpicoll._tuning import FUSED_INPUT_BYTES
 from mpicoll.cuda import _device
 from mpicoll.cuda._device import DeviceArray, as_array
-from mpicoll.cuda._plan import DevicePlan
-from mpicoll.cuda._staged import stand_in
+from mpicoll.cuda._plan import schedule_for
 from mpicoll.cuda._tensor import AsyncCudaTensor
 
-__all__ = ["as_array", "from_host", "launch_all", "to_host"]
+__all__ = ["as_array", "from_host", "launch", "to_host"]
 
 
 def to_host(call: str, array: DeviceArray) -> np.ndarray:
@@ -43,85 +43,77 @@ def _deliver(output: DeviceArray, values: np.ndarray) -> None:
         _device.upload(output, values)
 
 
-def launch_all(
-    name: str, requests: Sequence[Request], group: GroupLike, tag: str, config: Config | None
+def launch(
+    name: str,
+    parts: Sequence[Part],
+    arrays: Sequence[DeviceArray],
+    premultiplier: ReduceOp | None,
+    group: ProcessGroup,
+    tag: str,
+    config: Config | None,
 ) -> list[Any]:
-    """Host stand-ins are checked and planned, so errors and fusion are those of NumPy arrays."""
-    own_group, device = resolve_group(name, group), requests[0].array.device
-    if any(request.array.device.id != device.id for request in requests):
+    """The parts are described as for NumPy arrays, so errors and fusion are the same."""
+    device, scope, specs = (
+        arrays[0].device,
+        current_scope(),
+        [Spec(x.shape, x.dtype) for x in arrays],
+    )
+    if any(array.device.id != device.id for array in arrays):
         raise ValueError(f"{name}: the inputs lie on several GPUs; make one call for each GPU")
-    stand_ins = [
-        Request(describe, stand_in(array.shape, array.dtype), arguments)
-        for describe, array, arguments, _ in requests
-    ]
-    checked = launch.check_all(name, stand_ins, own_group, config)
-    if not all(isinstance(entry.planned, Plan) for entry in checked):
+
+    def describe() -> list[Pattern]:
         device_routes.own_policy()  # raises for a bad MPICOLL_CUDA_ROUTE
+        return planning.describe_all(name, parts, specs, group)[0]
+
+    key = (name, group, *parts, *specs)
+    patterns, results = plan_cache.remembered(key, describe), {}
     with device:
-        inputs = _inputs(name, requests)
-        plans = [planning.plan_for(entry, own_group, tag, config) for entry in checked]
-        start = functools.partial(_start, name, own_group, tag, config)
-        if scope := current_scope():
-            caller, results = calling_frame(), []
-            for request, plan, array in zip(requests, plans, inputs, strict=True):
-                if plan.batch_bytes is not None:
-                    results.append(_join_host_batch(name, request, own_group, tag, config))
-                    continue
-                (output,), operation = start([plan], [array])
-                results.append(AsyncCudaTensor(output, scope.guard(operation, own_group, caller)))
-            return results
+        inputs = _inputs(name, arrays, premultiplier)
+        config = planning.open_group(group, patterns[0], tag, config)
         buckets: dict[object, list[int]] = {}
-        for index, plan in enumerate(plans):
-            buckets.setdefault(plan.bucket, []).append(index)
-        by_index = {}
+        for at, pattern in enumerate(patterns):
+            if scope and pattern.uniform and specs[at].nbytes < FUSED_INPUT_BYTES:
+                call = parts[at], arrays[at], premultiplier, group, tag, config
+                results[at] = _join_host_batch(name, *call)
+            else:
+                kind = at if scope else planning.bucket_of(pattern, group, config)
+                buckets.setdefault(kind, []).append(at)
         for members in buckets.values():
-            outputs, operation = start([plans[i] for i in members], [inputs[i] for i in members])
-            for index, output in zip(members, outputs, strict=True):
-                by_index[index] = AsyncCudaTensor(output, operation)
-        return [by_index[index] for index in range(len(plans))]
+            own = [patterns[at] for at in members]
+            schedule = plan_cache.remembered(
+                (config, device.id, *own),
+                lambda own=own: schedule_for(
+                    device, group._channel, planning.fused(name, own), config
+                ),  # type: ignore[misc]
+            )
+            outputs = tuple(_device.empty(*pattern.outputs[0]) for pattern in own)
+            pending: Waitable = schedule.start(tuple(inputs[at] for at in members), outputs, tag)
+            if scope:  # it must be as unusable there as the fused ones
+                guard = Bucket(scope, group, config)
+                guard.operation, pending = pending, guard
+            results |= {
+                at: AsyncCudaTensor(x, pending) for at, x in zip(members, outputs, strict=True)
+            }
+    return [results[at] for at in range(len(parts))]
 
 
-def _inputs(name: str, requests: Sequence[Request]) -> list[DeviceArray]:
-    if (op := requests[0].premultiplier) is None:  # a call has one op for all its arrays
-        return [request.array for request in requests]
+def _inputs(name: str, arrays: Sequence[DeviceArray], op: ReduceOp | None) -> Sequence[DeviceArray]:
+    if op is None:
+        return arrays
     from mpicoll.cuda import _premul  # it imports Numba, which takes a second
 
-    factors = [_premul.checked_factor(name, op, request.array) for request in requests]
-    return [_premul.products(r.array, factor) for r, factor in zip(requests, factors, strict=True)]
+    factors = [_premul.checked_factor(name, op, array) for array in arrays]
+    return list(map(_premul.products, arrays, factors))
 
 
 def _join_host_batch(
-    name: str, request: Request, group: ProcessGroup, tag: str, config: Config | None
+    name: str, part: Part, array: DeviceArray, op: ReduceOp | None, *options: Any
 ) -> AsyncCudaTensor:
     """Small arrays share the buckets of NumPy's, where latency counts and bandwidth does not."""
-    op = request.premultiplier
     if op is not None:
         from mpicoll.cuda import _premul
 
         op = _premul.with_host_factor(name, op)
-    on_host = request._replace(array=to_host(name, request.array), premultiplier=op)
-    return from_host(launch.launch_all(name, [on_host], group, tag, config)[0], request.array)
-
-
-def _start(
-    name: str,
-    group: ProcessGroup,
-    tag: str,
-    config: Config | None,
-    members: list[Plan],
-    inputs: list[DeviceArray],
-) -> tuple[tuple[DeviceArray, ...], Waitable]:
-    """One operation for the host plans of a bucket, on the current device."""
-    host, device = members[0], inputs[0].device
-    if len(members) > 1:
-        host = planning.plan_fusion(name, members, group, copied=False)
-    plan = group._plans.get((host, device.id))
-    if plan is None:
-        device_routes.own_policy()  # raises for a bad MPICOLL_CUDA_ROUTE
-        policy = group._channel.cuda_policy
-        if (config or default_config()).transport == "shm":
-            policy = device_routes.STAGED
-        plan = DevicePlan(host, device, policy.route_of(host.pattern))
-        planning.remember(group, (host, device.id), plan)
-    outputs = tuple(_device.empty(*spec) for spec in plan.pattern.outputs)
-    return outputs, plan.start(plan, tuple(inputs), outputs, tag, calling_frame())
+    return from_host(
+        entry.launch_parts(name, [part], [to_host(name, array)], op, *options)[0], array
+    )

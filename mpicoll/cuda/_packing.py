@@ -9,9 +9,8 @@ import numpy as np
 
 from mpicoll._model.pattern import Box, Messages, Movement, Pattern
 from mpicoll._transports.mpi_calls import Span
-from mpicoll._transports.schedule import Buffers
 from mpicoll.cuda import _device
-from mpicoll.cuda._device import DeviceArray
+from mpicoll.cuda._device import Buffers, DeviceArray
 
 
 def without_own(messages: Messages, rank: int) -> Messages:

@@ -8,8 +8,7 @@ import numpy as np
 
 from mpicoll._arrays.adapters import as_array, library_of
 from mpicoll._arrays.lazy import wait_tensor
-from mpicoll._calls.planning import check_factor_shape
-from mpicoll._calls.reduce_op import ReduceOp, factor_for
+from mpicoll._calls.reduce_op import ReduceOp, check_factor_shape, factor_for
 from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll.cuda import _device, _kernels
 from mpicoll.cuda._device import DeviceArray

@@ -11,80 +11,66 @@ from __future__ import annotations
 import abc
 import os
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from mpicoll._engine.operation import Operation
+from mpicoll._engine.plan import Plan
 from mpicoll._native.layout import DONE, PENDING
-from mpicoll._transports.schedule import Buffers
 from mpicoll.cuda import _device
-
-# CuPy's pools know nothing of MPI or of our stream. This keeps the buffers out of them, even if
-# Ctrl-C makes us lose the ticket.
-_in_flight: set[Transfer] = set()
-
-
-class Transfer:
-    """The ticket of an operation."""
-
-    communication: Any
-
-    def __init__(self, send: Any, receive: Any, outputs: Buffers) -> None:
-        self.send, self.receive, self.outputs = send, receive, outputs
-        self.status = PENDING  # of the communication
-        self.finished: Any = None  # the event that follows the last step
-        self.lock = threading.RLock()
+from mpicoll.cuda._device import Buffers
 
 
 class DeviceSchedule(abc.ABC):
-    #: False if the communication writes the outputs itself.
+    #: The steps that communicate.
+    _plan: Plan
+    #: False if they write the outputs themselves.
     _needs_finish = True
 
-    def __init__(self, device: Any, transport: str) -> None:
-        self._device, self.transport = device, transport
+    def __init__(self, device: Any) -> None:
+        self._device = device
 
     @abc.abstractmethod
     def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[Any, Any]:
         """Queue all that reads the inputs. Returns what to send, and where to receive."""
 
     @abc.abstractmethod
-    def _start(self, sequence: int, send: Any, receive: Any) -> Any:
-        """Returns what `_test` takes."""
-
-    @abc.abstractmethod
-    def _test(self, communication: Any, patient: int) -> int:
-        """Advance the communication, and return its status."""
+    def _for_steps(self, captured: Any) -> Sequence[np.ndarray]:
+        """Either of those two, as the inputs or outputs of the plan."""
 
     @abc.abstractmethod
     def _finish(self, receive: Any, outputs: Buffers) -> None:
         """Queue what turns the received data into the outputs. Ctrl-C may make it run twice."""
 
-    def post(self, sequence: int, inputs: Buffers, outputs: Buffers) -> Transfer:
+    def start(self, inputs: Buffers, outputs: Buffers, tag: str) -> Operation:
         with _device.drained(self._device):
-            transfer = Transfer(*self._capture(inputs, outputs), outputs)
-        _in_flight.add(transfer)
+            send, receive = self._capture(inputs, outputs)
+        operation = self._plan.bind(self._for_steps(send), self._for_steps(receive), tag)
+        operation.watch.epilogue = _Epilogue(self, send, receive, outputs)
         with _device.selected(self._device):
-            transfer.communication = self._start(sequence, transfer.send, transfer.receive)
-        return transfer
+            return operation.launch()
 
-    def poll(self, transfer: Transfer, patient: int) -> int:
-        with transfer.lock, _device.selected(self._device):
-            status = self._advance(transfer, patient)
-        if status == DONE:  # after an error, other requests may still use the buffers
-            _in_flight.discard(transfer)
-        elif patient:
-            os.sched_yield()
-        return status
 
-    def _advance(self, transfer: Transfer, patient: int) -> int:
-        if transfer.status == PENDING:
-            transfer.status = self._test(transfer.communication, patient)
-        if transfer.status != DONE or not self._needs_finish:
-            return transfer.status
-        if transfer.finished is None:
-            with _device.on_own_stream(self._device):
-                self._finish(transfer.receive, transfer.outputs)
-                transfer.finished = _device.record_event()
-        return DONE if transfer.finished.done else PENDING
+class _Epilogue:
+    """CuPy's pools know nothing of MPI or of our stream. This keeps the buffers out of them."""
 
-    def job(self, transfer: Transfer) -> tuple[int, int, int] | None:
-        """Only communication in host memory has one."""
-        return None
+    def __init__(self, schedule: DeviceSchedule, send: Any, receive: Any, outputs: Buffers) -> None:
+        self._schedule, self._send, self._receive, self._outputs = schedule, send, receive, outputs
+        self._finished: Any = None  # the event that follows the last step
+        self._lock = threading.RLock()
+
+    def __call__(self, advance: Callable[[], int]) -> int:
+        schedule = self._schedule
+        with self._lock, _device.selected(schedule._device):
+            if (status := advance()) != DONE or not schedule._needs_finish:
+                return status
+            if self._finished is None:
+                with _device.on_own_stream(schedule._device):
+                    schedule._finish(self._receive, self._outputs)
+                    self._finished = _device.record_event()
+            if self._finished.done:
+                return DONE
+        os.sched_yield()
+        return PENDING

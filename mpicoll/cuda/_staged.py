@@ -12,13 +12,12 @@ import numpy as np
 from mpicoll._config import Config
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.plan import Plan
-from mpicoll._model.pattern import Messages, Movement, Pattern, Spec, whole
-from mpicoll._native.layout import PENDING
-from mpicoll._transports.copies import Strides, c_strides
-from mpicoll._transports.schedule import Buffers
+from mpicoll._model.pattern import Messages, Movement, Pattern, Spec, c_strides, whole
+from mpicoll._transports.steps import Strides
 from mpicoll.cuda import _device
+from mpicoll.cuda._device import Buffers
 from mpicoll.cuda._packing import Fills, Layout, keep_own_message, without_own
-from mpicoll.cuda._schedule import DeviceSchedule, Transfer
+from mpicoll.cuda._schedule import DeviceSchedule
 
 
 def stand_in(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
@@ -31,24 +30,18 @@ def _c_strides(specs: Sequence[Spec]) -> list[tuple[int, ...]]:
 
 
 class _OnHostTransport(DeviceSchedule):
-    """What is sent and received are the inputs and outputs of a host schedule."""
+    """What is sent and received are the inputs and outputs of a host plan."""
 
     def __init__(
         self, device: Any, channel: Channel, pattern: Pattern, strides: Strides, config: Config
     ) -> None:
         # The pinned copies are ours, so MPI may read them where they are.
         config = dataclasses.replace(config, copy_input=False)
-        self._host = Plan(channel, pattern, strides, config).lower()
-        super().__init__(device, self._host.transport)
+        self._plan = Plan.lowered(channel, pattern, strides, config).seal()
+        super().__init__(device)
 
-    def _start(self, sequence: int, send: Buffers, receive: Buffers) -> Any:
-        return self._host.post(sequence, send, receive)
-
-    def _test(self, communication: Any, patient: int) -> int:
-        return self._host.poll(communication, patient)
-
-    def job(self, transfer: Transfer) -> tuple[int, int, int] | None:
-        return self._host.job(transfer.communication) if transfer.status == PENDING else None
+    def _for_steps(self, captured: Buffers) -> Buffers:
+        return captured
 
 
 class StagedArrays(_OnHostTransport):

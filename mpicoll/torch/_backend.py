@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,15 +14,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mpicoll._calls import launch, planning
+from mpicoll._calls import entry
 from mpicoll._calls.batch import outside_batch
+from mpicoll._calls.collective import Collective, Part
 from mpicoll._calls.reduce_op import ReduceOp, resolve_op
-from mpicoll._calls.request import Describe, Request, call_name, calling_frame
-from mpicoll._collectives import from_root, gathers, reductions, transposes
-from mpicoll._collectives.barrier import describe_barrier
+from mpicoll._collectives.all_gather import ALL_GATHER
+from mpicoll._collectives.all_reduce import ALL_REDUCE
+from mpicoll._collectives.all_to_all_single import ALL_TO_ALL_SINGLE
+from mpicoll._collectives.barrier import BARRIER
+from mpicoll._collectives.broadcast import BROADCAST
+from mpicoll._collectives.gather import GATHER
+from mpicoll._collectives.reduce import REDUCE
+from mpicoll._collectives.reduce_scatter import REDUCE_SCATTER
+from mpicoll._collectives.scatter import SCATTER
 from mpicoll._config import Config, default_config
-from mpicoll._engine.plan import Plan
+from mpicoll._engine.operation import Operation
 from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, new_group, rank_text
+from mpicoll._model.pattern import Spec
 from mpicoll.torch._memory import NUMPY_DTYPES, finished, from_numpy, is_literal, to_numpy
 from mpicoll.torch._messages import Mailbox, Message
 from mpicoll.torch._rendezvous import check_world
@@ -30,7 +39,7 @@ from mpicoll.torch._work import Backlog, Work, backlogs
 NAME = "mpicoll"
 _TAG = "torch.distributed"
 #: These capture the whole input before they write any of the output.
-_WORK_IN_PLACE = (reductions.describe_all_reduce, from_root.describe_broadcast)
+_WORK_IN_PLACE = (ALL_REDUCE, BROADCAST)
 
 _groups_made: collections.Counter[Ranks] = collections.Counter()
 
@@ -76,16 +85,16 @@ class Backend(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         (tensor,) = _listed(tensors)
         op = _op(opts)
-        return self._into(tensor, reductions.describe_all_reduce, tensor, (op._name,), op)
+        return self._into(tensor, ALL_REDUCE, tensor, (op._name,), op)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         op = _op(opts)
-        return self._each_into(tensors, reductions.describe_all_reduce, tensors, (op._name,), op)
+        return self._each_into(tensors, ALL_REDUCE, tensors, (op._name,), op)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
         (tensor,), op, root = tensors, _op(opts), opts.rootRank
         output = tensor if root == self.rank() else tensor.new_empty(0)
-        return self._into(output, reductions.describe_reduce, tensor, (op._name, root), op)
+        return self._into(output, REDUCE, tensor, (op._name, root), op)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -93,42 +102,42 @@ class Backend(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
     ) -> Work:
-        op, describe = _op(opts), reductions.describe_reduce_scatter_single
+        op, collective = _op(opts), REDUCE_SCATTER
         flat = [tensor.reshape(-1) for tensor in tensors]
-        return self._each_into(outputs, describe, flat, (op._name, 0, None), op)
+        return self._each_into(outputs, collective, flat, (op._name, 0, None), op)
 
     def reduce_scatter(
         self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any = None
     ) -> Work:
         (output,), (pieces,), op = outputs, tensors, _op(opts)
-        describe, arguments = reductions.describe_reduce_scatter_single, (0, _sizes(pieces))
-        return self._into(output, describe, _joined(pieces), (op._name, *arguments), op)
+        collective, arguments = REDUCE_SCATTER, (0, _sizes(pieces))
+        return self._into(output, collective, _joined(pieces), (op._name, *arguments), op)
 
     # Data movement. Lists of tensors travel flattened and joined, so their shapes may differ.
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         (tensor,) = _listed(tensors)
         root = getattr(opts, "rootRank", opts or 0)
-        return self._into(tensor, from_root.describe_broadcast, tensor, (root,))
+        return self._into(tensor, BROADCAST, tensor, (root,))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self._into(output, gathers.describe_all_gather_single, tensor, (0, None))
+        return self._into(output, ALL_GATHER, tensor, (0, None))
 
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
     ) -> Work:
-        return self._each_into(outputs, gathers.describe_all_gather_single, tensors, (0, None))
+        return self._each_into(outputs, ALL_GATHER, tensors, (0, None))
 
     def allgather(
         self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None
     ) -> Work:
         (pieces,), (tensor,) = outputs, tensors
         arguments = (0, _sizes(pieces))
-        return self._cut_into(pieces, gathers.describe_all_gather_single, tensor, arguments)
+        return self._cut_into(pieces, ALL_GATHER, tensor, arguments)
 
     def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
         (tensor,), pieces = tensors, outputs[0] if outputs else []
-        return self._cut_into(pieces, gathers.describe_gather, tensor, (0, opts.rootRank, None))
+        return self._cut_into(pieces, GATHER, tensor, (0, opts.rootRank, None))
 
     def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
         (output,), size = outputs, self.size()
@@ -141,7 +150,7 @@ class Backend(dist.ProcessGroup):
                 f"scatter: scatter_list has tensors of {list(_sizes(tensors[0]))} elements, "
                 f"but must have {size} tensors of {output.numel()}, as the output has"
             )
-        return self._into(output, from_root.describe_scatter, whole, (0, opts.rootRank, None))
+        return self._into(output, SCATTER, whole, (0, opts.rootRank, None))
 
     def all_to_all_single(
         self,
@@ -156,12 +165,12 @@ class Backend(dist.ProcessGroup):
 
         arguments = listed(output_sizes, output), listed(input_sizes, tensor)
         if not output_sizes and not input_sizes:
-            return self._into(output, transposes.describe_all_to_all_single, tensor, (None, None))
-        return self._into(output, transposes.describe_all_to_all_single, tensor, arguments)
+            return self._into(output, ALL_TO_ALL_SINGLE, tensor, (None, None))
+        return self._into(output, ALL_TO_ALL_SINGLE, tensor, arguments)
 
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
-        describe, arguments = transposes.describe_all_to_all_single, (outputs, tensors)
-        return self._cut_into(outputs, describe, _joined(tensors), tuple(map(_sizes, arguments)))
+        collective, arguments = ALL_TO_ALL_SINGLE, (outputs, tensors)
+        return self._cut_into(outputs, collective, _joined(tensors), tuple(map(_sizes, arguments)))
 
     def barrier(self, opts: Any = None) -> Work:
         nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -169,7 +178,7 @@ class Backend(dist.ProcessGroup):
         if opts is not None and opts.timeout > timedelta(0):
             config = dataclasses.replace(default_config(), timeout=opts.timeout.total_seconds())
         earlier = list(self._backlog.unfinished)
-        work = self._into(nothing, describe_barrier, nothing, (), config=config)
+        work = self._into(nothing, BARRIER, nothing, (), config=config)
         work.include(earlier)  # as on gloo, where programs rely on it
         return work
 
@@ -193,78 +202,85 @@ class Backend(dist.ProcessGroup):
     def _into(
         self,
         output: Tensor,
-        describe: Describe,
+        collective: Collective,
         tensor: Tensor,
         arguments: tuple[Any, ...],
         op: ReduceOp | None = None,
         config: Config | None = None,
     ) -> Work:
         """The transport writes straight into `output`, where its layout allows."""
-        call, config = call_name(describe), config or self._config
+        call, config = collective.name, config or self._config
         array = to_numpy(call, tensor)
-        request = Request(describe, array, arguments, _premultiplier(call, op))
-        self._backlog.settle()
-        checked = planning.check(request, self.collectives, config)
-        plan = planning.plan_for(checked, self.collectives, _TAG, config)
+        call_on = functools.partial(self._launch, Part(collective, arguments), array, op, config)
         output = finished(call, output)
-        if output is tensor and describe in _WORK_IN_PLACE:
-            target, is_safe = array, True
+        if output is tensor and collective in _WORK_IN_PLACE:
+            target, operation, is_safe = array, None, True
         else:
-            _check_outputs(call, [output], plan)
+            operation = _check_outputs(call, [output], call_on(False))
             target = to_numpy(call, output)
             is_safe = not np.may_share_memory(target, array)
-        copies: Any = ()
-        if not (is_safe and target.flags.c_contiguous and is_literal(output)):
-            target = plan.allocate()
-            copies = [(output, from_numpy(target).view(output.shape))]
-        operation = plan.start(plan, checked.inputs, (target,), _TAG, calling_frame())
-        return Work(self._backlog, [output], (operation,), copies)
+        if is_safe and target.flags.c_contiguous and is_literal(output):
+            return Work(self._backlog, [output], (call_on((target,)),))
+        operation = operation or call_on(False)
+        copies = [(output, from_numpy(operation.outputs[0]).view(output.shape))]
+        return Work(self._backlog, [output], (operation.launch(),), copies)
 
     def _cut_into(
-        self, pieces: list[Tensor], describe: Describe, tensor: Tensor, arguments: tuple[Any, ...]
+        self,
+        pieces: list[Tensor],
+        collective: Collective,
+        tensor: Tensor,
+        arguments: tuple[Any, ...],
     ) -> Work:
-        call = call_name(describe)
-        request = Request(describe, to_numpy(call, tensor).reshape(-1), arguments)
-        plan = self._checked_plan(call, request, pieces)
-        whole = plan.allocate()
+        call, part = collective.name, Part(collective, arguments)
+        array = to_numpy(call, tensor).reshape(-1)
+        operation = _check_outputs(
+            call, pieces, self._launch(part, array, None, self._config, False)
+        )
+        (whole,) = operation.outputs
         sources = from_numpy(whole).split(_sizes(pieces)) if pieces else ()
         copies = [(to, source.view(to.shape)) for to, source in zip(pieces, sources, strict=True)]
-        operation = plan.start(plan, (request.array,), (whole,), _TAG, calling_frame())
-        return Work(self._backlog, pieces, (operation,), copies)
+        return Work(self._backlog, pieces, (operation.launch(),), copies)
 
     def _each_into(
         self,
         outputs: list[Tensor],
-        describe: Describe,
+        collective: Collective,
         tensors: list[Tensor],
         arguments: tuple[Any, ...],
         op: ReduceOp | None = None,
     ) -> Work:
         if len(tensors) == 1:
-            return self._into(outputs[0], describe, tensors[0], arguments, op)
-        call = f"{call_name(describe)}_coalesced"
-        premultiplier = _premultiplier(call, op)
-        requests = [Request(describe, to_numpy(call, x), arguments, premultiplier) for x in tensors]
-        for request, output in zip(requests, outputs, strict=True):
-            self._checked_plan(call, request, [output])
+            return self._into(outputs[0], collective, tensors[0], arguments, op)
+        call = f"{collective.name}_coalesced"
+        part, arrays = Part(collective, arguments), [to_numpy(call, x) for x in tensors]
+        for array, output in zip(arrays, outputs, strict=True):
+            _check_outputs(call, [output], self._launch(part, array, op, self._config, False))
+        options = _premultiplier(call, op), self.collectives, _TAG, self._config
         with outside_batch():
-            results = launch.launch_all(call, requests, self.collectives, _TAG, self._config)
+            results = entry.launch_parts(call, [part] * len(arrays), arrays, *options)
         copies = [
             (output, from_numpy(result._array).view(output.shape))
             for output, result in zip(outputs, results, strict=True)
         ]
         return Work(self._backlog, outputs, [result._pending for result in results], copies)
 
-    def _checked_plan(self, call: str, request: Request, outputs: list[Tensor]) -> Plan:
+    def _launch(
+        self,
+        part: Part,
+        array: np.ndarray,
+        op: ReduceOp | None,
+        config: Config | None,
+        outputs: Any,
+    ) -> Operation:
         self._backlog.settle()
-        checked = planning.check(request, self.collectives, self._config)
-        plan = planning.plan_for(checked, self.collectives, _TAG, self._config)
-        _check_outputs(call, outputs, plan)
-        return plan
+        call = part.collective.name
+        options = _premultiplier(call, op), self.collectives, _TAG, config
+        return entry.launch_parts(call, [part], [array], *options, outputs)
 
 
-def _check_outputs(call: str, outputs: Sequence[Tensor], plan: Plan) -> None:
-    result = plan.pattern.outputs[0]
+def _check_outputs(call: str, outputs: Sequence[Tensor], operation: Operation) -> Operation:
+    result = Spec(operation.outputs[0].shape, operation.outputs[0].dtype)
     dtypes = {NUMPY_DTYPES[finished(call, output).dtype] for output in outputs}
     nbytes = sum([output.nbytes for output in outputs])
     if not dtypes <= {result.dtype} or nbytes != result.nbytes:
@@ -273,6 +289,7 @@ def _check_outputs(call: str, outputs: Sequence[Tensor], plan: Plan) -> None:
             f"{call}: the output ({given}) must have the dtype and the number of elements "
             f"of the result ({result})"
         )
+    return operation
 
 
 def _op(opts: Any) -> ReduceOp:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from mpicoll._arrays.lazy import AsyncCollectiveTensor
-from mpicoll._calls import launch
+from mpicoll._calls import collective, entry
 from mpicoll._calls.reduce_op import ReduceOp
-from mpicoll._calls.request import Describe, Request, call_name
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll.torch._memory import to_numpy
@@ -20,15 +19,13 @@ from mpicoll.torch._work import backlogs
 class Part(NamedTuple):
     """One input's share of a call. In a graph, its integers may be symbolic."""
 
-    describe: Describe
+    collective: collective.Collective
     arguments: tuple[Any, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    @property
-    def written(self) -> tuple[Any, ...]:
-        """The public function's name and then the arguments, for a match statement."""
-        return call_name(self.describe), *self.arguments
+    def result_shape(self, rank: int, size: int) -> tuple[int, ...]:
+        return self.collective.result_shape(self.shape, rank, size, *self.arguments)
 
 
 class Call(NamedTuple):
@@ -45,8 +42,7 @@ class Call(NamedTuple):
         if isinstance(factor, torch.Tensor):
             factor = to_numpy(self.name, factor)
         premultiplier = None if factor is None else ReduceOp("premul_sum", factor)
-        requests = [
-            Request(part.describe, to_numpy(self.name, tensor), part.arguments, premultiplier)
-            for part, tensor in zip(self.parts, tensors, strict=True)
-        ]
-        return launch.launch_all(self.name, requests, self.group, self.tag, self.config)
+        parts = [collective.Part(*part[:2]) for part in self.parts]
+        arrays = [to_numpy(self.name, tensor) for tensor in tensors]
+        options = self.group, self.tag, self.config
+        return entry.launch_parts(self.name, parts, arrays, premultiplier, *options)

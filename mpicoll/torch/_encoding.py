@@ -15,9 +15,8 @@ from typing import Any
 import torch
 
 from mpicoll import __version__
+from mpicoll._calls.collective import by_name
 from mpicoll._calls.fill import Fill
-from mpicoll._calls.request import call_name
-from mpicoll._collectives import from_root, gathers, neighbours, reductions, transposes
 from mpicoll._config import Config, default_config
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._tuning import MAX_PLANS
@@ -25,17 +24,11 @@ from mpicoll.torch._call import Call, Part
 
 _INTEGER = "#"
 _FILL = "fill="
-_DESCRIBE = {
-    call_name(function): function
-    for module in (from_root, gathers, neighbours, reductions, transposes)
-    for name, function in vars(module).items()
-    if name.startswith("describe_")
-}
 
 
 def outline(part: Part, numbers: list[int]) -> tuple[Any, ...]:
     """The part as constants, with its integers moved to `numbers`. Dynamo traces this."""
-    return call_name(part.describe), str(part.dtype), _strip((part.arguments, part.shape), numbers)
+    return part.collective.name, str(part.dtype), _strip((part.arguments, part.shape), numbers)
 
 
 def _strip(value: Any, numbers: list[int]) -> Any:
@@ -73,7 +66,7 @@ def decode(text: str, numbers: Sequence[int]) -> Call:
     remaining, parts = iter(numbers), []
     for kind, dtype, stripped in outlines:
         arguments, shape = _restore(stripped, remaining)
-        parts.append(Part(_DESCRIBE[kind], arguments, shape, getattr(torch, dtype.split(".")[1])))
+        parts.append(Part(by_name[kind], arguments, shape, getattr(torch, dtype.split(".")[1])))
     # Inputs are always captured: the compiler reuses their memory as soon as `start` returns.
     config = None
     if options is not None:

@@ -11,17 +11,13 @@ from typing import Any
 
 import torch
 
-from mpicoll._calls.fill import Fill
-from mpicoll._calls.request import Describe, call_name
-from mpicoll._collectives import from_root, gathers, reductions
+from mpicoll._calls.collective import by_name
 from mpicoll.torch._call import Call, Part
-from mpicoll.torch._shapes import joined, result_shape
 
 #: Makes a call on tensors, and returns its finished results.
 Run = Callable[[Call, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 _REDUCTIONS = ("all_reduce", "reduce_scatter_single", "reduce")
-_WITHOUT_GRADIENT = ("scan", "halo_exchange")
 
 
 def no_gradient(call: str) -> TypeError:
@@ -32,7 +28,7 @@ def no_gradient(call: str) -> TypeError:
 
 
 def check_differentiable(call: Call) -> None:
-    if call.name in _WITHOUT_GRADIENT:
+    if call.parts[0].collective.adjoint is None:
         raise no_gradient(call.name)
 
 
@@ -63,42 +59,15 @@ def adjoint_call(call: Call, wanted: Sequence[bool]) -> Call:
         for part, is_wanted in zip(call.parts, wanted, strict=True)
         if is_wanted
     ]
-    name = call_name(parts[0].describe) + "_coalesced" * (len(parts) > 1)
+    name = parts[0].collective.name + "_coalesced" * (len(parts) > 1)
     tag = " ".join(filter(None, ("backward of", call.name, call.tag)))
     return Call(name, call.group, tag, call.config, tuple(parts))
 
 
 def _adjoint(part: Part, rank: int, size: int) -> Part:
-    shape = result_shape(part, rank, size)
-    describe: Describe = part.describe
-    arguments: tuple[Any, ...]
-    match part.written:
-        case "all_reduce", op:
-            arguments = ("avg" if op == "avg" else "sum",)
-        case "reduce_scatter_single", _, dim, sizes:
-            describe, arguments = gathers.describe_all_gather_single, (dim, sizes)
-        case "reduce", _, dst:
-            describe, arguments, shape = from_root.describe_broadcast, (dst,), part.shape
-        case "all_gather_single", dim, sizes:
-            describe, arguments = reductions.describe_reduce_scatter_single, ("sum", dim, sizes)
-        case "gather", dim, dst, sizes:
-            describe, arguments = from_root.describe_scatter, (dim, dst, sizes)
-            shape = joined(part.shape, dim, sizes, size)
-        case "broadcast", src:
-            describe, arguments = reductions.describe_reduce, ("sum", src)
-        case "scatter", dim, src, sizes:
-            describe, arguments = gathers.describe_gather, (dim, src, sizes)
-        case "all_to_all_single", received, sent:
-            arguments = (sent, received)
-        case "all_to_all", split_dim, concat_dim, sent, received:
-            arguments = (concat_dim, split_dim, received, sent)
-        case "permute_tensor", src_dst:
-            arguments = (tuple(map(src_dst.index, range(size))),)
-        case "shift", offset, _:
-            arguments = (-offset, Fill.of("shift", 0))
-        case name, *_:
-            raise no_gradient(name)
-    return Part(describe, arguments, shape, part.dtype)
+    assert part.collective.adjoint is not None
+    name, arguments, shape = part.collective.adjoint(part.shape, rank, size, *part.arguments)
+    return Part(by_name[name], arguments, shape, part.dtype)
 
 
 def finish(
@@ -120,7 +89,7 @@ def finish(
             continue
         total = total.reshape(part.shape)  # a 0-d input was gathered as (1,)
         match _op(part):
-            case "avg" if call_name(part.describe) != "all_reduce":
+            case "avg" if part.collective.name != "all_reduce":
                 total = total / call.group.size()
             case "min" | "max" as op:
                 total = _shared_among_extremes(call, op, inputs[index], total, run)
@@ -138,11 +107,11 @@ def finish(
 
 
 def _op(part: Part) -> str | None:
-    return part.arguments[0] if call_name(part.describe) in _REDUCTIONS else None
+    return part.arguments[0] if part.collective.name in _REDUCTIONS else None
 
 
 def _source(part: Part) -> Any:
-    return part.arguments[call_name(part.describe) == "scatter"]
+    return part.arguments[part.collective.name == "scatter"]
 
 
 def _zeros(empty: torch.Tensor, like: Part) -> torch.Tensor:
@@ -155,25 +124,25 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _further(
-    call: Call, describe: Describe, arguments: tuple[Any, ...], tensor: torch.Tensor, run: Run
+    call: Call, name: str, arguments: tuple[Any, ...], tensor: torch.Tensor, run: Run
 ) -> torch.Tensor:
-    part = Part(describe, arguments, tuple(tensor.shape), tensor.dtype)
+    part = Part(by_name[name], arguments, tuple(tensor.shape), tensor.dtype)
     tag = f"backward of {call.name}"
-    return run(Call(call_name(describe), call.group, tag, call.config, (part,)), [tensor])[0]
+    return run(Call(name, call.group, tag, call.config, (part,)), [tensor])[0]
 
 
 def _shared_among_extremes(
     call: Call, op: str, own: torch.Tensor, total: torch.Tensor, run: Run
 ) -> torch.Tensor:
     # The forward result cannot serve: it may be scattered, or have been overwritten.
-    extreme = _further(call, reductions.describe_all_reduce, (op,), own.detach(), run)
+    extreme = _further(call, "all_reduce", (op,), own.detach(), run)
     holds = (own == extreme) | own.isnan()
-    holders = _further(call, reductions.describe_all_reduce, ("sum",), holds.int(), run)
+    holders = _further(call, "all_reduce", ("sum",), holds.int(), run)
     return torch.where(holds, total / holders, 0)
 
 
 def _product_of_others(call: Call, own: torch.Tensor, run: Run) -> torch.Tensor:
     """Dividing the result by `own` would fail at zeros."""
-    everyone = _further(call, gathers.describe_all_gather_single, (0, None), own[None], run)
+    everyone = _further(call, "all_gather_single", (0, None), own[None], run)
     rank = call.group.rank()
     return everyone[:rank].prod(0) * everyone[rank + 1 :].prod(0)

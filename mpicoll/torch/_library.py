@@ -10,9 +10,10 @@ import torch
 from torch.distributed._functional_collectives import _are_we_tracing
 
 from mpicoll._arrays.lazy import AsyncCollectiveTensor
-from mpicoll._calls.request import Request
+from mpicoll._calls import collective
+from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._config import Config
-from mpicoll._groups.resolve import resolve_group
+from mpicoll._groups.process_group import ProcessGroup
 from mpicoll.torch import _eager, _operators
 from mpicoll.torch._call import Call, Part
 from mpicoll.torch._gradients import no_gradient
@@ -24,16 +25,20 @@ def as_array(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
-def launch_all(
-    name: str, requests: Sequence[Request], group: Any, tag: str, config: Config | None
+def launch(
+    name: str,
+    parts: Sequence[collective.Part],
+    tensors: Sequence[torch.Tensor],
+    premultiplier: ReduceOp | None,
+    group: ProcessGroup,
+    tag: str,
+    config: Config | None,
 ) -> list[Any]:
-    parts, tensors = [], []
-    for describe, tensor, arguments, _ in requests:
+    shaped = []
+    for part, tensor in zip(parts, tensors, strict=True):
         check_tensor(name, tensor)
-        parts.append(Part(describe, arguments, tuple(tensor.shape), tensor.dtype))
-        tensors.append(tensor)
-    call = Call(name, resolve_group(name, group), tag, config, tuple(parts))
-    premultiplier = requests[0].premultiplier
+        shaped.append(Part(part.collective, part.arguments, tuple(tensor.shape), tensor.dtype))
+    call = Call(name, group, tag, config, tuple(shaped))
     factor = None if premultiplier is None else premultiplier._factor
     if _is_traced(name):
         return _operators.run(call, tensors, factor)

@@ -24,7 +24,6 @@ from mpicoll._model.pattern import Spec
 from mpicoll.torch import _encoding, _gradients
 from mpicoll.torch._call import Call
 from mpicoll.torch._memory import NUMPY_DTYPES, check_tensor, from_numpy
-from mpicoll.torch._shapes import result_shape
 
 _library = torch.library.Library("mpicoll", "DEF")
 # Without the first tag, a call on constants would be run once, while it is traced.
@@ -95,7 +94,8 @@ def _fake_start(
         call = _encoding.decode(text, examples)
         for part, tensor in zip(call.parts, inputs, strict=True):
             check_tensor(call.name, tensor)
-            part.describe(Spec(part.shape, NUMPY_DTYPES[part.dtype]), call.group, *part.arguments)
+            spec = Spec(part.shape, NUMPY_DTYPES[part.dtype])
+            part.collective.describe(spec, call.group, *part.arguments)
     return inputs[0].new_empty((), dtype=torch.float64)
 
 
@@ -105,7 +105,7 @@ def _fake_wait(
     call = _encoding.decode(text, numbers)
     rank, size = call.group.rank(), call.group.size()
     return [
-        ticket.new_empty(result_shape(part, rank, size), dtype=part.dtype) for part in call.parts
+        ticket.new_empty(part.result_shape(rank, size), dtype=part.dtype) for part in call.parts
     ]
 
 

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import _rendezvous_handlers
 
 from mpicoll._calls.batch import outside_batch
-from mpicoll._collectives.from_root import broadcast
-from mpicoll._collectives.reductions import all_reduce
+from mpicoll._collectives.all_reduce import all_reduce
+from mpicoll._collectives.broadcast import broadcast
 from mpicoll._groups.process_group import WORLD
 
 _TAG = "init_process_group"

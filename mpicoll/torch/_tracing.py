@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -17,12 +17,12 @@ from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import mpicoll
-from mpicoll._calls import launch
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Inputs
 from mpicoll._calls.fill import exact_text
 from mpicoll._calls.planning import check_options
 from mpicoll._calls.reduce_op import ReduceOp, resolve_op
-from mpicoll._calls.request import Describe, Request, call_name
-from mpicoll._config import Config
+from mpicoll._collectives.all_gather import found_sizes
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
 from mpicoll.torch import _encoding, _operators
@@ -33,38 +33,28 @@ from mpicoll.torch._lazy import LazyTensor
 
 
 def _launch(
-    describe: Describe,
-    array: Any,
-    arguments: tuple[Any, ...],
-    group: Any,
-    tag: str,
-    config: Config | None,
-    premultiplier: ReduceOp | None = None,
+    subject: Any, inputs: Any, outputs: Any, group: Any, tag: str, config: Any, *arguments: Any
 ) -> Any:
-    request = Request(describe, array, arguments, premultiplier)
-    return _launch_all(call_name(describe), [request], group, tag, config)[0]
-
-
-def _launch_all(
-    name: str, requests: Sequence[Request], group: Any, tag: str, config: Config | None
-) -> list[Any]:
+    name, is_list = subject.name, isinstance(inputs, Inputs)
+    values = list(inputs) if is_list else [inputs]
+    parts, premultiplier = entry.without_factor(subject.parts(len(values), *arguments))
     check_options(name, tag, config)
-    if not requests:
+    if not values:
         return []
     tensors, outlines = [], []
     numbers: list[int] = []
-    for describe, tensor, arguments, _ in requests:
+    for own, tensor in zip(parts, values, strict=True):
         if not isinstance(tensor, torch.Tensor):
             _leave_graph(f"{name} is traced only on tensors")
         tensors.append(tensor)
-        part = Part(describe, arguments, tuple(tensor.shape), tensor.dtype)
+        part = Part(own.collective, own.arguments, tuple(tensor.shape), tensor.dtype)
         outlines.append(_encoding.outline(part, numbers))
     options = _encoding.options_of(config)
     text = _text_of(name, _group_name(name, group), tag, options, tuple(outlines))
-    premultiplier = requests[0].premultiplier
     factor = None if premultiplier is None else premultiplier._factor
     comptime(_finish_graph_at_the_end)
-    return _operators.run_encoded(text, numbers, tensors, factor)
+    results = _operators.run_encoded(text, numbers, tensors, factor)
+    return results if is_list else results[0]
 
 
 def _finish_graph_at_the_end(context: Any) -> None:
@@ -136,9 +126,8 @@ def _untraced(reason: str) -> Callable[..., Any]:
 
 def register() -> None:
     stand_ins: dict[Any, Any] = {
-        launch.launch: _launch,
-        launch.launch_all: _launch_all,
-        launch.first_round: _untraced("sizes='auto' is not traced; pass the sizes"),
+        entry.load(): _launch,
+        found_sizes: _untraced("sizes='auto' is not traced; pass the sizes"),
         mpicoll.batch: _batch,
         resolve_op: _resolve_op,
         exact_text: _exact_text,

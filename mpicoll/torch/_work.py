@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mpicoll._arrays.lazy import Waitable
 from mpicoll._diagnosis import threads
-from mpicoll._engine.operation import Waitable
 from mpicoll._errors import CollectiveError
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._tuning import REAP_BACKLOG

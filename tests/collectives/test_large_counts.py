@@ -8,6 +8,7 @@ import pytest
 import mpicoll
 from mpicoll import WORLD, _tuning
 from mpicoll._transports import mpi_calls
+from mpicoll._transports.mpi_calls import MpiCalls
 from tests.collectives.definitions import DEFINITIONS, Ranks
 from tests.support.arrays import assert_same
 
@@ -16,34 +17,25 @@ pytestmark = pytest.mark.mpi
 LIMIT = 1000
 
 
-class SmallCountsOnly:
-    """A communicator that fails a call with a count or an offset above the limit."""
-
-    def __init__(self, comm):
-        self._comm = comm
-
-    def __getattr__(self, name):
-        member = getattr(self._comm, name)
-        if not name.startswith("I") or name == "Iprobe":
-            return member
-
-        def checked(*arguments):
-            for message in arguments:
-                if isinstance(message, list) and isinstance(message[0], np.ndarray):
-                    buffer, *counts, datatype = message
-                    numbers = counts or [buffer.nbytes // datatype.size]
-                    assert max(np.max(entry) for entry in numbers) <= LIMIT, name
-            return member(*arguments)
-
-        return checked
-
-
 @pytest.fixture
 def limited_group(monkeypatch, size):
-    group = mpicoll.new_group(range(size), name="small counts")
+    """A group that fails a call with a count or an offset above the limit."""
+    call, ints = MpiCalls._call, MpiCalls._ints
+
+    def checked_call(self, name, *arguments):
+        numbers = [x for x in arguments if type(x) is int and x != int(mpi_calls.MPI.IN_PLACE)]
+        assert max(numbers, default=0) <= LIMIT, name
+        call(self, name, *arguments)
+
+    def checked_ints(self, numbers):
+        assert all(x <= LIMIT or x > 2**28 for x in numbers)  # the latter are MPICH's handles
+        return ints(self, numbers)
+
     monkeypatch.setattr(_tuning, "MAX_COUNT", LIMIT)
-    monkeypatch.setattr(group._channel, "comm", SmallCountsOnly(group._channel.comm))
-    return group
+    monkeypatch.setattr(_tuning, "FIXED_VARIANTS", _tuning.MAX_VARIANTS + 1)
+    monkeypatch.setattr(MpiCalls, "_call", checked_call)
+    monkeypatch.setattr(MpiCalls, "_ints", checked_ints)
+    return mpicoll.new_group(range(size), name="small counts")
 
 
 @pytest.mark.parametrize("draw", DEFINITIONS, ids=lambda draw: draw.__name__)
@@ -62,10 +54,11 @@ def test_only_one_rank_has_offsets_over_the_limit(limited_group, rank, size):
     assert_same(result, np.repeat(np.arange(size, dtype=np.uint8), received))
 
 
-def test_the_stand_in_rejects_a_large_count(limited_group):
-    message = [np.zeros(LIMIT + 1, np.uint8), mpi_calls.MPI.BYTE]
+def test_the_stand_in_rejects_a_large_count(limited_group, monkeypatch):
+    monkeypatch.setattr(_tuning, "MAX_COUNT", 2 * LIMIT)
+    message = np.zeros(LIMIT + 1, np.uint8)
     with pytest.raises(AssertionError, match="Ibcast"):
-        limited_group._channel.comm.Ibcast(message, 0)
+        mpicoll.broadcast(message, 0, limited_group, config=mpicoll.Config("mpi"))
 
 
 @pytest.mark.ranks(2)

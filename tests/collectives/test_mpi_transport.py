@@ -17,7 +17,6 @@ ON_MPI = mpicoll.Config("mpi")
 @pytest.mark.parametrize("draw", DEFINITIONS, ids=lambda draw: draw.__name__)
 def test_the_paths_of_large_messages(draw, copy_input, monkeypatch, rng, rank, size):
     group = mpicoll.new_group(range(size), name="low thresholds")
-    monkeypatch.setattr(_tuning, "RECYCLED_BYTES", 8)
     monkeypatch.setattr(_tuning, "PIECE_BYTES_PER_RANK", 50)
     config = mpicoll.Config("mpi", copy_input)
     for _ in range(20 if size <= 4 else 5):
@@ -27,7 +26,7 @@ def test_the_paths_of_large_messages(draw, copy_input, monkeypatch, rng, rank, s
         assert_same(trial.own, before)
 
 
-def test_recycled_buffers_never_mix_two_calls(rank, size):
+def test_calls_that_share_a_plan_never_mix(rank, size):
     own_order, outstanding, finished = np.random.default_rng(rank), [], []
     for step in range(300 if size <= 4 else 60):
         x = np.full(5, step * size + rank)

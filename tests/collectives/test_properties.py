@@ -1,8 +1,10 @@
 """Each collective against its NumPy definition, over random shapes, dtypes, splits and layouts."""
 
+import numpy as np
 import pytest
 
 import mpicoll
+from mpicoll import _tuning
 from tests.collectives.definitions import DEFINITIONS, Ranks
 from tests.support.arrays import assert_same
 
@@ -45,3 +47,15 @@ def test_check_mode_passes_matching_calls(rng, rank, size, transport):
     for draw in DEFINITIONS * 2:
         trial = draw(rng, Ranks(rank, size))
         assert_same(trial.call(trial.own, mpicoll.WORLD, config=config), trial.expected)
+
+
+@pytest.mark.parametrize("draw", DEFINITIONS, ids=lambda draw: draw.__name__)
+def test_plans_with_operands_meet_fixed_ones(draw, monkeypatch, rng, rank, size, transport):
+    """Odd ranks fix every plan, and even ranks none."""
+    monkeypatch.setattr(_tuning, "FIXED_VARIANTS", rank % 2 * 10**6)
+    group = mpicoll.new_group(range(size), name="operands")
+    for seed in rng.integers(2**32, size=10 if size <= 4 else 3):
+        config = mpicoll.Config(transport, copy_input=bool(seed % 2))
+        for scale in (1, 2, 3, 40, 41, 3000):  # the same draws, so that plans are used again
+            trial = draw(np.random.default_rng(seed), Ranks(rank, size, scale))
+            assert_same(trial.call(trial.own, group, config=config), trial.expected)

@@ -6,8 +6,7 @@ import importlib
 import pytest
 
 import mpicoll
-from mpicoll._engine import background
-from mpicoll._groups.process_group import by_name
+from mpicoll._engine import background, plan_cache
 from mpicoll._process import session
 from mpicoll._transports import device_routes
 from tests.cuda import double
@@ -39,16 +38,14 @@ def use_route(cupy, monkeypatch):
     def use(route):
         monkeypatch.setenv(device_routes.VARIABLE, route)
         if not ON_GPU:  # the double's memory suits every call of every library
-            monkeypatch.setattr(
-                device_routes, "library", lambda: device_routes.Library("MPICH", True)
-            )
+            aware = device_routes.Library("MPICH", True)
+            monkeypatch.setattr(device_routes, "library", lambda: aware)
             monkeypatch.setattr(background, "stop", lambda: None)  # other tests need the thread
         elif route != "staged" and device_routes.library().is_cuda_aware is False:
             pytest.skip("the MPI library is not CUDA-aware")
         for channel in session.channels:
             channel.cuda_policy = device_routes.own_policy()
-        for group in by_name.values():
-            group._plans.clear()
+        plan_cache.clear()
 
     return use
 

@@ -1,4 +1,4 @@
-"""Every kind of store gives the same bytes, whichever one this processor would choose."""
+"""Every kind of store gives the same bytes."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import mpicoll
 from mpicoll import _tuning
 from mpicoll._native.layout import CACHED, PREFETCHED, STREAMED
 from mpicoll._native.loader import load
-from mpicoll._transports import stores
+from mpicoll._transports import steps
 from tests.collectives.definitions import DEFINITIONS, Ranks
 from tests.collectives.turns import check_one_rank_at_a_time
 from tests.support.arrays import assert_same
@@ -25,32 +25,11 @@ def test_a_copy_touches_exactly_its_range(kind, rng):
         assert_same(target, expected)
 
 
-@pytest.mark.parametrize("faster", [STREAMED, PREFETCHED])
-def test_the_trial_is_believed_only_where_streaming_is_in_doubt(faster, monkeypatch):
-    clock = [0]
-
-    def copy(target, source, nbytes, kind):
-        clock[0] += 1 if kind == faster else 2
-
-    kernel = load("copying.plain_copy")._replace(call=copy)
-    monkeypatch.setattr(stores, "load", lambda name: kernel)
-    monkeypatch.setattr(stores, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(stores, "faster_stores", stores.faster_stores.__wrapped__)
-    sizes = (2**10, 2**20, 2**24)
-    monkeypatch.setattr(stores, "processor_name", lambda: "znver4")
-    assert list(map(stores.stores_for, sizes)) == [CACHED, CACHED, STREAMED]
-    monkeypatch.setattr(stores, "processor_name", lambda: "cascadelake")
-    assert list(map(stores.stores_for, sizes)) == [CACHED, PREFETCHED, faster]
-
-
 @pytest.fixture(params=[(STREAMED, PREFETCHED, CACHED), (PREFETCHED, CACHED, STREAMED)], ids=str)
 def mixed_group(request, monkeypatch, rank, size):
     """A group whose ranks each chose another kind of store."""
-    monkeypatch.setattr(_tuning, "STREAMING_BYTES", 1024)
-    monkeypatch.setattr(_tuning, "PREFETCHED_BYTES", 0)
     monkeypatch.setattr(_tuning, "PRIVATE_COPY_BYTES", 0)
-    monkeypatch.setattr(_tuning, "PREFETCHING_PROCESSORS", (stores.processor_name(),))
-    monkeypatch.setattr(stores, "faster_stores", lambda: request.param[rank])
+    monkeypatch.setattr(steps, "stores_for", lambda nbytes: request.param[rank])
     return mpicoll.new_group(range(size), name=f"stores {request.param}")
 
 

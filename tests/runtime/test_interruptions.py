@@ -7,45 +7,49 @@ import numpy as np
 import pytest
 
 import mpicoll
-from mpicoll._engine import background
 from tests.support import jobs
 
 
 @pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on {}".format)
-def test_a_call_cut_short_is_never_paired_with_the_next(transport):
-    """As when a signal handler raises, to write a checkpoint, just after the input was captured."""
+def test_a_call_is_sent_whole_or_not_at_all(transport):
+    """A timer's handler raises all over the calls, as one that writes a checkpoint may."""
     script = """
+        import signal
         import numpy as np
         import mpicoll
 
-        x = np.ones(4, "f4")
-        mpicoll.all_reduce(x, "sum", mpicoll.WORLD).wait()
-        (plan,) = mpicoll.WORLD._plans.values()
-        post = plan.post
+        armed, interruptions, world = False, 0, mpicoll.WORLD
 
-        def interrupted(*arguments):
-            plan.post = post
-            post(*arguments)
-            raise InterruptedError
+        def interrupt(*_):
+            global armed
+            if armed:
+                armed = False
+                raise InterruptedError
 
-        if mpicoll.WORLD.rank() == 0:
-            plan.post = interrupted
-        try:
-            mpicoll.all_reduce(x, "sum", mpicoll.WORLD).wait()
-        except InterruptedError:
-            pass
-        print("sum:", mpicoll.all_reduce(10 * x, "sum", mpicoll.WORLD).wait())
+        for n in range(1, 10):
+            mpicoll.all_reduce(np.ones(n), "sum", world).wait()
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+        while (step := world._channel.started) < 20_000:
+            x, total = np.full(1 + step % 7, float(step)), None
+            try:
+                armed = True
+                total = mpicoll.all_reduce(x, "sum", world)
+                total.wait()
+                armed = False
+            except InterruptedError:
+                interruptions += 1
+            assert total is None or (total == 2 * step).all()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert interruptions
     """
-    job = jobs.run_script(script, env={"MPICOLL_TRANSPORT": transport})
-    assert job.status
-    assert "InterruptedError cut a call short" in job.stderr
-    assert "sum:" not in job.stdout
+    jobs.run_script(script, env={"MPICOLL_TRANSPORT": transport}).succeeded()
 
 
 @pytest.mark.mpi
 @pytest.mark.ranks(1)
 def test_another_thread_may_finish_an_operation_as_it_starts(config):
-    stop, interval, held = threading.Event(), sys.getswitchinterval(), len(background._held)
+    stop, interval = threading.Event(), sys.getswitchinterval()
 
     def keep_advancing():
         while not stop.is_set():
@@ -61,4 +65,4 @@ def test_another_thread_may_finish_an_operation_as_it_starts(config):
         stop.set()
         thread.join()
         sys.setswitchinterval(interval)
-    assert len(background._held) <= held
+    assert not mpicoll.WORLD._channel.pending

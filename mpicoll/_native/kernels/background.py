@@ -1,12 +1,10 @@
 """The progress thread's loop and its board of jobs.
 
 The thread never returns to Python, so it works even while the caller holds the GIL in a long
-native call. A job is a transport's `poll` kernel with its two arguments.
+native call. A job is an operation.
 """
 
 from __future__ import annotations
-
-import time
 
 from numba import types
 
@@ -19,13 +17,13 @@ from mpicoll._native.kernels.intrinsics import (
     helper,
     indirect_call,
     load_acquire,
+    now,
     record_at,
     sched_yield,
     stack_bytes,
     store_release,
-    words,
 )
-from mpicoll._native.layout import JOB_CAPACITY, PENDING, WORD
+from mpicoll._native.layout import JOB_CAPACITY, ONCE, PENDING, WORD
 from mpicoll._tuning import (
     GRACE_NANOSECONDS,
     IDLE_NAPS,
@@ -38,12 +36,10 @@ _job_at, _JOB_BYTES = record_at(layout.Job), layout.size_of(layout.Job)
 _STOP, _ASLEEP, _USED, _SERIAL = (
     layout.offset_of(layout.JobBoard, name) for name in ("stop", "asleep", "used", "serial")
 )
-_call_poll = indirect_call(3)
+_call_advance = indirect_call(2)
 _usleep = c_function("usleep", types.int32, types.uint32)
 _read = c_function("read", types.int64, types.int32, types.int64, types.int64)
 _write = c_function("write", types.int64, types.int32, types.int64, types.int64)
-_clock_gettime = c_function("clock_gettime", types.int32, types.int32, types.int64)
-_MONOTONIC = time.CLOCK_MONOTONIC
 
 # A job's phase. Only whoever moved it to _HELD may touch its fields.
 _HELD, _QUEUED, _FINISHED = 1, 2, 3
@@ -52,18 +48,11 @@ _NAP_PER_AGE = 64_000  # microseconds of nap for nanoseconds of age: a 64th of t
 
 
 @helper
-def _now() -> int:
-    moment = stack_bytes(2 * WORD)
-    _clock_gettime(_MONOTONIC, moment)
-    return words(moment)[0] * 1_000_000_000 + words(moment)[1]
-
-
-@helper
 def _job(board: int, index: int) -> int:
     return board + _BOARD_BYTES + index * _JOB_BYTES
 
 
-def submit(board: int, poll: int, first: int, second: int) -> int:
+def submit(board: int, operation: int) -> int:
     """Queue a job and return its ticket, or 0 if the board is full."""
     serial = fetch_and_add(board + _SERIAL, 1) + 1
     for index in range(JOB_CAPACITY):
@@ -71,7 +60,7 @@ def submit(board: int, poll: int, first: int, second: int) -> int:
         if load_acquire(address) or not compare_and_swap(address, 0, ticket * _PHASES + _HELD):
             continue
         job = _job_at(address)
-        job.poll, job.first, job.second, job.submitted_at = poll, first, second, _now()
+        job.operation, job.submitted_at = operation, now()
         used = load_acquire(board + _USED)
         while used <= index and not compare_and_swap(board + _USED, used, index + 1):
             used = load_acquire(board + _USED)
@@ -83,8 +72,12 @@ def submit(board: int, poll: int, first: int, second: int) -> int:
     return 0
 
 
-def withdraw(board: int, ticket: int) -> int:
+def withdraw(board: int, ticket: int, operation: int) -> int:
     """Take a job back, once the thread is out of it. Returns when it finished, or else 0."""
+    for index in range(load_acquire(board + _USED) if ticket < 0 else 0):  # the ticket was lost
+        state = load_acquire(_job(board, index))
+        if state and _job_at(_job(board, index)).operation == operation:
+            ticket = state // _PHASES
     address = _job(board, ticket % JOB_CAPACITY)
     while True:
         state = load_acquire(address)
@@ -112,11 +105,11 @@ def _work_through(board: int) -> int:
         if state % _PHASES != _QUEUED or not compare_and_swap(address, state, base + _HELD):
             continue
         job = _job_at(address)
-        age = _now() - job.submitted_at
+        age = now() - job.submitted_at
         wanted = MAX_NAP_MICROSECONDS
         if age >= GRACE_NANOSECONDS:
-            if _call_poll(job.poll, job.first, job.second, 0) != PENDING:
-                job.finished_at = _now()
+            if _call_advance(_board_at(board).advance, job.operation, ONCE) != PENDING:
+                job.finished_at = now()
                 store_release(address, base + _FINISHED)
                 continue
             wanted = min(max(age // _NAP_PER_AGE, MIN_NAP_MICROSECONDS), MAX_NAP_MICROSECONDS)

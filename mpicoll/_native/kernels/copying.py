@@ -1,4 +1,4 @@
-"""Running tables of strided copies: all packing, unpacking and filling."""
+"""The step that copies: all packing, unpacking and filling."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Any
 from mpicoll._native import layout
 from mpicoll._native.kernels.intrinsics import (
     copy_bytes,
-    data_of,
     helper,
     indirect_call,
     inlined,
@@ -18,7 +17,7 @@ from mpicoll._native.kernels.intrinsics import (
     stream_line,
     words,
 )
-from mpicoll._native.layout import ABSOLUTE, BUFFER, CACHE_LINE, CACHED, STREAMED, WORD, Arrays
+from mpicoll._native.layout import CACHE_LINE, CACHED, SEND, STREAMED
 from mpicoll._tuning import PAIRED_COPY_BYTES, PREFETCH_DISTANCE
 
 _copy_at, _COPY_BYTES = record_at(layout.Copy), layout.size_of(layout.Copy)
@@ -77,25 +76,25 @@ def _move_row(target: int, source: int, loop_address: int, item: int, stores: in
 
 @helper
 def _run_copy(address: int, target: int, source: int, factor: int, stores: int) -> None:
-    copy = _copy_at(address)
+    step = _copy_at(address)
     loops = address + _COPY_BYTES
     rows = 1
-    for level in range(1, copy.loop_count):
+    for level in range(1, step.loop_count):
         rows *= _loop_at(loops + level * _LOOP_BYTES).extent
     for row in range(rows):
         rest, row_source, row_target = row, source, target
-        for level in range(1, copy.loop_count):
+        for level in range(1, step.loop_count):
             loop = _loop_at(loops + level * _LOOP_BYTES)
             index = rest
-            if level < copy.loop_count - 1:
+            if level < step.loop_count - 1:
                 rest //= loop.extent
                 index -= rest * loop.extent
             row_source += index * loop.source_stride
             row_target += index * loop.target_stride
-        if copy.convert:
+        if step.convert:
             inner = _loop_at(loops)
             _call_convert(
-                copy.convert,
+                step.convert,
                 row_target,
                 row_source,
                 inner.source_stride,
@@ -104,7 +103,7 @@ def _run_copy(address: int, target: int, source: int, factor: int, stores: int) 
                 stores,
             )
         else:
-            _move_row(row_target, row_source, loops, copy.item_bytes, stores)
+            _move_row(row_target, row_source, loops, step.item_bytes, stores)
     if stores == STREAMED:
         stream_fence()
 
@@ -112,15 +111,15 @@ def _run_copy(address: int, target: int, source: int, factor: int, stores: int) 
 @helper
 def _run_pair(first: int, targets: Any, source: int, factor: int, stores: Any) -> None:
     """Two copies of one contiguous range, in pieces, so that the second reads from the cache."""
-    copy = _copy_at(first)
-    done, nbytes = 0, copy.item_bytes * _loop_at(first + _COPY_BYTES).extent
+    step = _copy_at(first)
+    done, nbytes = 0, step.item_bytes * _loop_at(first + _COPY_BYTES).extent
     while done < nbytes:
         piece = min(PAIRED_COPY_BYTES, nbytes - done)
         for which in range(2):
-            to, item = targets[which] + done, copy.item_bytes
-            if copy.convert:
+            to, item = targets[which] + done, step.item_bytes
+            if step.convert:
                 _call_convert(
-                    copy.convert, to, source + done, item, piece // item, factor, stores[which]
+                    step.convert, to, source + done, item, piece // item, factor, stores[which]
                 )
             else:
                 move_bytes(to, source + done, piece, stores[which])
@@ -129,40 +128,25 @@ def _run_pair(first: int, targets: Any, source: int, factor: int, stores: Any) -
 
 
 @helper
-def _target_of(copy: Any, outputs: int, buffer: int, buffer_stores: int) -> tuple[int, int]:
+def _target_of(fields: int, bases: int, payload_stores: int) -> tuple[int, int]:
     """Its address, and the kind of store."""
-    if copy.target == BUFFER:
-        return buffer + copy.target_offset, buffer_stores or copy.stores
-    return data_of(outputs, copy.target) + copy.target_offset, copy.stores
+    step = _copy_at(fields)
+    stores = payload_stores if payload_stores and step.target == SEND else step.stores
+    return words(bases)[step.target] + step.target_offset, stores
 
 
 @helper
-def run_copies(table: int, inputs: int, outputs: int, buffer: int, buffer_stores: int) -> None:
-    """Unless it is CACHED, `buffer_stores` is used for all writes to the buffer."""
-    address, remaining = table + WORD, words(table)[0]
-    while remaining:
-        copy = _copy_at(address)
-        source = copy.source_offset
-        if copy.source == BUFFER:
-            source += buffer
-        elif copy.source != ABSOLUTE:
-            source += data_of(inputs, copy.source)
-        factor = data_of(inputs, copy.source + 1) if copy.scaled else 0
-        target, stores = _target_of(copy, outputs, buffer, buffer_stores)
-        nbytes = _COPY_BYTES + copy.loop_count * _LOOP_BYTES
-        if copy.paired:
-            other = _target_of(_copy_at(address + nbytes), outputs, buffer, buffer_stores)
-            _run_pair(address, (target, other[0]), source, factor, (stores, other[1]))
-        else:
-            _run_copy(address, target, source, factor, stores)
-        address += nbytes * (1 + copy.paired)
-        remaining -= 1 + copy.paired
-
-
-def capture(table: int, inputs: Arrays, outputs: Arrays, buffers: Arrays) -> int:
-    """Run a table whose BUFFER is `buffers[0]`."""
-    run_copies(table, inputs, outputs, data_of(buffers, 0), CACHED)
-    return 0
+def copy(fields: int, step_bytes: int, bases: int, payload_stores: int) -> int:
+    """Take a COPY step, or a pair of them. Returns how many bytes of the table that was."""
+    step = _copy_at(fields)
+    source, factor = words(bases)[step.source] + step.source_offset, words(bases)[step.factor]
+    target, stores = _target_of(fields, bases, payload_stores)
+    if step.paired and step.item_bytes * _loop_at(fields + _COPY_BYTES).extent > PAIRED_COPY_BYTES:
+        other = _target_of(fields + step_bytes, bases, payload_stores)
+        _run_pair(fields, (target, other[0]), source, factor, (stores, other[1]))
+        return 2 * step_bytes
+    _run_copy(fields, target, source, factor, stores)
+    return step_bytes
 
 
 def plain_copy(target: int, source: int, nbytes: int, stores: int) -> int:

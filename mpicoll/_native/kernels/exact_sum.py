@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from mpicoll._native.kernels.intrinsics import data_of, helper, stack_bytes, words
+from mpicoll._native.kernels.intrinsics import helper, stack_bytes, words
+from mpicoll._native.kernels.objects import data_of
 from mpicoll._native.layout import (
     DIGIT_BITS,
     DIGITS,
@@ -19,6 +20,8 @@ _MAGNITUDE = (1 << 63) - 1
 _NON_FINITE = 0x7FF
 _DIGIT = (1 << DIGIT_BITS) - 1
 _BLOCK = 1024  # so many 53-bit numbers add up within an int64
+_FEW = 512
+_INFINITY, _NAN = _NON_FINITE << _FRACTION_BITS, 0xFFF << (_FRACTION_BITS - 1)
 _BIN_WORDS = 2 * _NON_FINITE  # the low and the high half of the sum, for each exponent
 
 
@@ -64,7 +67,10 @@ def _add_each(bins: int, block: int, count: int, accumulator: int) -> None:
             words(accumulator)[NANS if fraction else infinities] += 1
         else:
             significand = fraction | (1 << _FRACTION_BITS) if exponent else fraction
-            _add_to_bin(bins, max(exponent, 1), (significand ^ sign) - sign)
+            if bins:
+                _add_to_bin(bins, max(exponent, 1), (significand ^ sign) - sign)
+            else:
+                _add_to_digits(accumulator, max(exponent, 1) - 1, (significand ^ sign) - sign)
 
 
 @helper
@@ -76,9 +82,8 @@ def _add_to_digits(accumulator: int, position: int, value: int) -> None:
     digits[index + 2] += high >> DIGIT_BITS
 
 
-def accumulate(arrays: Arrays, count: int) -> int:
-    """Add `count` < 2**30 contiguous values of `arrays[1]` to the accumulator `arrays[0]`."""
-    accumulator, values = data_of(arrays, 0), data_of(arrays, 1)
+@helper
+def _add_many(values: int, count: int, accumulator: int) -> None:
     bins = stack_bytes(_BIN_WORDS * WORD)
     for index in range(_BIN_WORDS):
         words(bins)[index] = 0
@@ -91,9 +96,62 @@ def accumulate(arrays: Arrays, count: int) -> int:
     for index in range(2, _BIN_WORDS):
         if words(bins)[index]:
             _add_to_digits(accumulator, index // 2 - 1 + index % 2 * DIGIT_BITS, words(bins)[index])
-    # Carrying leaves 31 spare bits in each digit, for the sum across ranks.
+
+
+@helper
+def _carry(accumulator: int) -> None:
+    """Leave 31 spare bits in each digit, for the sum across ranks, and the sign in the last."""
     digits = words(accumulator)
     for index in range(DIGITS - 1):
         digits[index + 1] += digits[index] >> DIGIT_BITS
         digits[index] &= _DIGIT
+
+
+def accumulate(arrays: Arrays, count: int) -> int:
+    """Add `count` < 2**30 contiguous values of `arrays[1]` to the accumulator `arrays[0]`."""
+    accumulator, values = data_of(arrays, 0), data_of(arrays, 1)
+    if count <= _FEW:  # clearing and reading the bins would take longer
+        _add_each(0, values, count, accumulator)
+    else:
+        _add_many(values, count, accumulator)
+    _carry(accumulator)
+    return 0
+
+
+@helper
+def _rounded_magnitude(accumulator: int) -> int:
+    """The bits of the nearest float64, ties to even. The digits are carried, and not negative."""
+    digits, top = words(accumulator), DIGITS - 1
+    while top and not digits[top]:
+        top -= 1
+    length = 0
+    while digits[top] >> length:
+        length += 1
+    dropped = max(top * DIGIT_BITS + length - _FRACTION_BITS - 1, 0)
+    if dropped >= _NON_FINITE - 1:
+        return _INFINITY
+    kept, rest = 0, 0  # with the first dropped bit, and all below it
+    for index in range(top + 1):
+        shift = index * DIGIT_BITS - (dropped - 1)
+        if shift >= 0:
+            kept += digits[index] << shift
+        else:
+            kept += digits[index] >> min(-shift, DIGIT_BITS)
+            rest |= digits[index] & ((1 << min(-shift, DIGIT_BITS)) - 1)
+    is_rounded_up = kept & 1 and (rest or kept & 2)
+    return (dropped << _FRACTION_BITS) + (kept >> 1) + (1 if is_rounded_up else 0)
+
+
+def round_to(arrays: Arrays) -> int:
+    """Set the float64 `arrays[1]` from the accumulator `arrays[0]`, whose digits are changed."""
+    accumulator, total = data_of(arrays, 0), words(data_of(arrays, 1))
+    digits = words(accumulator)
+    up, down = digits[POSITIVE_INFINITIES], digits[NEGATIVE_INFINITIES]
+    _carry(accumulator)
+    is_negative = down > 0 if up or down else digits[DIGITS - 1] < 0
+    for index in range(DIGITS if digits[DIGITS - 1] < 0 else 0):
+        digits[index] = -digits[index]
+    _carry(accumulator)
+    bits = _INFINITY if up or down else _rounded_magnitude(accumulator)
+    total[0] = _NAN if digits[NANS] or (up and down) else bits | (~_MAGNITUDE if is_negative else 0)
     return 0

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import platform
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +18,11 @@ from numba.extending import intrinsic, register_jitable
 
 from mpicoll._native.layout import CACHE_LINE, WORD
 
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 #: Marks a function that kernels call.
-helper: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="numpy", _nrt=False)
+helper: Callable[[Callable[..., Any]], Any] = register_jitable(**_OPTIONS)
 #: The same, for one that must be compiled anew for the constants at each call.
-inlined: Callable[[Callable[..., Any]], Any] = register_jitable(
-    error_model="numpy", _nrt=False, forceinline=True
-)
+inlined: Callable[[Callable[..., Any]], Any] = register_jitable(**_OPTIONS, forceinline=True)
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _X86 = platform.machine() in ("x86_64", "AMD64")
@@ -38,18 +39,15 @@ def _define(result: Any, parameters: list[Any], emit: Emitter) -> Any:
         return context.get_dummy_value() if result is types.void else value
 
     typed = result(*parameters), codegen
+
+    def typing(*_: Any) -> Any:
+        return typed
+
     # Numba reads an intrinsic's arity from the signature of its typing function.
-    typing = (
-        lambda context: typed,
-        lambda context, a: typed,
-        lambda context, a, b: typed,
-        lambda context, a, b, c: typed,
-        lambda context, a, b, c, d: typed,
-        lambda context, a, b, c, d, e: typed,
-        lambda context, a, b, c, d, e, f: typed,
-        lambda context, a, b, c, d, e, f, g: typed,
-    )
-    return intrinsic(typing[len(parameters)])
+    names = [f"argument{index}" for index in range(len(parameters) + 1)]
+    arity = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    vars(typing)["__signature__"] = inspect.Signature(arity)
+    return intrinsic(typing)
 
 
 def _on_words(result: Any, count: int) -> Callable[[Emitter], Any]:
@@ -81,7 +79,7 @@ def reinterpret(source: Any, target: Any) -> Any:
     return _define(target, [source], emit)
 
 
-words = pointer_to(types.int64)
+words, c_ints = pointer_to(types.int64), pointer_to(types.int32)
 
 
 def float16_instructions() -> tuple[Any, Any] | None:
@@ -206,12 +204,22 @@ def c_function(name: str, result: Any, *parameters: Any) -> Any:
 
 
 sched_yield = c_function("sched_yield", types.int32)
-
-_TUPLE_ITEMS = tuple.__basicsize__
-_ARRAY_DATA = object.__basicsize__  # `data` is the first field of NumPy's PyArrayObject
+_clock_gettime = c_function("clock_gettime", types.int32, types.int32, types.int64)
+_MONOTONIC = time.CLOCK_MONOTONIC
 
 
 @helper
-def data_of(arrays: int, index: int) -> int:
-    """The address of the first element of `arrays[index]`, given a tuple of ndarrays."""
-    return words(words(arrays + _TUPLE_ITEMS)[index] + _ARRAY_DATA)[0]
+def now() -> int:
+    moment = stack_bytes(2 * WORD)
+    _clock_gettime(_MONOTONIC, moment)
+    return words(moment)[0] * 1_000_000_000 + words(moment)[1]
+
+
+def symbol_address(name: str) -> Any:
+    """A function that gives the address of a C variable."""
+
+    def emit(context: Any, builder: Any) -> Any:
+        variable = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _I8, name)
+        return builder.ptrtoint(variable, _I64)
+
+    return _define(types.int64, [], emit)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from numba import types
-
 from mpicoll._native.kernels.copying import write_lines
 from mpicoll._native.kernels.elements import combiner, divider, element, nan_unifier
 from mpicoll._native.kernels.intrinsics import (
+    c_ints,
     copy_bytes,
     inlined,
     pointer_to,
@@ -22,8 +21,6 @@ from mpicoll._tuning import BLOCK_BYTES, PREFETCH_DISTANCE
 # Results are formed in a block on the stack. That lets the target be one of the sources without
 # losing vectorisation, and lets it be streamed out. A full block has a constant length, so its
 # loops are unrolled.
-
-_c_ints = pointer_to(types.int32)
 
 
 @inlined
@@ -143,7 +140,7 @@ def mpi_op(op: str, wire_type: str) -> Callable[..., int]:
 
     def kernel(incoming: int, accumulated: int, length: int, datatype: int) -> int:
         new, total = values_at(incoming), values_at(accumulated)
-        for index in range(_c_ints(length)[0]):
+        for index in range(c_ints(length)[0]):
             total[index] = unify(combine(widen(new[index]), widen(total[index])))
         return 0
 

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from mpicoll._native.kernels.intrinsics import copy_bytes, data_of, helper, words
+from mpicoll._native.kernels import objects as py
+from mpicoll._native.kernels.intrinsics import copy_bytes, helper, stack_bytes, words
 from mpicoll._native.layout import WORD, Arrays
 
 _LONGEST_WORD_LOOP = 16 * WORD  # for longer rows a call to memcpy pays
-
-
-def count_rows(arrays: Arrays, rows: int, size: int) -> int:
-    """With arrays (dest, counts): returns the first row whose rank is out of range, or -1."""
-    dest, counts = words(data_of(arrays, 0)), words(data_of(arrays, 1))
-    for row in range(rows):
-        if not 0 <= dest[row] < size:
-            return row
-        counts[dest[row]] += 1
-    return -1
 
 
 @helper
@@ -31,12 +22,35 @@ def _copy_row(target: int, source: int, nbytes: int) -> None:
             copy_bytes(target + index * WORD, source + index * WORD, WORD)
 
 
-def sort_rows(arrays: Arrays, rows: int, row_bytes: int) -> int:
-    """With arrays (dest, first row of each rank, source, target). Advances the first rows."""
-    dest, cursors = words(data_of(arrays, 0)), words(data_of(arrays, 1))
-    source, target = data_of(arrays, 2), data_of(arrays, 3)
+def sort_rows(arrays: Arrays, mark: int) -> int:
+    """With arrays (dest, counts, *sources, *targets). Each count is written with `mark` added.
+
+    Returns the first row whose rank is out of range, or -1.
+    """
+    dest, counts = words(py.data_of(arrays, 0)), words(py.data_of(arrays, 1))
+    rows, size = (
+        py.array_shape(py.items_of(arrays)[0])[0],
+        py.array_shape(py.items_of(arrays)[1])[0],
+    )
+    cursors, fields = words(stack_bytes(size * WORD)), py.size_of(arrays) // 2 - 1
+    for rank in range(size):
+        counts[rank] = 0
     for row in range(rows):
-        place = cursors[dest[row]]
-        cursors[dest[row]] = place + 1
-        _copy_row(target + place * row_bytes, source + row * row_bytes, row_bytes)
-    return 0
+        if not 0 <= dest[row] < size:
+            return row
+        counts[dest[row]] += 1
+    for field in range(2, 2 + fields):
+        source, target = py.data_of(arrays, field), py.items_of(arrays)[field + fields]
+        row_bytes, place = py.array_strides(target)[0], py.array_data(target)
+        for axis in range(py.array_ndim(target)):  # the strides of an empty array mean nothing
+            row_bytes *= py.array_shape(target)[axis] != 0
+        for rank in range(size):
+            cursors[rank] = place
+            place += counts[rank] * row_bytes
+        for row in range(rows):
+            place = cursors[dest[row]]
+            cursors[dest[row]] = place + row_bytes
+            _copy_row(place, source + row * row_bytes, row_bytes)
+    for rank in range(size):
+        counts[rank] += mark
+    return -1

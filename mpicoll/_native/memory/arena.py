@@ -15,6 +15,7 @@ import resource
 import threading
 from typing import NamedTuple
 
+from mpicoll._model.lengths import round_up
 from mpicoll._native.memory import libc
 from mpicoll._native.memory.free_list import FreeList
 from mpicoll._tuning import HUGE_PAGE_BYTES
@@ -39,7 +40,7 @@ class Arena:
             raise OSError("virtual memory is limited (ulimit -v)")
         memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         nbytes = min(memory, _ADDRESS_BUDGET // (os.cpu_count() or 1))
-        nbytes = libc.round_up(nbytes, HUGE_PAGE_BYTES)
+        nbytes = round_up(nbytes, HUGE_PAGE_BYTES)
         name = f"mpicoll-{os.urandom(12).hex()}"
         descriptor = os.memfd_create(name)
         try:
@@ -56,11 +57,11 @@ class Arena:
 
     def reserve(self, nbytes: int) -> int:
         """The address of a range that reads as zeros and gets its pages when touched."""
-        nbytes = libc.round_up(nbytes, mmap.PAGESIZE)
+        nbytes = round_up(nbytes, mmap.PAGESIZE)
         alignment = HUGE_PAGE_BYTES if nbytes >= HUGE_PAGE_BYTES else mmap.PAGESIZE
         with self._lock:
             for index, (first, end) in enumerate(self._holes):
-                start = libc.round_up(first, alignment)
+                start = round_up(first, alignment)
                 if start + nbytes <= end:
                     rest = ((first, start), (start + nbytes, end))
                     self._holes[index : index + 1] = [hole for hole in rest if hole[0] < hole[1]]
@@ -93,7 +94,7 @@ class Arena:
 
     def release(self, address: int, nbytes: int) -> None:
         """Give a range's pages back to the system."""
-        start, end = address, address + libc.round_up(nbytes, mmap.PAGESIZE)
+        start, end = address, address + round_up(nbytes, mmap.PAGESIZE)
         if not libc.advise(start, end - start, libc.MADV_REMOVE):
             return  # it would not read as zeros, so it is not handed out again
         with self._lock:

@@ -6,6 +6,7 @@ import ctypes
 import mmap
 import os
 
+from mpicoll._model.lengths import round_up
 from mpicoll._tuning import HUGE_PAGE_BYTES
 
 # Linux's values; the window exists on no other system.
@@ -20,10 +21,6 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 def _mmap(address: int, nbytes: int, protection: int, flags: int, descriptor: int) -> int:

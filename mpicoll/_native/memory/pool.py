@@ -12,12 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from mpicoll._model.lengths import round_up
 from mpicoll._native.memory.free_list import FreeList, size_class
-from mpicoll._native.memory.libc import round_up
 from mpicoll._tuning import HUGE_PAGE_BYTES, POOLED_BYTES
-
-Shape = tuple[int, ...]
-Allocator = Callable[[], np.ndarray]
 
 
 class _Lease(np.ndarray):
@@ -49,16 +46,17 @@ def idle_blocks() -> FreeList[_Block]:
     return FreeList()  # dropping the last reference unmaps it
 
 
-def _pooled(idle: FreeList[_Block], size: int, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
+def lease_block(nbytes: int) -> np.ndarray:
+    """At least so many bytes, which return to the pool with the last array based on them."""
+    idle, size = idle_blocks(), size_class(nbytes)
     block = idle.take(size) or _Block(size)
     lease = _Lease(size, np.uint8, block.pages, block.offset)
     lease.give_back = functools.partial(idle.shelf(size).append, block)
-    return np.ndarray(shape, dtype, lease)
+    return lease
 
 
-def allocator(shape: Shape, dtype: np.dtype[Any]) -> Allocator:
-    """A function that makes uninitialised C-ordered arrays."""
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < POOLED_BYTES:
-        return functools.partial(np.empty, shape, dtype)
-    return functools.partial(_pooled, idle_blocks(), size_class(nbytes), shape, dtype)
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, lease_block(nbytes))

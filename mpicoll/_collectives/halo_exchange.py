@@ -1,4 +1,4 @@
-"""Messages between a few ranks: permute_tensor, shift and halo_exchange."""
+"""Ghost cells from the neighbours on a mesh."""
 
 from __future__ import annotations
 
@@ -8,95 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arguments import integer, integers
+from mpicoll._arguments import (
+    integer,
+    integers,
+)
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Arguments, Collective
+from mpicoll._calls.describing import (
+    common_fields,
+)
 from mpicoll._calls.fill import Fill
-from mpicoll._calls.launch import launch
-from mpicoll._calls.request import common_fields, shape_text
 from mpicoll._config import Config
-from mpicoll._groups.mesh import DeviceMesh
+from mpicoll._groups.mesh import DeviceMesh, neighbour
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._groups.resolve import GroupLike, converted
-from mpicoll._model.pattern import Box, Flow, Messages, Movement, Shape, Spec, whole
-
-
-def permute_tensor(
-    self: Any,
-    src_dst: Sequence[int],
-    group: GroupLike,
-    tag: str = "",
-    *,
-    config: Config | None = None,
-) -> Any:
-    """Send the array of group rank m to group rank `src_dst[m]`. All have the same shape.
-
-    >>> permute_tensor([rank], [1, 0], WORLD).tolist()  # on rank 0
-    [1]
-    """
-    arguments = (integers("permute_tensor", "src_dst", src_dst),)
-    return launch(describe_permute_tensor, self, arguments, group, tag, config)
-
-
-def describe_permute_tensor(spec: Spec, group: ProcessGroup, src_dst: tuple[int, ...]) -> Movement:
-    if sorted(src_dst) != list(range(group.size())):
-        raise ValueError(
-            f"permute_tensor: src_dst={list(src_dst)} must list each group rank "
-            f"from 0 to {group.size() - 1} once"
-        )
-    return Movement(
-        **common_fields("permute_tensor", spec, group),
-        agreed=f"src_dst={list(src_dst)}, {spec}",
-        outputs=(spec,),
-        flow=Flow.FEW_TO_FEW,
-        sends={src_dst[group.rank()]: [whole(spec.shape)]},
-        receives={src_dst.index(group.rank()): [whole(spec.shape)]},
-    )
-
-
-def shift(
-    self: Any,
-    offset: int,
-    group: GroupLike,
-    tag: str = "",
-    *,
-    fill: Any = 0,
-    config: Config | None = None,
-) -> Any:
-    """The array of the rank `offset` places before this one. All have the same shape.
-
-    It wraps around on a periodic mesh dimension. Elsewhere, ranks at the edge get `fill`.
-
-    >>> all_gather_single(shift([rank + 1], 1, WORLD, fill=-1), 0, WORLD).tolist()
-    [-1, 1]
-    """
-    arguments = (integer("shift", "offset", offset), Fill.of("shift", fill))
-    return launch(describe_shift, self, arguments, group, tag, config)
-
-
-def describe_shift(spec: Spec, group: ProcessGroup, offset: int, fill: Fill) -> Movement:
-    box, value = whole(spec.shape), fill.as_array("shift", spec.dtype)
-    source, target = (
-        _neighbour((group.rank(),), (step,), (group.size(),), (group._periodic,))
-        for step in (-offset, offset)
-    )
-    return Movement(
-        **common_fields("shift", spec, group),
-        agreed=f"offset={offset}, periodic={group._periodic}, {spec}",
-        outputs=(spec,),
-        fills=((value, box),) if source is None else (),
-        flow=Flow.FEW_TO_FEW,
-        sends={} if target is None else {target: [box]},
-        receives={} if source is None else {source: [box]},
-    )
-
-
-def _neighbour(here: Shape, step: Shape, grid: Shape, periodic: tuple[bool, ...]) -> int | None:
-    """The group rank at `here + step`, or None beyond the edge."""
-    rank = 0
-    for at, move, extent, wraps in zip(here, step, grid, periodic, strict=True):
-        if not wraps and not 0 <= at + move < extent:
-            return None
-        rank = rank * extent + (at + move) % extent
-    return rank
+from mpicoll._groups.resolve import converted
+from mpicoll._model.pattern import (
+    Box,
+    Flow,
+    Messages,
+    Movement,
+    Shape,
+    Spec,
+)
 
 
 def halo_exchange(
@@ -118,18 +51,21 @@ def halo_exchange(
     >>> halo_exchange(np.arange(3) + 3 * rank, 1, ring).tolist()  # on rank 0
     [5, 0, 1, 2, 3]
     """
+    return entry.launch(_HALO, self, None, mesh, tag, config, width, mesh, fill)
+
+
+def _check(width: Any, mesh: Any, fill: Any) -> Arguments:
     call = "halo_exchange"
     if not isinstance(mesh, DeviceMesh) and not isinstance(mesh := converted(mesh), DeviceMesh):
         raise TypeError(f"{call}: mesh={mesh!r} must be a DeviceMesh; see init_device_mesh")
-    if type(width) is int or not np.ndim(width):
+    if type(width) is int or not (isinstance(width, list | tuple) or np.ndim(width)):
         widths = (integer(call, "width", width),) * mesh.ndim
     else:
         widths = integers(call, "width", width)
-    arguments = (widths, mesh.shape, mesh.periodic, Fill.of(call, fill))
-    return launch(describe_halo_exchange, self, arguments, mesh._whole, tag, config)
+    return widths, mesh.shape, mesh.periodic, Fill.of(call, fill)
 
 
-def describe_halo_exchange(
+def _describe(
     spec: Spec,
     group: ProcessGroup,
     widths: Shape,
@@ -139,7 +75,7 @@ def describe_halo_exchange(
 ) -> Movement:
     _check_halo(spec.shape, widths, len(grid))
     value = fill.as_array("halo_exchange", spec.dtype)
-    here = tuple(map(int, np.unravel_index(group.rank(), grid)))
+    here = tuple(map(int, np.unravel_index(group.rank(), tuple(map(int, grid)))))
     margins = widths + (0,) * (len(spec.shape) - len(grid))
     sends: Messages = {}
     receives: Messages = {}
@@ -147,14 +83,14 @@ def describe_halo_exchange(
     # Corners go straight to diagonal neighbours. Passing them on would need the peers' Python.
     for step in itertools.product(*[(-1, 0, 1) if width else (0,) for width in widths]):
         edge, ghost = _edge_and_ghost(spec.shape, margins, step)
-        if (target := _neighbour(here, step, grid, periodic)) is not None:
+        if (target := neighbour(here, step, grid, periodic)) is not None:
             sends.setdefault(target, []).append(edge)
-        if (source := _neighbour(here, tuple(-move for move in step), grid, periodic)) is None:
+        if (source := neighbour(here, tuple(-move for move in step), grid, periodic)) is None:
             fills.append((value, ghost))
         else:
             receives.setdefault(source, []).append(ghost)
     padded = tuple(n + 2 * margin for n, margin in zip(spec.shape, margins, strict=True))
-    layout = shape_text(spec, *range(len(grid)))
+    layout = spec.text(*range(len(grid)))
     return Movement(
         **common_fields("halo_exchange", spec, group),
         agreed=f"width={widths}, mesh={grid}, periodic={periodic}, {layout}",
@@ -195,3 +131,13 @@ def _check_halo(shape: Shape, widths: Shape, mesh_ndim: int) -> None:
                 f"halo_exchange: width={width} is wider than this rank's block, which has length "
                 f"{shape[axis]} along axis {axis}; use a narrower halo or fewer ranks there"
             )
+
+
+def _result_shape(shape: Shape, rank: int, size: int, widths: Shape, *_: Any) -> Shape:
+    return (
+        *[n + 2 * width for n, width in zip(shape, widths, strict=False)],
+        *shape[len(widths) :],
+    )
+
+
+_HALO = Collective("halo_exchange", _check, _describe, _result_shape, adjoint=None)

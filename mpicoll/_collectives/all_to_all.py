@@ -1,55 +1,36 @@
-"""Every rank sends a piece to every rank: all_to_all_single and all_to_all."""
+"""The distributed transpose: every rank sends a piece to every rank."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from mpicoll._arguments import axis_of, integer, joined_lengths, optional_integers, split_lengths
-from mpicoll._calls.launch import launch
-from mpicoll._calls.request import common_fields, shape_text
+from mpicoll._arguments import (
+    axis_of,
+    integer,
+    joined_lengths,
+    optional_integers,
+    split_lengths,
+)
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Adjoint, Arguments, Collective
+from mpicoll._calls.describing import (
+    Lengths,
+    common_fields,
+    joined_shape,
+    piece_shape,
+)
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import Flow, Movement, Spec, cut, with_entry
-
-Lengths = tuple[int, ...] | None
-
-
-def all_to_all_single(
-    self: Any,
-    output_split_sizes: Sequence[int] | None,
-    input_split_sizes: Sequence[int] | None,
-    group: GroupLike,
-    tag: str = "",
-    *,
-    config: Config | None = None,
-) -> Any:
-    """Send `input_split_sizes[r]` rows to rank r, and get `output_split_sizes[r]` rows from it.
-
-    Rows lie along dimension 0 and are joined in rank order. With None for both lists, every
-    piece has the same length.
-
-    >>> all_to_all_single(np.arange(4) + 10 * rank, None, None, WORLD).tolist()  # on rank 0
-    [0, 1, 10, 11]
-    """
-    call = "all_to_all_single"
-    arguments = (
-        optional_integers(call, "output_split_sizes", output_split_sizes),
-        optional_integers(call, "input_split_sizes", input_split_sizes),
-    )
-    return launch(describe_all_to_all_single, self, arguments, group, tag, config)
-
-
-def describe_all_to_all_single(
-    spec: Spec, group: ProcessGroup, output_sizes: Lengths, input_sizes: Lengths
-) -> Movement:
-    call, names = "all_to_all_single", ("input_split_sizes", "output_split_sizes")
-    if (output_sizes is None) != (input_sizes is None):
-        raise ValueError(f"{call}: give both {names[1]} and {names[0]}, or None for both")
-    if not spec.shape:
-        raise IndexError(f"{call}: a 0-d input has no rows to split; reshape it to (1,)")
-    return transpose(call, spec, group, (0, 0), names, input_sizes, output_sizes)
+from mpicoll._model.pattern import (
+    Flow,
+    Movement,
+    Shape,
+    Spec,
+    cut,
+    with_entry,
+)
 
 
 def all_to_all(
@@ -73,17 +54,21 @@ def all_to_all(
     >>> all_to_all(rows, 1, 0, WORLD).tolist()  # on rank 0
     [[0, 1], [4, 5]]
     """
+    arguments = split_dim, concat_dim, split_sizes, concat_sizes
+    return entry.launch(ALL_TO_ALL, self, None, group, tag, config, *arguments)
+
+
+def _check(split_dim: Any, concat_dim: Any, split_sizes: Any, concat_sizes: Any) -> Arguments:
     call = "all_to_all"
-    arguments = (
+    return (
         integer(call, "split_dim", split_dim),
         integer(call, "concat_dim", concat_dim),
         optional_integers(call, "split_sizes", split_sizes),
         optional_integers(call, "concat_sizes", concat_sizes),
     )
-    return launch(describe_all_to_all, self, arguments, group, tag, config)
 
 
-def describe_all_to_all(
+def _describe(
     spec: Spec,
     group: ProcessGroup,
     split_dim: int,
@@ -118,7 +103,7 @@ def transpose(
     dims = f"split_dim={split_axis}, concat_dim={concat_axis}, " * (call == "all_to_all")
     return Movement(
         **common_fields(call, spec, group),
-        agreed=f"{dims}{shape_text(spec, concat_axis)}",
+        agreed=f"{dims}{spec.text(concat_axis)}",
         local=f"{names[0]}={list(sent)}, {names[1]}={list(received)}",
         outputs=(Spec(joined, spec.dtype),),
         uniform=False,  # no rank knows whether the others' pieces are as even as its own
@@ -126,3 +111,18 @@ def transpose(
         sends={peer: [piece] for peer, piece in enumerate(pieces)},
         receives={peer: [box] for peer, box in enumerate(cut(joined, concat_axis, received))},
     )
+
+
+def result_shape(
+    shape: Shape, rank: int, size: int, split: int, concat: int, sent: Lengths, received: Lengths
+) -> Shape:
+    return joined_shape(piece_shape(shape, rank, size, split, sent), rank, size, concat, received)
+
+
+def _adjoint(shape: Shape, rank: int, size: int, *arguments: Any) -> Adjoint:
+    split, concat, sent, received = arguments
+    result = result_shape(shape, rank, size, *arguments)
+    return Adjoint("all_to_all", (concat, split, received, sent), result)
+
+
+ALL_TO_ALL = Collective("all_to_all", _check, _describe, result_shape, _adjoint)

@@ -1,0 +1,73 @@
+"""The one record of a collective, from which every kind of call is derived."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mpicoll._model.pattern import Pattern, Shape
+
+Arguments = tuple[Any, ...]
+
+
+class Adjoint(NamedTuple):
+    """The collective that carries a gradient back."""
+
+    name: str
+    arguments: Arguments
+    shape: Shape  # of its input
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """Its public function is one call of `entry.launch`. The rest runs only for a new plan."""
+
+    name: str
+    #: `check(*arguments as written)` gives them in a plain form, as the other fields take them.
+    check: Callable[..., Arguments]
+    #: `describe(spec, group, *arguments)` checks them against the input. Lengths may be Lengths.
+    describe: Callable[..., Pattern]
+    #: `result_shape(shape, rank, size, *arguments)`, which must take torch.compile's symbols too.
+    result_shape: Callable[..., Shape]
+    #: It has the parameters of `result_shape`. None if there is no gradient.
+    adjoint: Callable[..., Adjoint] | None
+
+    def __post_init__(self) -> None:
+        by_name[self.name] = self
+
+    def parts(self, count: int, *arguments: Any) -> tuple[Part, ...]:
+        return (Part(self, self.check(*arguments)),)
+
+
+by_name: dict[str, Collective] = {}
+
+
+class Part(NamedTuple):
+    """One array's share of a call."""
+
+    collective: Collective
+    arguments: Arguments
+    #: For a premul_sum: either the next input is its factor, or the input holds the products for
+    #: a result of this scalar type.
+    has_factor: bool = False
+    products_of: type | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Coalesced:
+    """A collective on each array of a list."""
+
+    name: str
+    collective: Collective
+    #: `check(count, *arguments as written)` gives the plain arguments for each array.
+    check: Callable[..., Sequence[Arguments]]
+
+    def parts(self, count: int, *arguments: Any) -> tuple[Part, ...]:
+        return tuple([Part(self.collective, own) for own in self.check(count, *arguments)])
+
+
+class Inputs(tuple[Any, ...]):
+    """Several arrays, where a plain tuple or list would be one."""
+
+    __slots__ = ()

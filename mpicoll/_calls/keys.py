@@ -1,0 +1,62 @@
+"""How `kernels.keys` reads each type of argument, apart from int, float and str."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mpicoll import _mpi
+from mpicoll._calls.collective import Collective
+from mpicoll._calls.fill import Fill
+from mpicoll._calls.reduce_op import ReduceOp
+from mpicoll._config import Config
+from mpicoll._groups.mesh import DeviceMesh
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._mpi import MPI
+
+# Otherwise the entry is a function, whose result is read in the value's place.
+_BY_IDENTITY, _UNREADABLE, _ITEM_BY_ITEM = True, False, None
+
+
+def _integers_of(array: np.ndarray) -> Any:
+    return array.tolist() if array.dtype.kind in "iu" else NotImplemented
+
+
+def _way_to_read(kind: type) -> Any:
+    # Such an object outlives its plans, so that no other can take its address.
+    if kind in (type(None), bool, type, Collective, ProcessGroup):
+        return _BY_IDENTITY
+    if kind in (Config, ReduceOp, DeviceMesh, Fill):
+        return operator.attrgetter("_key")
+    if issubclass(kind, tuple) or kind is list:
+        return _ITEM_BY_ITEM
+    if kind in np.sctypeDict.values() and np.dtype(kind).kind in "biuf":
+        return operator.methodcaller("item")
+    if _mpi.is_imported() and issubclass(kind, MPI.Comm | MPI.Op):
+        return operator.attrgetter("handle")  # freeing a communicator clears the plans
+    return {np.ndarray: _integers_of, range: list, complex: repr}.get(kind, _UNREADABLE)
+
+
+class _ByType(dict[type, Any]):
+    def __missing__(self, kind: type) -> Any:
+        return self.setdefault(kind, _way_to_read(kind))
+
+
+key_functions = _ByType()
+
+
+def with_operands(value: Any, operands: Iterator[Any], in_list: bool = False) -> Any:
+    """A readable argument, with the next of `operands` for each integer in its lists."""
+    if type(value) is int:
+        return next(operands) if in_list else value
+    way = key_functions[type(value)]
+    if way is _ITEM_BY_ITEM:
+        items = [with_operands(item, operands, True) for item in value]
+        return getattr(value, "_make", list if type(value) is list else tuple)(items)
+    stand_in = way(value) if callable(way) else None
+    if type(stand_in) is list or (in_list and type(stand_in) is int):
+        return with_operands(stand_in, operands, in_list)
+    return value

@@ -1,0 +1,77 @@
+"""Every rank sends rows to every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mpicoll._arguments import (
+    optional_integers,
+)
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Adjoint, Arguments, Collective
+from mpicoll._calls.describing import (
+    Lengths,
+)
+from mpicoll._collectives.all_to_all import result_shape, transpose
+from mpicoll._config import Config
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._groups.resolve import GroupLike
+from mpicoll._model.pattern import (
+    Movement,
+    Shape,
+    Spec,
+)
+
+_CALL = "all_to_all_single"
+
+
+def all_to_all_single(
+    self: Any,
+    output_split_sizes: Sequence[int] | None,
+    input_split_sizes: Sequence[int] | None,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    config: Config | None = None,
+) -> Any:
+    """Send `input_split_sizes[r]` rows to rank r, and get `output_split_sizes[r]` rows from it.
+
+    Rows lie along dimension 0 and are joined in rank order. With None for both lists, every
+    piece has the same length.
+
+    >>> all_to_all_single(np.arange(4) + 10 * rank, None, None, WORLD).tolist()  # on rank 0
+    [0, 1, 10, 11]
+    """
+    return entry.launch(
+        ALL_TO_ALL_SINGLE, self, None, group, tag, config, output_split_sizes, input_split_sizes
+    )
+
+
+def _check(received: Any, sent: Any) -> Arguments:
+    return (
+        optional_integers(_CALL, "output_split_sizes", received),
+        optional_integers(_CALL, "input_split_sizes", sent),
+    )
+
+
+def _describe(
+    spec: Spec, group: ProcessGroup, output_sizes: Lengths, input_sizes: Lengths
+) -> Movement:
+    call, names = "all_to_all_single", ("input_split_sizes", "output_split_sizes")
+    if (output_sizes is None) != (input_sizes is None):
+        raise ValueError(f"{call}: give both {names[1]} and {names[0]}, or None for both")
+    if not spec.shape:
+        raise IndexError(f"{call}: a 0-d input has no rows to split; reshape it to (1,)")
+    return transpose(call, spec, group, (0, 0), names, input_sizes, output_sizes)
+
+
+def rows_shape(shape: Shape, rank: int, size: int, received: Lengths, sent: Lengths) -> Shape:
+    return result_shape(shape, rank, size, 0, 0, sent, received)
+
+
+def _adjoint(shape: Shape, rank: int, size: int, received: Lengths, sent: Lengths) -> Adjoint:
+    return Adjoint(_CALL, (sent, received), rows_shape(shape, rank, size, received, sent))
+
+
+ALL_TO_ALL_SINGLE = Collective(_CALL, _check, _describe, rows_shape, _adjoint)

@@ -1,0 +1,96 @@
+"""An elementwise reduction over the ranks up to each one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Arguments, Collective
+from mpicoll._calls.describing import (
+    reduction,
+    same_shape,
+)
+from mpicoll._calls.reduce_op import (
+    ReduceOpLike,
+    check_reducible,
+    number_kind,
+    op_argument,
+)
+from mpicoll._config import Config
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._groups.resolve import GroupLike
+from mpicoll._model.pattern import (
+    Box,
+    Reduction,
+    Spec,
+    Spread,
+    whole,
+)
+
+
+def scan(
+    self: Any,
+    reduceOp: ReduceOpLike,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    exclusive: bool = False,
+    config: Config | None = None,
+) -> Any:
+    """Give rank r the elementwise reduction over ranks 0 to r, in the input's shape.
+
+    An exclusive scan stops at r - 1, and gives rank 0 the op's identity.
+
+    >>> first_row = scan(10 + rank, "sum", WORLD, exclusive=True)
+    >>> all_gather_single(first_row, 0, WORLD).tolist()
+    [0, 10]
+    """
+    return entry.launch(SCAN, self, None, group, tag, config, reduceOp, exclusive)
+
+
+def _check(given_op: Any, exclusive: Any) -> Arguments:
+    op = op_argument("scan", given_op)
+    if exclusive not in (True, False):
+        raise TypeError(f"scan: exclusive={exclusive!r} must be True or False")
+    return op, bool(exclusive)
+
+
+def _describe(spec: Spec, group: ProcessGroup, op: str, exclusive: bool) -> Reduction:
+    check_reducible("scan", op, spec.dtype)
+    if exclusive and op == "avg":
+        raise ValueError(
+            "scan: reduceOp='avg' has no identity for rank 0 of an exclusive scan; "
+            "scan the sum and divide"
+        )
+    fills: tuple[tuple[np.ndarray, Box], ...] = ()
+    if exclusive and group.rank() == 0:
+        fills = ((_identity(op, spec.dtype), whole(spec.shape)),)
+    return reduction(
+        "scan",
+        spec,
+        group,
+        op,
+        f"exclusive={exclusive}",
+        outputs=(spec,),
+        fills=fills,
+        spread=Spread.EXCLUSIVE_SCAN if exclusive else Spread.SCAN,
+        parts=([whole(spec.shape)],),
+    )
+
+
+def _identity(op: str, dtype: np.dtype[Any]) -> np.ndarray:
+    kind = number_kind(dtype)
+    if op in ("min", "max"):
+        if kind in "iu":
+            lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+            return np.array(highest if op == "min" else lowest, dtype)
+        extreme = np.inf if op == "min" else -np.inf
+        return np.array(op == "min" if kind == "b" else extreme, dtype)
+    if op == "band":
+        return np.array(~np.zeros((), dtype))
+    return np.array(int(op == "product"), dtype)
+
+
+SCAN = Collective("scan", _check, _describe, same_shape, adjoint=None)

@@ -1,0 +1,86 @@
+"""A piece of one rank's array for each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mpicoll._arguments import (
+    axis_of,
+    check_group_rank,
+    integer,
+    optional_integers,
+    split_lengths,
+)
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Adjoint, Arguments, Collective
+from mpicoll._calls.describing import (
+    Lengths,
+    common_fields,
+    if_uneven,
+    piece_shape,
+)
+from mpicoll._config import Config
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._groups.resolve import GroupLike
+from mpicoll._model.pattern import (
+    Flow,
+    Movement,
+    Shape,
+    Spec,
+    cut,
+    whole,
+)
+
+
+def scatter(
+    self: Any,
+    scatter_dim: int,
+    src: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Sequence[int] | None = None,
+    config: Config | None = None,
+) -> Any:
+    """Give rank r piece r, along `scatter_dim`, of the array of group rank `src`.
+
+    The pieces are equal, unless `sizes` lists each rank's length. The other ranks pass an array
+    of the same shape and dtype, which is not read: `np.broadcast_to` makes one for free.
+
+    >>> scatter(np.arange(4) * rank, 0, 1, WORLD).tolist()  # on rank 0
+    [0, 1]
+    """
+    return entry.launch(SCATTER, self, None, group, tag, config, scatter_dim, src, sizes)
+
+
+def _check(given_dim: Any, src: Any, sizes: Any) -> Arguments:
+    dim, root = integer("scatter", "scatter_dim", given_dim), integer("scatter", "src", src)
+    return dim, root, optional_integers("scatter", "sizes", sizes)
+
+
+def _describe(spec: Spec, group: ProcessGroup, dim: int, src: int, sizes: Lengths) -> Movement:
+    check_group_rank("scatter", "src", src, group.size())
+    axis = axis_of("scatter", "scatter_dim", dim, spec.shape)
+    lengths = split_lengths("scatter", "sizes", sizes, spec.shape, axis, group.size())
+    pieces = cut(spec.shape, axis, lengths)
+    own = pieces[group.rank()].shape
+    return Movement(
+        **common_fields("scatter", spec, group),
+        agreed=", ".join((f"src={src}, scatter_dim={axis}", *if_uneven(lengths), str(spec))),
+        outputs=(Spec(own, spec.dtype),),
+        flow=Flow.FEW_TO_FEW,
+        sends={rank: [piece] for rank, piece in enumerate(pieces)} if group.rank() == src else {},
+        receives={src: [whole(own)]},
+    )
+
+
+def _result_shape(shape: Shape, rank: int, size: int, dim: int, src: int, sizes: Lengths) -> Shape:
+    return piece_shape(shape, rank, size, dim, sizes)
+
+
+def _adjoint(shape: Shape, rank: int, size: int, *arguments: Any) -> Adjoint:
+    return Adjoint("gather", arguments, _result_shape(shape, rank, size, *arguments))
+
+
+SCATTER = Collective("scatter", _check, _describe, _result_shape, _adjoint)

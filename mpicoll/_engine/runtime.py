@@ -1,0 +1,48 @@
+"""The process's Runtime, which ties the native way in to the Python around it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from mpicoll._engine.operation import Operation
+from mpicoll._native import capi
+from mpicoll._native.loader import load
+from mpicoll._native.memory import pool
+from mpicoll._native.records import Runtime
+from mpicoll._transports import payloads
+from mpicoll._tuning import PLAN_BUCKETS
+
+
+class _IsLibrary(dict[Any, bool]):
+    """By a module's name: whether a call site in it would tell the user nothing."""
+
+    def __missing__(self, name: Any) -> bool:
+        return self.setdefault(name, str(name).startswith(("mpicoll.", "torch.")))
+
+
+#: The layers above add their own functions.
+runtime = Runtime()
+runtime.array_type, runtime.scalar_type, runtime.operation_type = np.ndarray, np.generic, Operation
+runtime.dtypes, runtime.plans = {}, [()] * PLAN_BUCKETS
+runtime.is_library, runtime.module_name = _IsLibrary(), "__name__"
+runtime.borrow, runtime.loans = payloads.borrow, payloads.loans
+runtime.lease_block, runtime.make_room = pool.lease_block, Operation.make_room
+runtime.wait_slowly, runtime.fail_to_start = Operation.wait_slowly, Operation.fail_to_start
+
+
+@functools.cache
+def launcher() -> Any:
+    """The native `launch`. The first call loads the kernels that every collective needs."""
+    runtime.array_from_any, runtime.new_array, runtime.set_base = map(
+        capi.numpy_function,
+        (69, 94, 282),  # PyArray_FromAny, _NewFromDescr and _SetBaseObject
+    )
+    runtime.add_to_key, runtime.advance, runtime.start = (
+        load(name).address for name in ("keys.add_value", "steps.advance", "operations.start")
+    )
+    for name in ("start", "wait", "retire"):
+        capi.add_method(Operation, name, load(f"operations.{name}").address)
+    return capi.builtin("launch", load("launching.launch").address, runtime)

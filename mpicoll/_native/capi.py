@@ -1,0 +1,68 @@
+"""The calls into Python's and NumPy's C interfaces that turn kernels into Python objects."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+from ctypes import c_char_p, c_int, c_ssize_t, c_void_p, py_object
+from typing import Any
+
+_METH_FASTCALL = 0x80
+_TPFLAGS_BASETYPE = 1 << 10
+_MEMBER_KINDS = {py_object: 6, ctypes.c_int64: 17}  # T_OBJECT and T_LONGLONG
+
+
+def keep_forever(value: Any) -> Any:
+    ctypes.pythonapi.Py_IncRef(py_object(value))
+    return value
+
+
+def _structure(*fields: tuple[Any, Any]) -> int:
+    """The address of a lasting C structure with these types and values."""
+    members = [(f"field{index}", kind) for index, (kind, _) in enumerate(fields)]
+    structure = type("Structure", (ctypes.Structure,), {"_fields_": members})
+    return ctypes.addressof(keep_forever(structure(*(value for _, value in fields))))
+
+
+def _call(name: str, *arguments: int, result: Any = py_object) -> Any:
+    prototype = ctypes.PYFUNCTYPE(result, *[c_void_p] * len(arguments))
+    return prototype((name, ctypes.pythonapi))(*arguments)
+
+
+def _method_definition(name: str, address: int) -> int:
+    return _structure(
+        (c_char_p, name.encode()), (c_void_p, address), (c_int, _METH_FASTCALL), (c_char_p, None)
+    )
+
+
+def builtin(name: str, address: int, owner: object = None) -> Any:
+    """Native `function(owner, arguments, count)`, at a tenth of the cost of a ctypes call."""
+    return _call("PyCFunction_NewEx", _method_definition(name, address), id(owner), 0)
+
+
+def add_method(owner: type, name: str, address: int) -> None:
+    setattr(owner, name, _call("PyDescr_NewMethod", id(owner), _method_definition(name, address)))
+
+
+def type_with_room(nbytes: int) -> type:
+    """A base class whose instances have so many bytes that Python does not interpret."""
+    no_slots = _structure((c_int, 0), (c_void_p, None))
+    sizes = (c_int, object.__basicsize__ + nbytes), (c_int, 0)
+    spec = _structure(
+        (c_char_p, b"mpicoll.Words"), *sizes, (c_int, _TPFLAGS_BASETYPE), (c_void_p, no_slots)
+    )
+    made: type = _call("PyType_FromSpec", spec)
+    return made
+
+
+def add_member(owner: type, name: str, kind: Any, offset: int) -> None:
+    place = (c_int, _MEMBER_KINDS[kind]), (c_ssize_t, offset)
+    definition = _structure((c_char_p, name.encode()), *place, (c_int, 0), (c_char_p, None))
+    setattr(owner, name, _call("PyDescr_NewMember", id(owner), definition))
+
+
+def numpy_function(index: int) -> int:
+    """The address of an entry of NumPy's C interface, whose numbering never changes."""
+    capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
+    table = _call("PyCapsule_GetPointer", id(capsule), 0, result=c_void_p)
+    return c_ssize_t.from_address(table + index * ctypes.sizeof(c_void_p)).value

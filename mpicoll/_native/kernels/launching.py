@@ -1,0 +1,317 @@
+"""The one way in: from a call's arguments to its lazy result. It runs with the GIL.
+
+Whatever is new or rare goes to the Python functions of the Runtime.
+"""
+
+from __future__ import annotations
+
+from mpicoll._native import layout
+from mpicoll._native.kernels import keys
+from mpicoll._native.kernels import objects as py
+from mpicoll._native.kernels.intrinsics import helper, indirect_call, record_at, stack_bytes, words
+from mpicoll._native.layout import CACHE_LINE, FIRST_ARRAY, RECEIVE, SEND, TABLE, WORD
+from mpicoll._tuning import POOLED_BYTES
+
+_needs_at = record_at(layout.Needs)
+_output_at, _OUTPUT_BYTES = record_at(layout.Output), layout.size_of(layout.Output)
+_call_3, _call_4, _call_2 = indirect_call(3), indirect_call(4), indirect_call(2)
+_call_from_any, _call_new_array = indirect_call(6), indirect_call(8)
+
+# The arguments of `launch`. The collective's own follow.
+_SUBJECT, _INPUTS, _OUTPUTS, _GROUP, _TAG, _CONFIG, _OWN = range(7)
+_USUAL_KEY_WORDS = 128
+_WRITEABLE = 0x400
+
+
+@helper
+def _as_arrays(address: int, subject: int, given: int) -> int:
+    """A new tuple of ndarrays, or None if another library serves one of the inputs."""
+    runtime = py.runtime_at(address)
+    is_list = py.type_of(given) == runtime.list_of_inputs_type
+    arrays = py.new_tuple(py.size_of(given) if is_list else 1)
+    for index in range(py.size_of(arrays) if arrays else 0):
+        value = py.items_of(given)[index] if is_list else given
+        kind = py.type_of(value)
+        if kind == runtime.array_type:
+            array = py.retained(value)
+        elif kind in (py.float_type(), py.int_type()) or py.is_subtype(kind, runtime.scalar_type):
+            array = _call_from_any(runtime.array_from_any, value, 0, 0, 0, 0, 0)
+        else:
+            array = py.call_with(runtime.as_numpy, 2, subject, value)
+        if not array or array == py.none():
+            py.release(arrays)
+            return array
+        py.items_of(arrays)[index] = array
+    return arrays
+
+
+@helper
+def _read_call(address: int, arguments: int, count: int, inputs: int) -> None:
+    key, given = keys.key_at(address), words(arguments)
+    runtime = py.runtime_at(key.runtime)
+    add = runtime.add_to_key
+    key.word_count, key.operand_count, key.state = 1, 0, keys.WHOLE
+    keys.add_word(address, given[_SUBJECT])
+    keys.add_word(address, py.size_of(inputs))
+    for position in range(py.size_of(inputs)):
+        array = py.items_of(inputs)[position]
+        dtype = py.set_default(runtime.dtypes, py.array_dtype(array), py.array_dtype(array))
+        if not dtype:
+            key.state = keys.FAILED
+            return
+        keys.add_word(address, dtype)
+        keys.add_word(address, py.array_ndim(array))
+        for axis in range(py.array_ndim(array)):
+            keys.add_operand(address, py.array_shape(array)[axis])
+        for axis in range(py.array_ndim(array)):
+            keys.add_operand(address, py.array_strides(array)[axis])
+    _call_4(add, address, given[_GROUP], keys.IN_KEY, 0)
+    for position in range(_CONFIG, count):
+        if given[position] == py.none():
+            keys.add_word(address, 0)
+        else:
+            _call_4(add, address, given[position], keys.OPERANDS_IN_LISTS, 0)
+
+
+@helper
+def _make_plan(address: int, arguments: int, count: int, inputs: int) -> int:
+    key, passed = keys.key_at(address), stack_bytes((3 + count) * WORD)
+    length = WORD if key.state == keys.WHOLE else 0
+    words(passed)[0] = py.new_bytes(key.words, key.word_count * length)
+    words(passed)[1] = py.new_bytes(key.operands, key.operand_count * length)
+    words(passed)[2] = inputs
+    for index in range(count):
+        words(passed)[3 + index] = words(arguments)[index]
+    plan = 0
+    if words(passed)[0] and words(passed)[1]:
+        plan = py.call(py.runtime_at(key.runtime).make_plan, passed, 3 + count, 0)
+    py.release(words(passed)[0])
+    py.release(words(passed)[1])
+    return plan
+
+
+@helper
+def _choose_plan(address: int, operation_address: int, arguments: int, count: int) -> bool:
+    """Give the operation its plan and table, or no plan if the call needs the detour."""
+    runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
+    here = stack_bytes(keys.KEY_BYTES + 2 * _USUAL_KEY_WORDS * WORD)
+    key, spill = keys.key_at(here), 0
+    key.runtime, key.capacity, key.words = address, _USUAL_KEY_WORDS, here + keys.KEY_BYTES
+    while True:
+        key.operands = key.words + key.capacity * WORD
+        _read_call(here, arguments, count, operation.inputs)
+        if max(key.word_count, key.operand_count) <= key.capacity or key.state != keys.WHOLE:
+            break
+        py.release(spill)
+        key.capacity = max(key.word_count, key.operand_count)
+        spill = py.new_bytes(0, 2 * key.capacity * WORD)
+        if not spill:
+            return False
+        key.words = py.content_of(spill)
+    plan, is_sound = 0, key.state != keys.FAILED
+    if key.state == keys.WHOLE:
+        keys.seal(here)
+        plan = py.retained(keys.find_plan(here))
+    # The detour comes back with parts, which are planned even if they cannot be read.
+    is_final = words(arguments)[_SUBJECT] == runtime.parts_subject
+    if not plan and (key.state == keys.WHOLE or (is_sound and is_final)):
+        plan = _make_plan(here, arguments, count, operation.inputs)
+        is_sound = plan != 0
+        if is_sound and plan != py.none():
+            keys.serves(plan, key.operands, key.operand_count * (key.state == keys.WHOLE))
+    if plan == py.none():
+        py.release(plan)
+    elif plan:
+        operation.plan, operation.table = plan, keys.table_for(plan)
+        is_sound = operation.table != 0
+        if is_sound and py.plan_at(plan).patch_count:
+            operation.operands = py.new_bytes(key.operands, key.operand_count * WORD)
+            is_sound = operation.operands != 0
+    py.release(spill)
+    return is_sound
+
+
+@helper
+def _lease(address: int, nbytes: int) -> int:
+    size = py.new_int(nbytes)
+    lease = py.call_with(py.runtime_at(address).lease_block, 1, size, 0) if size else 0
+    py.release(size)
+    return lease
+
+
+@helper
+def _make_outputs(address: int, operation_address: int) -> bool:
+    runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
+    table, dtypes = py.content_of(operation.table), py.plan_at(operation.plan).dtypes
+    operation.outputs, place = py.new_tuple(py.size_of(dtypes)), table + _needs_at(table).outputs
+    for index in range(py.size_of(dtypes) if operation.outputs else 0):
+        output, dtype, lease, data = _output_at(place), py.items_of(dtypes)[index], 0, 0
+        if output.like >= 0:
+            dtype = py.array_dtype(py.items_of(operation.inputs)[output.like])
+        if output.nbytes >= POOLED_BYTES:
+            lease = _lease(address, output.nbytes)
+            if not lease:
+                return False
+            data = py.array_data(lease)
+        shape, flags = place + _OUTPUT_BYTES, _WRITEABLE if lease else 0
+        array = _call_new_array(
+            runtime.new_array,
+            runtime.array_type,
+            py.retained(dtype),
+            output.ndim,
+            shape,
+            0,
+            data,
+            flags,
+            0,
+        )
+        if not array:
+            py.release(lease)
+            return False
+        if lease:
+            _call_2(runtime.set_base, array, lease)
+        py.items_of(operation.outputs)[index] = array
+        place = shape + output.ndim * WORD
+    return operation.outputs != 0
+
+
+@helper
+def _small_room(nbytes: int) -> int:
+    return nbytes + CACHE_LINE if 0 < nbytes < POOLED_BYTES else 0
+
+
+@helper
+def _give_memory(address: int, operation_address: int) -> bool:
+    """Set its bases, apart from the payload's, which depends on its sequence."""
+    operation = py.operation_at(operation_address)
+    table = py.content_of(operation.table)
+    needs, inputs = _needs_at(table), py.size_of(operation.inputs)
+    base_bytes = (FIRST_ARRAY + inputs + py.size_of(operation.outputs)) * WORD
+    head_bytes, send_room = base_bytes + needs.requests * WORD, _small_room(needs.send_bytes)
+    operation.memory = py.new_bytes(0, head_bytes + send_room + _small_room(needs.receive_bytes))
+    if not operation.memory:
+        return False
+    start = py.content_of(operation.memory)
+    operation.bases, operation.requests = start, start + base_bytes
+    operation.step, bases = table + needs.steps, words(start)
+    bases[0], bases[TABLE] = 0, table
+    bases[SEND] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE
+    bases[RECEIVE] = (start + head_bytes + send_room + CACHE_LINE - 1) & -CACHE_LINE
+    if needs.send_bytes >= POOLED_BYTES:
+        operation.send = _lease(address, needs.send_bytes)
+        if not operation.send:
+            return False
+        bases[SEND] = py.array_data(operation.send)
+    if needs.receive_bytes >= POOLED_BYTES:
+        operation.receive = _lease(address, needs.receive_bytes)
+        if not operation.receive:
+            return False
+        bases[RECEIVE] = py.array_data(operation.receive)
+    for index in range(inputs):
+        bases[FIRST_ARRAY + index] = py.data_of(operation.inputs, index)
+    for index in range(py.size_of(operation.outputs)):
+        bases[FIRST_ARRAY + inputs + index] = py.data_of(operation.outputs, index)
+    return True
+
+
+@helper
+def _note_caller(address: int, operation_address: int) -> bool:
+    """The innermost frame of the user's own code. Its line is worked out only for a report."""
+    runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
+    frame, is_library = py.retained(py.current_frame()), py.true()
+    while is_library == py.true():
+        outer = py.frame_before(frame)
+        if not outer:
+            break
+        py.release(frame)
+        frame, names = outer, py.frame_globals(outer)
+        name = py.dict_item(names, runtime.module_name)
+        is_library = py.item_of(runtime.is_library, name if name else py.none())
+        py.release(is_library)
+        py.release(names)
+    operation.code, operation.instruction = py.frame_code(frame), py.frame_instruction(frame)
+    py.release(frame)
+    return is_library != 0
+
+
+@helper
+def _start(address: int, operation: int) -> int:
+    starter = py.plan_at(py.operation_at(operation).plan).starter
+    if starter:
+        return py.call_with(starter, 1, operation, 0)
+    return _call_3(py.runtime_at(address).start, operation, 0, 0)
+
+
+@helper
+def _lazy(address: int, array: int, operation: int) -> int:
+    lazy = py.new_instance(py.runtime_at(address).lazy_type, 0)
+    if lazy:
+        py.body_of(lazy)[0], py.body_of(lazy)[1] = py.retained(array), py.retained(operation)
+    return lazy
+
+
+@helper
+def _results(address: int, operation: int, is_list: bool) -> int:
+    """They are made first, so that nothing can fail once the operation has started."""
+    runtime, record = py.runtime_at(address), py.operation_at(operation)
+    if py.plan_at(record.plan).is_split or py.dict_size(runtime.open_scopes):
+        results = py.call_with(runtime.distribute, 1, operation, 0)
+        if results != py.none():
+            if is_list or not results:
+                return results
+            first = py.retained(py.list_item(results, 0))
+            py.release(results)
+            return first
+        py.release(results)
+    if is_list:
+        results = py.new_list(py.size_of(record.outputs))
+        for index in range(py.size_of(record.outputs) if results else 0):
+            lazy = _lazy(address, py.items_of(record.outputs)[index], operation)
+            if not lazy:
+                py.release(results)
+                return 0
+            py.set_list_item(results, index, lazy)
+    else:
+        results = _lazy(address, py.items_of(record.outputs)[0], operation)
+    started = _start(address, operation) if results else 0
+    py.release(started if started else results)
+    return results if started else 0
+
+
+@helper
+def _launch(address: int, operation_address: int, arguments: int, count: int) -> int:
+    runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
+    given = words(arguments)
+    operation.tag = py.retained(given[_TAG])
+    operation.inputs = _as_arrays(address, given[_SUBJECT], given[_INPUTS])
+    if not operation.inputs:
+        return 0
+    if py.type_of(given[_SUBJECT]) == runtime.plan_type:
+        operation.plan = py.retained(given[_SUBJECT])
+        operation.table = keys.table_for(operation.plan)
+    elif operation.inputs != py.none() and py.is_subtype(py.type_of(given[_TAG]), py.str_type()):
+        is_sound = _choose_plan(address, operation_address, arguments, count)
+        if not is_sound:
+            return 0
+    if not operation.plan:
+        return py.call(runtime.detour, arguments, count, 0)
+    if py.type_of(given[_OUTPUTS]) == py.tuple_type():
+        operation.outputs = py.retained(given[_OUTPUTS])
+    elif not _make_outputs(address, operation_address):
+        return 0
+    if not (_give_memory(address, operation_address) and _note_caller(address, operation_address)):
+        return 0
+    if given[_OUTPUTS] == py.false() or operation.plan == given[_SUBJECT]:
+        return py.retained(operation_address)
+    if given[_OUTPUTS] != py.none():
+        return _start(address, operation_address)
+    is_list = py.type_of(given[_INPUTS]) == runtime.list_of_inputs_type
+    return _results(address, operation_address, is_list)
+
+
+def launch(runtime: int, arguments: int, count: int) -> int:
+    """`_calls.entry.launch` describes it."""
+    operation = py.new_instance(py.runtime_at(runtime).operation_type, 0)
+    result = _launch(runtime, operation, arguments, count) if operation else 0
+    py.release(operation)
+    return result

@@ -1,0 +1,132 @@
+"""Python objects, for the kernels that run with the GIL. An object is its address, and 0 an error.
+
+Only the stable parts of CPython's and NumPy's interfaces are used.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba import types
+
+from mpicoll._native import records
+from mpicoll._native.kernels.intrinsics import (
+    c_function,
+    c_ints,
+    helper,
+    record_at,
+    stack_bytes,
+    symbol_address,
+    words,
+)
+from mpicoll._native.layout import WORD
+
+
+def _api(name: str, count: int, result: Any = types.int64) -> Any:
+    return c_function(name, result, *[types.int64] * count)
+
+
+retain, release = _api("Py_IncRef", 1, types.void), _api("Py_DecRef", 1, types.void)
+release_gil, take_gil = _api("PyEval_SaveThread", 0), _api("PyEval_RestoreThread", 1, types.void)
+new_tuple, new_list = _api("PyTuple_New", 1), _api("PyList_New", 1)
+new_bytes, new_int = _api("PyBytes_FromStringAndSize", 2), _api("PyLong_FromLongLong", 1)
+new_instance, call = _api("PyType_GenericAlloc", 2), _api("PyObject_Vectorcall", 4)
+list_item, set_list_item = _api("PyList_GetItem", 2), _api("PyList_SetItem", 3, types.int32)
+sequence_item, item_of = _api("PySequence_GetItem", 2), _api("PyObject_GetItem", 2)
+dict_item, dict_size = _api("PyDict_GetItem", 2), _api("PyDict_Size", 1)
+set_default = _api("PyDict_SetDefault", 3)
+int_value, hash_of = _api("PyLong_AsLongLongAndOverflow", 2), _api("PyObject_Hash", 1)
+is_subtype = _api("PyType_IsSubtype", 2, types.int32)
+current_frame, frame_before = _api("PyEval_GetFrame", 0), _api("PyFrame_GetBack", 1)
+frame_code, frame_globals = _api("PyFrame_GetCode", 1), _api("PyFrame_GetGlobals", 1)
+frame_instruction = _api("PyFrame_GetLasti", 1, types.int32)
+
+none, true, false = map(symbol_address, ("_Py_NoneStruct", "_Py_TrueStruct", "_Py_FalseStruct"))
+int_type, float_type, str_type = map(
+    symbol_address, ("PyLong_Type", "PyFloat_Type", "PyUnicode_Type")
+)
+tuple_type, list_type = map(symbol_address, ("PyTuple_Type", "PyList_Type"))
+
+runtime_at, channel_at = record_at(records.Runtime), record_at(records.ChannelRecord)
+plan_at, operation_at = record_at(records.PlanRecord), record_at(records.OperationRecord)
+
+_HEAD_BYTES, _TUPLE_BYTES, _BYTES_BYTES = (
+    object.__basicsize__,
+    tuple.__basicsize__,
+    bytes.__basicsize__,
+)
+
+
+@helper
+def type_of(value: int) -> int:
+    return words(value + _HEAD_BYTES)[-1]
+
+
+@helper
+def body_of(value: int) -> Any:
+    """The words after the head: a float's bits, a container's length, or the slots."""
+    return words(value + _HEAD_BYTES)
+
+
+@helper
+def size_of(container: int) -> int:
+    return body_of(container)[0]
+
+
+@helper
+def items_of(values: int) -> Any:
+    """Those of a tuple."""
+    return words(values + _TUPLE_BYTES)
+
+
+@helper
+def content_of(string: int) -> int:
+    """The address of the content of a `bytes`."""
+    return string + _BYTES_BYTES - 1
+
+
+@helper
+def retained(value: int) -> int:
+    retain(value)
+    return value
+
+
+@helper
+def call_with(function: int, count: int, first: int, second: int) -> int:
+    arguments = stack_bytes(2 * WORD)
+    words(arguments)[0], words(arguments)[1] = first, second
+    return call(function, arguments, count, 0)
+
+
+# The fields of NumPy's PyArrayObject
+
+
+@helper
+def array_data(array: int) -> int:
+    return body_of(array)[0]
+
+
+@helper
+def array_ndim(array: int) -> int:
+    return c_ints(array + _HEAD_BYTES + WORD)[0]
+
+
+@helper
+def array_shape(array: int) -> Any:
+    return words(body_of(array)[2])
+
+
+@helper
+def array_strides(array: int) -> Any:
+    return words(body_of(array)[3])
+
+
+@helper
+def array_dtype(array: int) -> int:
+    return body_of(array)[5]
+
+
+@helper
+def data_of(arrays: int, index: int) -> int:
+    """The address of the first element of `arrays[index]`, given a tuple of ndarrays."""
+    return array_data(items_of(arrays)[index])

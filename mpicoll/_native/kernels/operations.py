@@ -1,0 +1,176 @@
+"""The methods of an Operation that every call uses. They run with the GIL, and let go of it."""
+
+from __future__ import annotations
+
+from mpicoll._native import layout, records
+from mpicoll._native.kernels import objects as py
+from mpicoll._native.kernels import window
+from mpicoll._native.kernels.intrinsics import helper, indirect_call, now, record_at, words
+from mpicoll._native.layout import (
+    ANNEXES_OFFSET,
+    BRIEFLY,
+    CACHED,
+    DONE,
+    INLINE_BYTES,
+    INLINE_OFFSET,
+    OPERATION_PLACES,
+    PATIENTLY,
+    PENDING,
+    RING_SLOTS,
+    SEND,
+    STARTING,
+    STREAMED,
+)
+from mpicoll._tuning import (
+    ANNEX_BYTES,
+    CALLS_PER_TRIAL,
+    HISTORY_LENGTH,
+    KIB,
+    LOANS_SEARCHED,
+    REAP_BACKLOG,
+    STREAMING_BYTES,
+    STREAMING_HANDICAP,
+    TIMED_CAPTURE_BYTES,
+)
+
+_needs_at, _loan_at = record_at(layout.Needs), record_at(records.Loan)
+_call_advance = indirect_call(2)
+_STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice of stores
+
+
+@helper
+def _borrow(runtime: int, nbytes: int) -> int:
+    """A new reference to a Loan. One whose readers are done serves again, if it is no waste."""
+    loans = py.runtime_at(runtime).loans
+    for back in range(1, min(py.size_of(loans), LOANS_SEARCHED) + 1):
+        address = py.list_item(loans, py.size_of(loans) - back)
+        loan = _loan_at(address)
+        fits = nbytes <= loan.nbytes <= 2 * nbytes + 2 * ANNEX_BYTES
+        if fits and loan.channel and window.is_repaid(address):
+            return py.retained(address)
+    size = py.new_int(nbytes)
+    borrowed = py.call_with(py.runtime_at(runtime).borrow, 1, size, 0) if size else 0
+    py.release(size)
+    return borrowed
+
+
+@helper
+def _place_payload(address: int, nbytes: int) -> bool:
+    operation = py.operation_at(address)
+    plan, bases = py.plan_at(operation.plan), words(operation.bases)
+    channel = py.channel_at(plan.channel)
+    if nbytes <= INLINE_BYTES:
+        bases[SEND] = window.slot_of(plan.channel, channel.rank, channel.started) + INLINE_OFFSET
+    elif nbytes <= ANNEX_BYTES:
+        annexes = words(channel.rings)[channel.rank] + ANNEXES_OFFSET
+        bases[SEND], channel.uses_annexes = annexes + channel.started % RING_SLOTS * ANNEX_BYTES, 1
+    else:
+        borrowed = _borrow(plan.runtime, nbytes)
+        if not borrowed:
+            return False
+        loan = _loan_at(borrowed)
+        earlier, loan.channel = loan.channel, py.retained(plan.channel)
+        bases[SEND], loan.sequence, loan.readers = loan.address, channel.started, plan.readers
+        py.release(earlier)
+        py.release(borrowed)
+    return True
+
+
+@helper
+def _choose_stores(plan_address: int, time: int) -> None:
+    """Note how long a capture took, and choose for the next. See TIMED_CAPTURE_BYTES."""
+    plan = py.plan_at(plan_address)
+    known = plan.streamed_time if plan.streams else plan.cached_time
+    time = min(time, int(known * _STEEPEST_RISE) + 1) if known else time + 1
+    if plan.streams:
+        plan.streamed_time = time
+    else:
+        plan.cached_time = time
+    plan.streams = (
+        not plan.cached_time or plan.streamed_time * STREAMING_HANDICAP <= plan.cached_time
+    )
+    plan.calls += 1
+    if plan.calls == plan.next_trial:
+        plan.next_trial += min(plan.calls, CALLS_PER_TRIAL)
+        plan.streams = not plan.streams
+        if plan.streams:
+            plan.streamed_time = 0
+        else:
+            plan.cached_time = 0
+
+
+def start(address: int, arguments: int, count: int) -> int:
+    """Number the operation and take the call's steps. No signal handler can come in between."""
+    operation = py.operation_at(address)
+    plan = py.plan_at(operation.plan)
+    channel, runtime = py.channel_at(plan.channel), py.runtime_at(plan.runtime)
+    if channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG:
+        outcome = py.call_with(runtime.make_room, 1, address, 0)
+        if not outcome:
+            return 0
+        py.release(outcome)
+    nbytes = _needs_at(py.content_of(operation.table)).payload_bytes
+    if nbytes and not _place_payload(address, nbytes):
+        return 0
+    sequence = operation.sequence = channel.started
+    channel.started, operation.lock = sequence + 1, 1
+    channel.unfinished += 1
+    py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(address))
+
+    is_timed = TIMED_CAPTURE_BYTES <= nbytes < STREAMING_BYTES
+    operation.payload_stores = STREAMED if is_timed and plan.streams else CACHED
+    thread = py.release_gil() if plan.is_lengthy else 0
+    began = now() if is_timed else 0
+    status = _call_advance(runtime.advance, address, STARTING)
+    if is_timed:
+        _choose_stores(operation.plan, (now() - began) * KIB // nbytes)
+    if thread:
+        py.take_gil(thread)
+
+    if status < 0:
+        return py.call_with(runtime.fail_to_start, 1, address, 0)
+    if not plan.keeps_inputs:
+        inputs, operation.inputs = operation.inputs, 0
+        py.release(inputs)
+    place = (sequence - HISTORY_LENGTH) % OPERATION_PLACES
+    old = py.list_item(channel.operations, place)
+    if old != py.none() and py.operation_at(old).is_over:
+        py.set_list_item(channel.operations, place, py.retained(py.none()))
+    return py.retained(address)
+
+
+@helper
+def _retire(address: int) -> int:
+    operation = py.operation_at(address)
+    if not operation.is_over:
+        operation.is_over = 1
+        py.channel_at(py.plan_at(operation.plan).channel).unfinished -= 1
+        held = (operation.memory, operation.table, operation.inputs, operation.outputs)
+        buffers = (operation.send, operation.receive)
+        operation.memory = operation.table = operation.inputs = operation.outputs = 0
+        operation.send = operation.receive = 0
+        for reference in held + buffers:
+            py.release(reference)
+    return py.retained(py.none())
+
+
+def retire(address: int, arguments: int, count: int) -> int:
+    """Let go of the buffers of an operation whose steps have ended."""
+    return _retire(address)
+
+
+def wait(address: int, arguments: int, count: int) -> int:
+    operation = py.operation_at(address)
+    plan = py.plan_at(operation.plan)
+    runtime = py.runtime_at(plan.runtime)
+    if not operation.is_watched:
+        status = PENDING if plan.is_lengthy else _call_advance(runtime.advance, address, BRIEFLY)
+        if status == PENDING:
+            thread = py.release_gil()
+            status = _call_advance(runtime.advance, address, PATIENTLY)
+            py.take_gil(thread)
+        if status == DONE:
+            return _retire(address)
+    return py.call_with(
+        runtime.wait_slowly, 2, address, words(arguments)[0] if count else py.none()
+    )

@@ -1,0 +1,135 @@
+"""The engine: the one function that advances an operation, for any thread. It needs no GIL."""
+
+from __future__ import annotations
+
+from numba import types
+
+from mpicoll._native import layout, records
+from mpicoll._native.kernels import folding, window
+from mpicoll._native.kernels.copying import copy
+from mpicoll._native.kernels.intrinsics import (
+    c_ints,
+    compare_and_swap,
+    helper,
+    indirect_call,
+    pause,
+    record_at,
+    sched_yield,
+    stack_bytes,
+    store_release,
+    words,
+)
+from mpicoll._native.kernels.objects import operation_at
+from mpicoll._native.layout import (
+    AWAIT,
+    BRIEFLY,
+    CALL_MPI,
+    CLAIM,
+    COLLECT,
+    COPY,
+    DONE,
+    END,
+    FOLD,
+    MPI_ARGUMENTS,
+    OPEN,
+    PATIENTLY,
+    PAUSE,
+    PENDING,
+    PUBLISH,
+    STARTING,
+    WORD,
+)
+from mpicoll._tuning import POLLS_PER_YIELD, YIELDS_PER_WAIT
+
+_step_at, _STEP_BYTES = record_at(layout.Step), layout.size_of(layout.Step)
+_LOCK = layout.offset_of(records.OperationRecord, "lock")
+_call_mpi, _call_mpi_test = indirect_call(MPI_ARGUMENTS, types.int32), indirect_call(3, types.int32)
+_STATUS_BYTES = 128  # more than any library's MPI_Status
+
+
+@helper
+def _post(address: int, fields: int, count: int) -> int:
+    operation, given, a = (
+        operation_at(address),
+        words(fields),
+        words(stack_bytes(MPI_ARGUMENTS * WORD)),
+    )
+    for index in range(MPI_ARGUMENTS):
+        a[index] = 0
+    for index in range(count):
+        a[index] = words(operation.bases)[given[2 * index + 1]] + given[2 * index + 2]
+    a[count] = operation.requests + operation.posted * WORD
+    operation.posted += 1
+    error = _call_mpi(given[0], a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])
+    return -abs(error) if error else DONE
+
+
+@helper
+def _test(address: int, mpi_test: int) -> int:
+    operation, flag, status = operation_at(address), stack_bytes(WORD), stack_bytes(_STATUS_BYTES)
+    while operation.completed < operation.posted:
+        request = operation.requests + operation.completed * WORD
+        error = _call_mpi_test(mpi_test, request, flag, status)
+        if error:
+            return -abs(error)
+        if not c_ints(flag)[0]:
+            return PENDING
+        operation.completed += 1
+    return DONE
+
+
+@helper
+def _run(address: int) -> int:
+    """Take steps until one has to wait, fails, or is the last."""
+    operation = operation_at(address)
+    while True:
+        step, fields, status = _step_at(operation.step), operation.step + _STEP_BYTES, DONE
+        if step.kind == COPY:
+            operation.step += copy(fields, step.nbytes, operation.bases, operation.payload_stores)
+            continue
+        if step.kind == END:
+            return DONE
+        if step.kind == PAUSE:
+            operation.step += step.nbytes
+            return PENDING
+        if step.kind == PUBLISH:
+            window.publish(address, fields)
+        elif step.kind == AWAIT:
+            status = window.await_peers(address, fields)
+        elif step.kind == OPEN:
+            status = window.open_message(address, fields)
+        elif step.kind == FOLD:
+            folding.fold(address, fields)
+        elif step.kind == CLAIM:
+            folding.claim(address, fields)
+        elif step.kind == COLLECT:
+            status = folding.collect(address, fields)
+        elif step.kind == CALL_MPI:
+            status = _post(address, fields, (step.nbytes - _STEP_BYTES) // (2 * WORD))
+        else:
+            status = _test(address, words(fields)[0])
+        if status != DONE:
+            return status
+        operation.step += step.nbytes
+
+
+def advance(address: int, patience: int) -> int:
+    """Returns the operation's status. Several threads may call this at once."""
+    operation = operation_at(address)
+    attempts = POLLS_PER_YIELD * YIELDS_PER_WAIT if patience == PATIENTLY else 1
+    attempts = POLLS_PER_YIELD if patience == BRIEFLY else attempts
+    for attempt in range(1, attempts + 1):
+        if patience == STARTING or compare_and_swap(address + _LOCK, 0, 1):
+            status = operation.status
+            if status == PENDING:
+                status = operation.status = _run(address)
+                if status != PENDING:
+                    window.finish(address)
+            store_release(address + _LOCK, 0)
+            if status != PENDING or attempt == attempts:
+                return status
+        if attempt % POLLS_PER_YIELD:
+            pause()
+        else:
+            sched_yield()
+    return PENDING

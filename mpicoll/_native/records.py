@@ -1,0 +1,152 @@
+"""The Python objects whose fields the kernels read and write.
+
+A field that is annotated `int` is a raw 64-bit word, which a kernel may touch without the GIL.
+Any other holds a reference, and reads as None while it is unset.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, TypeVar
+
+from mpicoll._native import capi
+from mpicoll._native.layout import WORD
+
+Record = TypeVar("Record", bound=type)
+
+#: The words with which every object begins. The last is its type.
+OBJECT_HEAD = tuple(f"head{index}" for index in range(object.__basicsize__ // WORD))
+
+
+def _shared(outline: Record) -> Record:
+    kinds = outline.__annotations__
+    numbers = [name for name in kinds if kinds[name] == "int"]
+    references = sorted(kinds.keys() - numbers)  # as Python lays out slots
+    fields = (*OBJECT_HEAD, *numbers, *references)
+    base = capi.type_with_room(len(numbers) * WORD)
+    record: Any = type(outline.__name__, (base,), {"__slots__": references, "_fields": fields})
+    for name in kinds:
+        kind = ctypes.c_int64 if name in numbers else ctypes.py_object
+        capi.add_member(record, name, kind, fields.index(name) * WORD)
+    return record  # type: ignore[no-any-return]
+
+
+@_shared
+class ChannelRecord:
+    rank: int  # -1 outside the group
+    size: int
+    started: int
+    unfinished: int
+    #: A call whose sequence has reached this must first call `make_room`.
+    next_checkpoint: int
+    rings: int  # address of a table with each rank's ring, or 0 without a window
+    arenas: int  # likewise
+    uses_annexes: int
+    #: The pending and the latest operations, each at its sequence modulo the list's length.
+    operations: list[Any]
+
+
+@_shared
+class PlanRecord:
+    input_count: int
+    #: Bit r modulo 64 is set for each rank r that reads the payload.
+    readers: int
+    is_lengthy: int  # whether its steps run without the GIL
+    keeps_inputs: int  # whether they are read after the call has returned
+    is_split: int  # whether other plans do its work, a part each
+    # Formulas. Each patch is the index of a word of the table, and of the value that it gets.
+    values: int
+    lines: int
+    line_count: int
+    patches: int
+    patch_count: int
+    # The timing of the two kinds of store, in nanoseconds for a KiB of payload.
+    cached_time: int
+    streamed_time: int
+    streams: int
+    calls: int
+    next_trial: int
+    channel: Any
+    dtypes: tuple[Any, ...]
+    key: bytes
+    runtime: Any
+    #: A function that starts its operations, where that takes more than `Operation.start`.
+    starter: Any
+    table: bytes
+
+
+@_shared
+class OperationRecord:
+    sequence: int
+    status: int
+    is_over: int
+    #: Whether Python must see it end, since it has an errand, an event or an epilogue.
+    is_watched: int
+    lock: int
+    step: int  # address of the next
+    chunk: int  # how far a COLLECT step has got
+    bases: int
+    requests: int
+    posted: int
+    completed: int
+    payload_stores: int
+    instruction: int  # with `code`, where the call was made
+    code: Any
+    inputs: tuple[Any, ...]
+    memory: bytes  # the bases, requests and small buffers
+    operands: bytes  # if the plan has formulas
+    outputs: tuple[Any, ...]
+    plan: Any
+    receive: Any
+    send: Any
+    table: bytes
+    tag: str
+
+
+@_shared
+class Loan:
+    """A block of the arena that holds a payload."""
+
+    address: int
+    nbytes: int
+    sequence: int
+    readers: int
+    channel: Any
+
+
+@_shared
+class Runtime:
+    """All that the kernels of a call need to know of the process."""
+
+    # Native functions
+    add_to_key: int
+    advance: int
+    start: int
+    array_from_any: int
+    new_array: int
+    set_base: int
+    # Python's, and what they keep
+    as_numpy: Any
+    borrow: Any
+    detour: Any
+    distribute: Any
+    dtypes: dict[Any, Any]  # one of each set of equal ones, to stand for them in keys
+    fail_to_start: Any
+    is_library: dict[Any, bool]
+    key_functions: dict[type, Any]
+    lease_block: Any
+    loans: list[Loan]
+    make_plan: Any
+    make_room: Any
+    open_scopes: dict[int, Any]
+    plans: list[tuple[Any, ...]]
+    wait_slowly: Any
+    # Constants
+    array_type: type
+    lazy_type: type
+    list_of_inputs_type: type
+    module_name: str
+    operation_type: type
+    parts_subject: Any
+    plan_type: type
+    scalar_type: type
