@@ -36,7 +36,7 @@ def settle_allocator() -> None:
     np.empty(31 * MIB, np.uint8)
 
 
-def measure(trial: Trial, seconds: float) -> Measurement:
+def measure(trial: Trial, seconds: float, longest_turn: int = _MAX_CALLS_IN_TURN) -> Measurement:
     """Run rounds, in which each contender has a turn, for about `seconds`."""
     comm, rounds = MPI.COMM_WORLD, _Rounds(trial)
     rounds.run(check=True)  # compiles kernels, and opens connections
@@ -51,7 +51,7 @@ def measure(trial: Trial, seconds: float) -> Measurement:
             break
         count *= 2
     calls = int(min(max(seconds * count / elapsed, MIN_CALLS), MAX_CALLS))
-    in_turn = min(max(calls // _ROUNDS_BEFORE_LONGER_TURNS, 1), _MAX_CALLS_IN_TURN)
+    in_turn = min(max(calls // _ROUNDS_BEFORE_LONGER_TURNS, 1), longest_turn)
     samples = np.concatenate([rounds.run(in_turn) for _ in range(calls // in_turn)]) / 1e9
     rounds.run(check=True)  # not among the samples, because checking disturbs the caches
     comm.Allreduce(MPI.IN_PLACE, samples, MPI.MAX)

@@ -1,0 +1,132 @@
+"""The names that the statements of `calls` may use."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+import mpicoll
+from mpicoll._config import Config, default_config
+from mpicoll._mpi import MPI
+
+#: Taken in turn, so that none comes back before a cache of 1,024 plans has dropped it.
+DISTINCT_LENGTHS = 2000
+
+_FROM_NUMPY = ("bincount", "concatenate", "empty", "zeros")
+_DTYPES = ("float32", "float64", "int32", "int64")
+_FROM_MPI = ("BXOR", "DOUBLE_INT", "IN_PLACE", "MAX", "MIN", "MINLOC", "PROD", "SUM")
+
+
+def namespace(config: Config | None, version: int) -> dict[str, Any]:
+    """All ranks must call it. Each version has other values in arrays of the same shapes."""
+    usual = config or default_config()
+    rng = np.random.default_rng((MPI.COMM_WORLD.rank, version))
+    return {
+        **{name: getattr(mpicoll, name) for name in mpicoll.__all__},
+        **{name: getattr(np, name) for name in _FROM_NUMPY},
+        **{name: np.dtype(name) for name in _DTYPES},
+        **{name: getattr(MPI, name) for name in _FROM_MPI},
+        **_groups(),
+        **_values(rng),
+        **_feeds(rng),
+        "fsum": math.fsum,
+        "pair": np.dtype([("value", np.double), ("index", np.intc)], align=True),
+        "config": config,
+        "with_timeout": dataclasses.replace(usual, timeout=600),
+        "over_mpi": dataclasses.replace(usual, transport="mpi"),
+    }
+
+
+@functools.cache
+def _groups() -> dict[str, Any]:
+    comm = MPI.COMM_WORLD
+    rank, size = comm.rank, comm.size
+    named = mpicoll.new_group(range(size), name="small calls")
+    torus = mpicoll.init_device_mesh("cpu", (-1, -1), mesh_dim_names=("y", "x"), periodic=True)
+    row, column = divmod(rank, torus.shape[1])
+    around = np.pad(torus.mesh, 1, "wrap")[row : row + 3, column : column + 3].tolist()
+    return {
+        "comm": comm,
+        "rank": rank,
+        "size": size,
+        "process_group": named,
+        "group_name": named.group_name,
+        "ranks": list(range(size)),
+        "nested_ranks": [list(range(size))],  # one row, or two ranks would send nothing
+        "ring": mpicoll.init_device_mesh("cpu", (size,), periodic=True),
+        "rotation": [(source + 1) % size for source in range(size)],
+        "before": (rank - 1) % size,
+        "after": (rank + 1) % size,
+        "before_or_null": rank - 1 if rank else MPI.PROC_NULL,
+        "after_or_null": rank + 1 if rank + 1 < size else MPI.PROC_NULL,
+        "torus": torus,
+        "column": comm.Split(column, rank),
+        "up": around[0][1],
+        "down": around[2][1],
+        "left": around[1][0],
+        "right": around[1][2],
+    }
+
+
+def _whole(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Whole numbers as float64, whose sums are the same in any order."""
+    return rng.integers(1, 100, shape).astype(np.float64)
+
+
+def _values(rng: np.random.Generator) -> dict[str, Any]:
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    x, y, z = three = [_whole(rng, 8) for _ in range(3)]
+    three_pieces = [_whole(rng, 8 * size) for _ in range(3)]
+    number, second, third = (_whole(rng, 3) + 0.5).tolist()
+    sizes = [4 + other % 8 for other in range(size)]
+    return {
+        "x": x,
+        "y": y,
+        "z": z,
+        "three": three,
+        "joined": 8 * size,
+        "pieces": three_pieces[0],
+        "three_pieces": three_pieces,
+        "three_by_rank": [pieces.reshape(size, 8) for pieces in three_pieces],
+        "dims": [0, 0, 0],
+        "slab": _whole(rng, 2, 4 * size),
+        "block": _whole(rng, 4, 4),
+        "cube": _whole(rng, 2, 2, 2),
+        "strided": _whole(rng, 16)[::2],
+        "integers": x.astype(np.int32),
+        "wide": rng.standard_normal(8) * 10.0 ** rng.integers(-3, 4, 8),
+        "dest": (np.arange(8) + rank) % size,
+        "narrow": np.min_scalar_type(size - 1),  # NumPy sorts one or two bytes by radix
+        "uneven": _whole(rng, sizes[rank]),
+        "sizes": sizes,
+        "total": sum(sizes),
+        "lengths": np.empty(size, np.int64),
+        "divisor": np.array(float(size)),
+        "number": number,
+        "second": second,
+        "third": third,
+        "integer": int(number),
+        "double": np.float64(number),
+        "single": np.float32(number),
+    }
+
+
+def _feeds(rng: np.random.Generator) -> dict[str, Any]:
+    rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    values = _whole(rng, DISTINCT_LENGTHS).astype(np.float32)
+    dests = np.random.default_rng(rank).integers(size, size=DISTINCT_LENGTHS)
+    shared, own = (
+        (np.random.default_rng(seed).permutation(DISTINCT_LENGTHS) + 1).tolist()
+        for seed in (size, rank)
+    )
+    return {
+        "nothing": [None],
+        "ops": [("sum", MPI.SUM), ("max", MPI.MAX), ("min", MPI.MIN)],
+        "same_on_all_ranks": [values[:n] for n in shared],
+        "own_to_each_rank": [values[:n] for n in own],
+        "rows_and_dests": [(values[:n], dests[:n]) for n in own],
+    }
