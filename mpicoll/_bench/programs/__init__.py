@@ -1,0 +1,1 @@
+"""Whole programs, one to a file. `program` says what each provides, and `timing` runs them."""
