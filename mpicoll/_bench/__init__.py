@@ -1,1 +1,1 @@
-"""`python -m mpicoll bench`. `case` says what a case provides, and `registry` lists them all."""
+"""`python -m mpicoll bench`. `part` and `case` say what each provides, and `registry` lists all."""

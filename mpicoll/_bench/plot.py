@@ -1,4 +1,4 @@
-"""The results as a picture: a panel of speed-ups for each case."""
+"""The results as a picture: a panel of speed-ups for each part and each case."""
 
 from __future__ import annotations
 
@@ -21,13 +21,31 @@ _OTHER_COLOURS = ("#009e73", "#cc79a7", "#56b4e9", "#777777")
 def save(report: Record, path: Path) -> None:
     cases = [case for case in report["cases"] if case["rows"]]
     columns = max(min(len(cases), _COLUMNS), 1)
-    rows = max(math.ceil(len(cases) / columns), 1)
-    figure = Figure((max(4.0 * columns, 9), 2.9 * rows + 0.8), layout="constrained")
+    parts = report.get("parts", [])  # a file of version 1 may have none
+    rows = max(len(parts) + math.ceil(len(cases) / columns), 1)
+    width = max(4.0 * columns, 12 if parts else 9)
+    figure = Figure((width, 2.9 * rows + 1.2 * len(parts) + 0.8), layout="constrained")
     title = "Speed-up of mpicoll over each baseline; in the shaded part it is slower"
     figure.suptitle("\n".join([title, *describe_run(report)]), fontsize=10)
-    for number, case in enumerate(cases, 1):
-        _draw(figure.add_subplot(rows, columns, number), case)
+    grid = figure.add_gridspec(rows, columns)
+    for row, part in enumerate(parts):
+        _draw_part(figure.add_subplot(grid[row, :]), part)
+    for place, case in enumerate(cases, len(parts) * columns):
+        _draw(figure.add_subplot(grid[place]), case)
     figure.savefig(path, dpi=110)
+
+
+def _draw_part(axes: Any, part: Record) -> None:
+    labels, ratios = ([row[key] for row in part["rows"]] for key in ("label", "ratio"))
+    mean = f", geometric mean {part['geometric_mean']:.2f}×" if part["geometric_mean"] else ""
+    axes.set_title(part["name"] + mean, fontsize=10)
+    axes.tick_params(labelsize=8)
+    axes.tick_params("x", rotation=90 * (len(labels) > 6))
+    axes.spines[["top", "right"]].set_visible(False)
+    colours = [_COLOURS[BLOCKING if row["in_mean"] else HAND_WRITTEN] for row in part["rows"]]
+    axes.bar(labels, [ratio - 1 for ratio in ratios], 0.6, bottom=1, color=colours)
+    axes.margins(x=0.01)
+    _scale(axes, ratios)
 
 
 def _draw(axes: Any, case: Record) -> None:
@@ -63,8 +81,11 @@ def _draw_speedups(axes: Any, rows: list[Record]) -> None:
         _draw_lines(axes, rows, names, colours)
     else:
         _draw_bars(axes, rows[0], colours)
-    speedups = [1, *(speedup for row in rows for speedup in row["speedup"].values())]
-    low, high = min(speedups) / 2, max(speedups) * 2
+    _scale(axes, [speedup for row in rows for speedup in row["speedup"].values()])
+
+
+def _scale(axes: Any, speedups: list[float]) -> None:
+    low, high = min([1, *speedups]) / 2, max([1, *speedups]) * 2
     axes.set_yscale("log")
     axes.set_ylim(low, high)
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))

@@ -1,4 +1,4 @@
-"""Every case, in the order of a run.
+"""Every headline part and every case, in the order of a run.
 
 Two modules are imported only when they are asked for:
 
@@ -10,13 +10,18 @@ Two modules are imported only when they are asked for:
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Sequence
 from typing import Any
 
 from mpicoll._bench import fusion, gloo, movements, overlap, reductions, simulation
 from mpicoll._bench.case import Case
+from mpicoll._bench.part import Part
+from mpicoll._bench.programs.timing import PROGRAMS
+from mpicoll._bench.small.loops import SMALL_CALLS
 
+PARTS = (SMALL_CALLS, PROGRAMS)
 _ON_CPU = (
     reductions.ALL_REDUCE,
     reductions.REDUCE_SCATTER,
@@ -41,15 +46,40 @@ _ON_CPU = (
 _ON_REQUEST = ("torch_backend",)
 
 CPU_NAMES = (*(case.name for case in _ON_CPU), *_ON_REQUEST)
+PART_NAMES = tuple(part.name for part in PARTS)
+
+
+def select_parts(device: str, names: Sequence[str] | None) -> list[Part]:
+    """The parts that are named, whole or as "part.member", or else all that the device has."""
+    if device != "cpu":
+        return []
+    chosen = (_narrowed(part, names or PART_NAMES) for part in PARTS)
+    return [part for part in chosen if part.members]
+
+
+def _narrowed(part: Part, names: Sequence[str]) -> Part:
+    prefix = f"{part.name}."
+    named = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    for member in named:
+        if member not in part.members:
+            raise ValueError(
+                f"--cases: {prefix + member!r} is unknown; "
+                f"after {prefix!r} choose from {', '.join(part.members)}"
+            )
+    if part.name in names:
+        return part
+    return dataclasses.replace(part, members=tuple(m for m in part.members if m in named))
 
 
 def select(device: str, names: Sequence[str] | None) -> list[Case]:
     """The named cases, or the device's usual ones."""
     usual = {case.name: case for case in (_ON_CPU if device == "cpu" else _load(device).CASES)}
     known = CPU_NAMES if device == "cpu" else tuple(usual)
+    parts = PART_NAMES if device == "cpu" else ()
     for name in names or ():
-        if name not in known:
-            raise ValueError(f"--cases: {name!r} is unknown; choose from {', '.join(known)}")
+        if name not in known and name.partition(".")[0] not in parts:
+            choices = ", ".join((*known, *parts))
+            raise ValueError(f"--cases: {name!r} is unknown; choose from {choices}")
     return [usual.get(name) or _load(name).CASE for name in known if name in (names or usual)]
 
 

@@ -1,4 +1,4 @@
-"""Running the chosen cases on all ranks, while rank 0 prints."""
+"""Running the chosen parts and cases on all ranks, while rank 0 prints."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import dataclasses
 import datetime
 from collections.abc import Sequence
 
-from mpicoll._bench import harness, machine, registry, results, table
+from mpicoll._bench import harness, machine, part_table, registry, results, table
 from mpicoll._bench.case import Case, Settings, Unavailable
+from mpicoll._bench.part import Effort, Part, summarise
 from mpicoll._bench.results import Record
 from mpicoll._config import default_config
 from mpicoll._mpi import MPI
@@ -17,6 +18,7 @@ def run_cases(
     cases: Sequence[Case],
     settings: Settings,
     *,
+    parts: Sequence[Part] = (),
     device: str,
     sizes: Sequence[int] | None,
     seconds: float,
@@ -32,14 +34,34 @@ def run_cases(
             "seconds": seconds,
             **dataclasses.asdict(settings.config or default_config()),
         },
+        "parts": [],
         "cases": [],
     }
     _say(table.preamble(report))
     harness.settle_allocator()
-    for number, case in enumerate(cases, 1):
-        _say(f"\n[{number}/{len(cases)}] {case.name}: {case.summary}")
+    effort = Effort(seconds, crowded=report["hardware"]["ranks"] > report["hardware"]["cpus"])
+    count = len(parts) + len(cases)
+    for number, part in enumerate(parts, 1):
+        _say(f"\n[{number}/{count}] {part.name}: {part.summary}")
+        report["parts"].append(_run_part(part, settings, effort))
+    for number, case in enumerate(cases, len(parts) + 1):
+        _say(f"\n[{number}/{count}] {case.name}: {case.summary}")
         report["cases"].append(_run_case(case, settings, sizes or case.sizes, seconds))
     return report
+
+
+def _run_part(part: Part, settings: Settings, effort: Effort) -> Record:
+    if effort.crowded:
+        _say(part_table.CROWDED)
+    _say(part_table.heading())
+    rows = []
+    for member in part.members:
+        for row in part.measure(member, settings, effort):
+            _say(part_table.lines(row))
+            rows.append(row)
+    record = {"name": part.name, "summary": part.summary, "rows": rows, **summarise(rows)}
+    _say(part_table.summary_line(record))
+    return record
 
 
 def _run_case(case: Case, settings: Settings, sizes: Sequence[int], seconds: float) -> Record:

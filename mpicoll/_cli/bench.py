@@ -30,6 +30,8 @@ _FAILED, _BAD_USAGE = 1, 2
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Start it with a launcher: mpiexec -n 2 python -m mpicoll bench. "
+        f"Headline parts: {', '.join(registry.PART_NAMES)}; one member is named like "
+        "small_calls.all_reduce or programs.krylov. "
         f"Cases on the CPU: {', '.join(registry.CPU_NAMES)}."
     )
     add = parser.add_argument
@@ -78,6 +80,7 @@ def run(options: argparse.Namespace) -> int:
 def _run(options: argparse.Namespace) -> int:
     comm = MPI.COMM_WORLD
     try:
+        parts = registry.select_parts(options.device, options.cases)
         cases = registry.select(options.device, options.cases)
         settings = Settings(np.dtype(options.dtype), _config(options))
         mpicoll.barrier(mpicoll.WORLD, config=settings.config)  # a forced transport may refuse
@@ -87,7 +90,12 @@ def _run(options: argparse.Namespace) -> int:
         return _complain(problem, _BAD_USAGE)
     try:
         report = runner.run_cases(
-            cases, settings, device=options.device, sizes=options.sizes, seconds=options.seconds
+            cases,
+            settings,
+            parts=parts,
+            device=options.device,
+            sizes=options.sizes,
+            seconds=options.seconds,
         )
     except Unavailable as reason:
         return _complain(f"--device {options.device}: {reason}", _FAILED)
@@ -135,8 +143,8 @@ def _write_files(report: Record, options: argparse.Namespace) -> None:
 
 def _failures(report: Record, were_named: bool) -> list[str]:
     failures = []
-    for case in report["cases"]:
-        if case["skipped"] and were_named:
+    for case in (*report["parts"], *report["cases"]):
+        if case.get("skipped") and were_named:
             failures.append(f"{case['name']} could not run: {case['skipped']}")
         for row in case["rows"]:
             if row["wrong"]:

@@ -7,6 +7,8 @@ import pytest
 from mpicoll._bench import registry
 from tests.support import jobs
 
+NAMES = (*registry.PART_NAMES, *registry.CPU_NAMES)
+
 
 def bench(*flags, **options):
     return jobs.run_python("-m", "mpicoll", "bench", *flags, **options)
@@ -20,13 +22,38 @@ def bench_after(preparation, *flags, **options):
 
 def test_help_lists_the_cases_without_starting_mpi():
     job = jobs.run([sys.executable, "-X", "importtime", "-m", "mpicoll", "bench", "--help"])
-    assert all(name in job.succeeded().stdout for name in registry.CPU_NAMES)
+    assert all(name in job.succeeded().stdout for name in NAMES)
     assert not any(f" {name}\n" in job.stderr for name in ("mpi4py.MPI", "torch", "matplotlib"))
 
 
 def test_the_manual_names_every_case():
     manual = (jobs.ROOT / "docs/benchmark.md").read_text()
-    assert [name for name in registry.CPU_NAMES if f"`{name}`" not in manual] == []
+    members = [member for part in registry.PARTS for member in part.members]
+    assert [name for name in (*NAMES, *members) if f"`{name}`" not in manual] == []
+
+
+def test_the_parts_come_first_and_are_stored(tmp_path):
+    pytest.importorskip("matplotlib")
+    cases = "all_reduce,programs.conservation_law,small_calls.mpi_transport,small_calls.scan"
+    flags = (f"--cases={cases}", "--sizes=8", "--seconds=0", "--json=out.json", "--plot=out.svg")
+    job = bench(*flags, cwd=tmp_path).succeeded()
+    report = json.loads((tmp_path / "out.json").read_text())
+    small, programs = report["parts"]
+    assert [case["name"] for case in report["cases"]] == ["all_reduce"]
+    assert [row["name"] for row in small["rows"]] == ["scan", "mpi_transport"]
+    assert small["geometric_mean"] == pytest.approx(small["rows"][0]["ratio"])
+    assert [0 < row["communication_share"] < 1 for row in programs["rows"]] == [True, True]
+    marks = [f"{p['name']}: geometric mean {p['geometric_mean']:.2f}x" for p in report["parts"]]
+    places = [job.stdout.index(mark) for mark in (*marks, "[3/3] all_reduce")]
+    assert places == sorted(places)
+    assert "conservation_law x10" in (tmp_path / "out.svg").read_text()
+
+
+def test_a_wrong_small_call_fails_the_run():
+    wrong_op = "import mpicoll; mpicoll.scan = mpicoll.all_reduce"
+    job = bench_after(wrong_op, "--cases=small_calls.scan")
+    assert job.status == 1
+    assert "wrong result from mpicoll in small_calls at scan" in job.stderr
 
 
 def test_table_json_and_plot(tmp_path):
@@ -80,7 +107,8 @@ def test_gloo_as_a_peer(tmp_path):
 def test_a_case_that_cannot_run_fails_only_if_it_was_named(flags, status):
     only_gloo_and_no_torch = (
         "import sys; sys.modules['torch'] = None\n"
-        "from mpicoll._bench import gloo, registry; registry._ON_CPU = (gloo.GLOO,)"
+        "from mpicoll._bench import gloo, registry; registry._ON_CPU = (gloo.GLOO,)\n"
+        "registry.PARTS = ()"
     )
     job = bench_after(only_gloo_and_no_torch, *flags)
     assert job.status == status, job.output
@@ -113,6 +141,7 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path):
     ("flag", "message"),
     [
         ("--cases=allreduce", "'allreduce' is unknown; choose from all_reduce,"),
+        ("--cases=programs.cg", "'programs.cg' is unknown; after 'programs.' choose from krylov,"),
         ("--sizes=8,huge", "'huge' is no size"),
         ("--seconds=nan", "'nan' must be a number of seconds"),
         ("--json=missing/out.json", "--json: cannot write missing/out.json"),
