@@ -171,7 +171,10 @@ class AsyncCollectiveTensor:
         return rows
 
     def __float__(self) -> float:
-        return float(self.wait())
+        if (pending := self._pending) is not None:  # a time loop's commonest wait, so no call
+            pending.wait()
+            self._pending = None
+        return float(self._array)
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.wait()[()], digits)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -51,16 +51,18 @@ class Bucket:
         self.operation: Waitable | None = None
 
     def add(
-        self, part: Part, inputs: Sequence[np.ndarray], output: np.ndarray, tag: str
-    ) -> AsyncCollectiveTensor:
+        self, part: Part, inputs: Iterable[np.ndarray], outputs: Iterable[np.ndarray], tag: str
+    ) -> list[AsyncCollectiveTensor]:
         self.parts.append(part)
         self.inputs += inputs
-        self.outputs.append(output)
+        self.outputs += outputs
         if tag:
             self.tags[tag] = None
-        result = _new(AsyncCollectiveTensor)
-        result._array, result._pending = output, self
-        return result
+        results = []
+        for output in outputs:
+            results.append(result := _new(AsyncCollectiveTensor))
+            result._array, result._pending = output, self
+        return results
 
     def send(self, name: str) -> None:
         arrays, tag = (Inputs(self.inputs), tuple(self.outputs)), ", ".join(self.tags)
@@ -115,15 +117,16 @@ def _distribute(operation: Operation) -> list[AsyncCollectiveTensor] | None:
     name, group, members, has_operands = plan.notes
     if has_operands:
         members = _with_lengths_of(operation, members)
-    inputs, tag, config, results = operation.inputs, operation.tag, plan.config, []
+    inputs, tag, config = operation.inputs, operation.tag, plan.config
+    results: list[AsyncCollectiveTensor] = []
     buckets: dict[object, Bucket] = scope.buckets if scope else {}
-    for (part, place, kind, is_uniform), output in zip(members, operation.outputs, strict=True):
-        own = inputs[place]
+    for part, sources, targets, kind, is_uniform in members:
+        own, outputs = inputs[sources], operation.outputs[targets]
         if scope:
-            nbytes = own[0].size * output.itemsize
+            nbytes = own[0].size * outputs[0].itemsize
             if not is_uniform or nbytes >= FUSED_INPUT_BYTES:
                 alone = Bucket(scope, group, config)
-                results.append(alone.add(part, own, output, tag))
+                results += alone.add(part, own, outputs, tag)
                 alone.send(name)
                 continue
             own = tuple(map(np.ndarray.copy, own))
@@ -131,7 +134,7 @@ def _distribute(operation: Operation) -> list[AsyncCollectiveTensor] | None:
             bucket = buckets[kind] = Bucket(scope, group, config)
         elif config.timeout != bucket.config.timeout:
             bucket.config = _strictest(bucket.config, config)
-        results.append(bucket.add(part, own, output, tag))
+        results += bucket.add(part, own, outputs, tag)
         if scope:
             bucket.nbytes += nbytes
             if bucket.nbytes >= BUCKET_BYTES or len(bucket.parts) >= BUCKET_CALLS:

@@ -48,9 +48,9 @@ class Part(NamedTuple):
 
     collective: Collective
     arguments: Arguments
-    #: For a premul_sum: either the next input is its factor, or the input holds the products for
-    #: a result of this scalar type.
-    has_factor: bool = False
+    #: Whether it has a second input. See `Pattern.paired`.
+    is_paired: bool = False
+    #: If the input holds the products of a premul_sum, the scalar type of its result.
     products_of: type | None = None
 
 
@@ -62,9 +62,12 @@ class Coalesced:
     collective: Collective
     #: `check(count, *arguments as written)` gives the plain arguments for each array.
     check: Callable[..., Sequence[Arguments]]
+    is_paired: bool = False
 
     def parts(self, count: int, *arguments: Any) -> tuple[Part, ...]:
-        return tuple([Part(self.collective, own) for own in self.check(count, *arguments)])
+        return tuple(
+            [Part(self.collective, own, self.is_paired) for own in self.check(count, *arguments)]
+        )
 
 
 class Inputs(tuple[Any, ...]):

@@ -6,6 +6,7 @@ mismatch on any transport, for free.
 
 from __future__ import annotations
 
+import dataclasses
 import zlib
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from mpicoll._config import Config
 from mpicoll._diagnosis import reports
 from mpicoll._errors import CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
-
-_COUNT_BITS = 40  # enough for 10**12 rows on a rank
+from mpicoll._model.pattern import Epilogue, Movement
+from mpicoll._native.layout import COUNT_BITS
 
 
 class Agreement(NamedTuple):
@@ -28,31 +29,40 @@ class Agreement(NamedTuple):
 
     @classmethod
     def on(cls, call: str, text: str) -> Agreement:
-        digest = zlib.crc32(f"{call} {text}".encode()) >> (_COUNT_BITS - 31)
-        return cls(call, text, digest << _COUNT_BITS)
+        digest = zlib.crc32(f"{call} {text}".encode()) >> (COUNT_BITS - 31)
+        return cls(call, text, digest << COUNT_BITS)
+
+
+def as_round(pattern: Movement, text: str, **changes: Any) -> Movement:
+    mark = Agreement.on(pattern.name, text).mark
+    unmarking = Epilogue("routing.unmark", (0,), (pattern.size, mark))
+    return dataclasses.replace(pattern, epilogues=(unmarking,), **changes)
 
 
 def count_round(
     collective: Collective,
     marked: Any,
+    received: np.ndarray,
     agreement: Agreement,
     group: ProcessGroup,
     tag: str,
     config: Config | None,
 ) -> list[int]:
-    """A count from each rank. The collective takes the agreement's call and text as arguments."""
-    (call, text, mark), channel = agreement, group._channel
-    received = np.empty(channel.size, np.int64)
+    """Fill `received` with a count from each rank, and give it as a list too.
+
+    The collective takes the agreement's call and text, and describes itself with `as_round`.
+    """
+    call, text, _ = agreement
     operation = entry.launch(collective, marked, (received,), group, tag, config, call, text)
     try:
         operation.wait()
     except BaseException as error:
         if not isinstance(error, CollectiveMismatch):
-            channel.fall_out_of_step(error)
+            group._channel.fall_out_of_step(error)
         raise
-    counts = [count ^ mark for count in received.tolist()]
-    if max(counts) >> _COUNT_BITS:
-        others = [rank for rank, count in enumerate(counts) if count >> _COUNT_BITS]
+    counts: list[int] = received.tolist()
+    if -1 in counts:
+        channel, others = group._channel, [rank for rank, count in enumerate(counts) if count < 0]
         calls = {channel.rank: f"{call}({text})", **dict.fromkeys(others, "something else")}
         subject = reports.headline(call, tag, channel)
         raise reports.mismatch(subject, channel, calls, operation.call_site)

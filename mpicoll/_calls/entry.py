@@ -16,6 +16,7 @@ read take the detour, which makes them plain and comes back.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,8 +26,8 @@ from mpicoll._arrays.adapters import as_array
 from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor
 from mpicoll._calls.collective import Inputs, Part
 from mpicoll._calls.keys import key_functions
-from mpicoll._calls.planning import PARTS, check_options, make_plan
-from mpicoll._calls.reduce_op import ReduceOp, premultiplied
+from mpicoll._calls.planning import PARTS, check_options, make_plan, without_factor
+from mpicoll._calls.reduce_op import Premultiplier, ReduceOp, premultiplied, with_factors
 from mpicoll._config import Config
 from mpicoll._engine.runtime import launcher, runtime
 from mpicoll._groups.process_group import ProcessGroup
@@ -75,13 +76,6 @@ def _detour(
     return results if outputs is not None or type(inputs) is Inputs else results[0]
 
 
-def without_factor(parts: tuple[Part, ...]) -> tuple[tuple[Part, ...], ReduceOp | None]:
-    """The op of a premul_sum is no plain argument. A call has one op for all its parts."""
-    if not (parts and parts[0].arguments and isinstance(op := parts[0].arguments[0], ReduceOp)):
-        return parts, None
-    return tuple([Part(part[0], (op._name, *part.arguments[1:])) for part in parts]), op
-
-
 def launch_parts(
     name: str,
     parts: Sequence[Part],
@@ -92,25 +86,23 @@ def launch_parts(
     config: Config | None,
     outputs: Any = None,
 ) -> Any:
-    """`launch` for checked parts, with an ndarray each."""
-    inputs: list[np.ndarray] = []
-    plain, any_swapped = [], False
-    for part, array in zip(parts, arrays, strict=True):
-        if not array.dtype.isnative:
-            array, any_swapped = array.astype(array.dtype.newbyteorder("=")), True
-        if premultiplier is None:
-            inputs.append(array)
-        else:
-            inputs += (own := premultiplied(name, premultiplier, array))
-            part = (
-                Part(*part[:2], True) if len(own) == 2 else Part(*part[:2], False, array.dtype.type)
-            )
-        plain.append(part)
-    results = launch(PARTS, Inputs(inputs), outputs, group, tag, config, name, plain)
-    return list(map(_in_dtype_of, results, arrays)) if any_swapped else results
+    """`launch` for checked parts and their ndarrays."""
+    inputs = [x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("=")) for x in arrays]
+    any_swapped, given = any(map(operator.is_not, inputs, arrays)), parts
+    if premultiplier is not None:
+        pairs = [premultiplied(name, premultiplier, array) for array in inputs]
+        parts = [
+            Part(*part[:2], True) if len(pair) == 2 else Part(*part[:2], False, array.dtype.type)
+            for part, pair, array in zip(parts, pairs, inputs, strict=True)
+        ]
+        inputs = [array for pair in pairs for array in pair]
+    results = launch(PARTS, Inputs(inputs), outputs, group, tag, config, name, parts)
+    if any_swapped:
+        return list(map(in_dtype_of, results, arrays[:: 1 + given[0].is_paired]))
+    return results
 
 
-def _in_dtype_of(result: AsyncCollectiveTensor, array: np.ndarray) -> AsyncCollectiveTensor:
+def in_dtype_of(result: AsyncCollectiveTensor, array: np.ndarray) -> AsyncCollectiveTensor:
     if array.dtype.isnative:
         return result
     converted = np.empty(result.shape, array.dtype)
@@ -121,3 +113,4 @@ def _in_dtype_of(result: AsyncCollectiveTensor, array: np.ndarray) -> AsyncColle
 runtime.as_numpy, runtime.detour, runtime.make_plan = _as_numpy, _detour, make_plan
 runtime.key_functions, runtime.parts_subject = key_functions, PARTS
 runtime.lazy_type, runtime.list_of_inputs_type = AsyncCollectiveTensor, Inputs
+runtime.premultiplier_type, runtime.with_factors = Premultiplier, with_factors

@@ -11,7 +11,7 @@ import numpy as np
 from mpicoll import _mpi
 from mpicoll._calls.collective import Collective
 from mpicoll._calls.fill import Fill
-from mpicoll._calls.reduce_op import ReduceOp
+from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
@@ -29,7 +29,9 @@ def _way_to_read(kind: type) -> Any:
     # Such an object outlives its plans, so that no other can take its address.
     if kind in (type(None), bool, type, Collective, ProcessGroup):
         return _BY_IDENTITY
-    if kind in (Config, ReduceOp, DeviceMesh, Fill):
+    if kind in (ReduceOp, Premultiplier):  # the factor is an input
+        return operator.attrgetter("_name")
+    if kind in (Config, DeviceMesh, Fill):
         return operator.attrgetter("_key")
     if issubclass(kind, tuple) or kind is list:
         return _ITEM_BY_ITEM

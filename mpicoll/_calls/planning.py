@@ -14,6 +14,7 @@ import numpy as np
 from mpicoll import _tuning
 from mpicoll._calls.collective import Part
 from mpicoll._calls.keys import with_operands
+from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config, default_config
 from mpicoll._diagnosis import reports
 from mpicoll._engine import plan_cache
@@ -23,7 +24,7 @@ from mpicoll._groups.process_group import ProcessGroup, by_name
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._model import fusion
 from mpicoll._model.lengths import Formulas
-from mpicoll._model.pattern import Flow, Movement, Pattern, Reduction, Shape, Spec
+from mpicoll._model.pattern import Flow, Movement, Pattern, Shape, Spec
 from mpicoll._process import opening
 from mpicoll._transports.steps import Steps
 
@@ -38,6 +39,7 @@ class Member(NamedTuple):
 
     part: Part
     inputs: slice
+    outputs: slice
     bucket: object  # parts with the same one can be fused
     is_uniform: bool
 
@@ -97,32 +99,47 @@ def _plan(
     call: Any, specs: list[Spec], strides: list[Shape], formulas: Formulas, has_operands: bool
 ) -> Plan:
     subject, _, _, given_group, tag, config, *arguments = call
-    name, parts = (
-        arguments if subject is PARTS else (subject.name, subject.parts(len(specs), *arguments))
-    )
+    if subject is PARTS:
+        name, parts = arguments
+    elif arguments and type(arguments[0]) is Premultiplier:
+        name, parts = subject.name, without_factor(subject.parts(len(specs) // 2, *arguments))[0]
+        parts = [part._replace(is_paired=True) for part in parts]
+    else:
+        name, parts = subject.name, subject.parts(len(specs), *arguments)
     check_options(name, tag, config)
     group = resolve_group(name, given_group)
     patterns, places = describe_all(name, parts, specs, group)
     config, channel = open_group(group, patterns[0], tag, config), group._channel
+    ends = itertools.accumulate((len(pattern.outputs) for pattern in patterns), initial=0)
     members = [
-        Member(part, place, bucket_of(pattern, group, config), pattern.uniform)
-        for part, place, pattern in zip(parts, places, patterns, strict=True)
+        Member(part, place, slice(*own), bucket_of(pattern, group, config), pattern.uniform)
+        for part, place, own, pattern in zip(
+            parts, places, itertools.pairwise(ends), patterns, strict=True
+        )
     ]
     if all(member.bucket is members[0].bucket for member in members):
         plan = Plan.lowered(channel, fused(name, patterns), strides, config)
         if config.check:
             precede_with_check(plan)
     else:
-        outputs = tuple(pattern.outputs[0] for pattern in patterns)
+        outputs = tuple(output for pattern in patterns for output in pattern.outputs)
         whole = Pattern(name=name, agreed="", rank=0, size=0, inputs=(), outputs=outputs)
         plan = Plan(channel, Steps(whole, ()), config, "none")
         plan.is_split = True
     plan.notes = Notes(name, group, members, has_operands)
     likes = [
-        place.start if specs[place.start].dtype == pattern.outputs[0].dtype else -1
+        place.start if specs[place.start].dtype == output.dtype else -1
         for place, pattern in zip(places, patterns, strict=True)
+        for output in pattern.outputs
     ]
     return plan.seal(formulas, likes)
+
+
+def without_factor(parts: tuple[Part, ...]) -> tuple[tuple[Part, ...], ReduceOp | None]:
+    """The op of a premul_sum is no plain argument. A call has one op for all its parts."""
+    if not (parts and parts[0].arguments and isinstance(op := parts[0].arguments[0], ReduceOp)):
+        return parts, None
+    return tuple([Part(part[0], (op._name, *part.arguments[1:])) for part in parts]), op
 
 
 def describe_all(
@@ -131,9 +148,9 @@ def describe_all(
     """Each part's pattern, and which of the inputs are its own. Nothing is communicated."""
     patterns: list[Pattern] = []
     places: list[slice] = []
-    for collective, arguments, has_factor, products_of in parts:
+    for collective, arguments, is_paired, products_of in parts:
         first = places[-1].stop if places else 0
-        places.append(slice(first, first + 1 + has_factor))
+        places.append(slice(first, first + 1 + is_paired))
         spec = Spec(specs[first].shape, np.dtype(products_of)) if products_of else specs[first]
         try:
             pattern = collective.describe(spec, group, *arguments)
@@ -143,10 +160,9 @@ def describe_all(
                 raise
             place = f"array {len(patterns)}: " if len(parts) > 1 else ""
             raise type(error)(f"{name}: {place}{str(error).removeprefix(inner)}") from None
-        if has_factor or products_of:
-            assert isinstance(pattern, Reduction)
-            scaled = frozenset([0] if has_factor else [])
-            pattern = dataclasses.replace(pattern, inputs=tuple(specs[places[-1]]), scaled=scaled)
+        if is_paired or products_of:
+            paired = frozenset([0] if is_paired else [])
+            pattern = dataclasses.replace(pattern, inputs=tuple(specs[places[-1]]), paired=paired)
         patterns.append(pattern)
     return patterns, places
 

@@ -26,7 +26,7 @@ class ReduceOp:
     """
 
     __module__ = "mpicoll"
-    __slots__ = ("_factor", "_key", "_name", "_scalars")
+    __slots__ = ("_factor", "_name")
 
     SUM: ClassVar[ReduceOp]
     AVG: ClassVar[ReduceOp]
@@ -39,9 +39,6 @@ class ReduceOp:
 
     def __init__(self, _name: str, _factor: Any = None) -> None:
         self._name, self._factor = _name, _factor
-        #: Stands for it in a plan's key. A factor cannot, so such an op takes the detour.
-        self._key = _name if _factor is None else NotImplemented
-        self._scalars: dict[np.dtype[Any], np.ndarray] = {}
 
     @staticmethod
     def PREMUL_SUM(factor: Any) -> ReduceOp:
@@ -55,7 +52,7 @@ class ReduceOp:
                 raise TypeError(
                     f"ReduceOp.PREMUL_SUM: factor={factor!r} must be a number or a numeric array"
                 )
-        return ReduceOp("premul_sum", factor)
+        return Premultiplier("premul_sum", factor)
 
     def __repr__(self) -> str:
         factor = "" if self._factor is None else f"({self._factor!r})"
@@ -67,7 +64,14 @@ class ReduceOp:
         return ReduceOp.PREMUL_SUM, (self._factor,)
 
 
+class Premultiplier(ReduceOp):
+    """An op with a factor. A launch knows it by this type."""
+
+    __slots__ = ()
+
+
 _INEXACT = (np.float32, np.float64, np.complex64, np.complex128)
+_NUMBERS = (int, float, complex, np.number)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 CANONICAL_NAMES = ("sum", "avg", "product", "min", "max", *BITWISE_OPS)
 _BY_NAME = {name: ReduceOp(name) for name in CANONICAL_NAMES}
@@ -140,22 +144,19 @@ def check_reducible(call: str, op: str, dtype: np.dtype[Any]) -> None:
 
 
 def factor_for(call: str, op: ReduceOp, dtype: np.dtype[Any]) -> np.ndarray:
-    """The factor of a premul_sum as a new array of the dtype in which `dtype` accumulates."""
-    if (known := op._scalars.get(dtype)) is not None:
-        return known
-    factor: np.ndarray | None
-    if type(op._factor) is float and dtype.type in _INEXACT and abs(op._factor) < _FLOAT32_MAX:
-        factor = np.array(op._factor, dtype)  # a time step, say, which is new at every call
+    """The factor of a premul_sum as an array of the dtype in which `dtype` accumulates."""
+    if isinstance(op._factor, float) and dtype.type in _INEXACT and abs(op._factor) < _FLOAT32_MAX:
+        return np.array(op._factor, dtype)  # a time step, say, which is new at every call
+    check_reducible(call, op._name, dtype)
+    if isinstance(op._factor, _NUMBERS) and op._factor:  # the zeros are equal, but not the same
+        factor = _cast_number(op._factor, dtype, accumulation_dtype(dtype))
     else:
-        check_reducible(call, op._name, dtype)
         factor = exact_cast(wait_tensor(op._factor), dtype, accumulation_dtype(dtype))
     if factor is None:
         raise TypeError(
             f"{call}: the input's dtype {dtype} cannot hold the factor of {op!r}; "
             "convert the input to a dtype that can"
         )
-    if isinstance(op._factor, int | float | complex | np.generic):  # an array may change
-        op._scalars[dtype] = factor
     return factor
 
 
@@ -167,6 +168,19 @@ def check_factor_shape(call: str, factor: tuple[int, ...], shape: tuple[int, ...
             f"{call}: the factor of PREMUL_SUM has shape {factor}, "
             f"but must broadcast to the input's shape {shape}"
         )
+
+
+def with_factors(op: ReduceOp, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...] | None:
+    """Each array followed by the op's number. None leaves it, and any error, to the detour."""
+    if not isinstance(op._factor, _NUMBERS):
+        return None
+    inputs: list[np.ndarray] = []
+    try:
+        for array in arrays:
+            inputs += array, factor_for("", op, array.dtype)
+    except TypeError:
+        return None
+    return tuple(inputs)
 
 
 def premultiplied(call: str, op: ReduceOp, array: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -197,3 +211,6 @@ def exact_cast(value: Any, dtype: np.dtype[Any], to: np.dtype[Any]) -> np.ndarra
         held = given.astype(dtype)
         lost = held != given if kind in "biu" else np.isfinite(given) & ~np.isfinite(held)
         return None if lost.any() else given.astype(to)
+
+
+_cast_number = functools.lru_cache(typed=True)(exact_cast)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -18,7 +17,7 @@ from mpicoll._arguments import (
 from mpicoll._arrays.adapters import array_list, as_array
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
-from mpicoll._calls.count_round import Agreement, count_round
+from mpicoll._calls.count_round import Agreement, as_round, count_round
 from mpicoll._calls.describing import (
     Lengths,
     as_written,
@@ -118,8 +117,9 @@ def found_sizes(
     shape = array.shape or (1,)
     axis = axis_of(call, "gather_dim", dim, shape)
     agreement = _agreement(call, shape[:axis], shape[axis + 1 :], array.dtype)
-    marked = shape[axis] | agreement.mark
-    return count_round(_SIZE_ROUND, marked, agreement, resolve_group(call, group), tag, config)
+    own_group, marked = resolve_group(call, group), shape[axis] | agreement.mark
+    received = np.empty(own_group._channel.size, np.int64)
+    return count_round(_SIZE_ROUND, marked, received, agreement, own_group, tag, config)
 
 
 @functools.lru_cache
@@ -133,7 +133,7 @@ def _agreement(call: str, before: Shape, after: Shape, dtype: Any) -> Agreement:
 
 
 def _describe_round(spec: Spec, group: ProcessGroup, call: str, agreed: str) -> Movement:
-    return dataclasses.replace(describe(spec, group, 0, None, call), agreed=agreed)
+    return as_round(describe(spec, group, 0, None, call), agreed, agreed=agreed)
 
 
 ALL_GATHER = Collective(_CALL, _check, describe, joined_shape, _adjoint)

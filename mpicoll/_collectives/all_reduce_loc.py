@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from mpicoll._arrays.adapters import as_array, like_input, on_host
-from mpicoll._arrays.lazy import Afterwards, lazy_result
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Collective
+from mpicoll._calls.collective import Collective, Inputs
 from mpicoll._calls.describing import (
     as_written,
     common_fields,
@@ -26,6 +25,7 @@ from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.arithmetic import LOCATED
 from mpicoll._model.pattern import (
+    Epilogue,
     Reduction,
     Shape,
     Spec,
@@ -59,31 +59,24 @@ def all_reduce_loc(
     op = resolve_op(_CALL, reduceOp)._name
     if op not in ("min", "max"):
         raise ValueError(f"{_CALL}: reduceOp={reduceOp!r} has no location; use 'min' or 'max'")
-    array, _ = as_array(_CALL, self)
-    given = on_host(_CALL, array)
-    (native, name, pack), shape = _packing(op, given.dtype), given.shape
+    array, library = as_array(_CALL, self)
+    given = library.to_host(_CALL, array) if library else array
+    (native, pack), shape = _packing(op, given.dtype), given.shape
     indices, entries = _indices(index, shape), np.empty(shape, LOCATED)
     pack((np.asarray(given, native, "C"), indices, entries), given.size, indices.size > 1)
-    winners = entry.launch(_ENTRIES, entries, None, group, tag, config, op, name)
-    value, place = np.empty(shape, given.dtype), np.empty(shape, _INT64)
-
-    def unpack(won: np.ndarray) -> None:
-        load("locating.unpack").call((value, place, won), value.size, value.itemsize)
-        if not value.dtype.isnative:
-            value.byteswap(inplace=True)
-
-    unpacking = Afterwards(winners, unpack)
-    return (
-        like_input(lazy_result(value, unpacking), array),
-        like_input(lazy_result(place, unpacking), array),
+    _, value, place = entry.launch(
+        _ENTRIES, Inputs((entries,)), None, group, tag, config, op, native.type
     )
+    if native is given.dtype and given is array:
+        return value, place
+    return like_input(entry.in_dtype_of(value, given), array), like_input(place, array)
 
 
 @functools.lru_cache
-def _packing(op: str, dtype: np.dtype[Any]) -> tuple[np.dtype[Any], str, Any]:
-    native = dtype.newbyteorder("=")
+def _packing(op: str, dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
     check_reducible(_CALL, op, native)
-    return native, native.name, load("locating.pack", op, native.name).call
+    return native, load("locating.pack", op, native.name).call
 
 
 def _indices(index: Any, shape: Shape) -> np.ndarray:
@@ -102,15 +95,17 @@ def _indices(index: Any, shape: Shape) -> np.ndarray:
     return np.asarray(indices, _INT64, "C")
 
 
-def _describe(spec: Spec, group: ProcessGroup, op: str, dtype: str) -> Reduction:
+def _describe(spec: Spec, group: ProcessGroup, op: str, kind: type) -> Reduction:
+    values, box = Spec(spec.shape, np.dtype(kind)), whole(spec.shape)
     return Reduction(
         **common_fields(_CALL, spec, group),
-        agreed=f"{op}, shape={spec.shape}, dtype={dtype}",
-        outputs=(spec,),
+        agreed=f"{op}, {values}",
+        outputs=(spec, values, Spec(spec.shape, _INT64)),
+        epilogues=(Epilogue("locating.unpack", (0, 1, 2), (box.size, values.dtype.itemsize)),),
         op="min",
         dtype=LOCATED,
         spread=Spread.ALL,
-        parts=([whole(spec.shape)],),
+        parts=([box],),
     )
 
 

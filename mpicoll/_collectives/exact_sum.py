@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.adapters import as_array, like_input, on_host
-from mpicoll._arrays.lazy import Afterwards, lazy_result
+from mpicoll._arrays.adapters import as_array, like_input
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Collective
+from mpicoll._calls.collective import Collective, Inputs
 from mpicoll._calls.describing import (
     as_written,
-    same_shape,
 )
 from mpicoll._calls.reduce_op import (
     number_kind,
@@ -24,6 +22,7 @@ from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.pattern import (
+    Epilogue,
     Pattern,
     Spec,
 )
@@ -45,19 +44,16 @@ def exact_sum(self: Any, group: GroupLike, tag: str = "", *, config: Config | No
     >>> float(exact_sum([1e16, 1.0] if rank == 0 else [-1e16, 1.0], WORLD))
     2.0
     """
-    array, _ = as_array(_CALL, self)
-    values = on_host(_CALL, array)
+    array, library = as_array(_CALL, self)
+    values = library.to_host(_CALL, array) if library else array
     accumulator, add = (
         np.zeros(layout.ACCUMULATOR_WORDS, np.int64),
         load("exact_sum.accumulate").call,
     )
     for run in _float64_runs(values):
         add((accumulator, run), run.size)
-    digits, total = entry.launch(_DIGITS, accumulator, None, group, tag, config), np.empty(())
-    rounding = Afterwards(
-        digits, lambda all_ranks: load("exact_sum.round_to").call((all_ranks, total))
-    )
-    return like_input(lazy_result(total, rounding), array)
+    _, total = entry.launch(_DIGITS, Inputs((accumulator,)), None, group, tag, config)
+    return like_input(total, array)
 
 
 def _float64_runs(values: np.ndarray) -> Iterable[np.ndarray]:
@@ -80,7 +76,13 @@ def _float64_runs(values: np.ndarray) -> Iterable[np.ndarray]:
 
 
 def _describe(spec: Spec, group: ProcessGroup) -> Pattern:
-    return dataclasses.replace(ALL_REDUCE.describe(spec, group, "sum"), name=_CALL, agreed="")
+    return dataclasses.replace(
+        ALL_REDUCE.describe(spec, group, "sum"),
+        name=_CALL,
+        agreed="",
+        outputs=(spec, Spec((), _FLOAT64)),
+        epilogues=(Epilogue("exact_sum.round_to", (0, 1)),),
+    )
 
 
-_DIGITS = Collective(_CALL, as_written, _describe, same_shape, adjoint=None)
+_DIGITS = Collective(_CALL, as_written, _describe, lambda *_: (), adjoint=None)

@@ -73,6 +73,7 @@ class Plan(PlanRecord):
             window_lowering.lower(steps)
         else:
             mpi_lowering.lower(steps, channel, config.copy_input)
+        steps.add_epilogues()
         return cls(channel, steps, config, transport)
 
     def seal(self, formulas: Formulas | None = None, likes: Sequence[int] = ()) -> Plan:

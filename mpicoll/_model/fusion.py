@@ -35,6 +35,16 @@ def fuse(name: str, members: Sequence[Pattern]) -> Pattern:
         "local": "",
         "inputs": tuple(spec for member in members for spec in member.inputs),
         "outputs": tuple(spec for member in members for spec in member.outputs),
+        "paired": frozenset(
+            index + shift
+            for member, shift in zip(members, first_input, strict=True)
+            for index in member.paired
+        ),
+        "epilogues": tuple(
+            epilogue._replace(outputs=tuple(index + shift for index in epilogue.outputs))
+            for member, shift in zip(members, first_output, strict=True)
+            for epilogue in member.epilogues
+        ),
         "fills": tuple(
             (value, *_renumber([box], shift))
             for member, shift in zip(members, first_output, strict=True)
@@ -45,10 +55,10 @@ def fuse(name: str, members: Sequence[Pattern]) -> Pattern:
         reductions = cast(Sequence[Reduction], members)
         parts = _join((dict(enumerate(member.parts)) for member in reductions), first_input)
         changes["parts"] = tuple(parts.values())
-        changes["scaled"] = frozenset(
-            index + shift
-            for member, shift in zip(reductions, first_input, strict=True)
-            for index in member.scaled
+        changes["targets"] = tuple(
+            target + shift
+            for member, shift in zip(reductions, first_output, strict=True)
+            for target in member.targets
         )
     else:
         movements = cast(Sequence[Movement], members)

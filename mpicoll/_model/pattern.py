@@ -86,6 +86,14 @@ def with_entry(shape: Shape, axis: int, value: int) -> Shape:
 Messages = dict[int, list[Box]]
 
 
+class Epilogue(NamedTuple):
+    """A kernel that runs once the data has arrived. It gets some outputs, then some numbers."""
+
+    kernel: str
+    outputs: tuple[int, ...]
+    numbers: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pattern:
     name: str  # the public function
@@ -100,6 +108,11 @@ class Pattern:
     fills: tuple[tuple[np.ndarray, Box], ...] = ()
     #: Whether the input has the same size on all ranks, so that all would batch it alike.
     uniform: bool = True
+    #: The inputs that are read with the next one. In a Reduction that is their factor, a 0-d
+    #: array of the accumulation dtype. In a Movement it holds a rank for each row, as int64, and
+    #: the boxes refer to the rows in the order of those ranks. Both are then C-ordered.
+    paired: frozenset[int] = frozenset()
+    epilogues: tuple[Epilogue, ...] = ()
 
     @property
     def description(self) -> str:
@@ -181,14 +194,13 @@ class Spread(enum.Enum):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reduction(Pattern):
-    """Box i of this rank's part is reduced into output i, which has as many elements."""
+    """Box i of this rank's part is reduced into output `targets[i]`, which has as many elements."""
 
     op: str  # sum, avg, product, min, max, band, bor, bxor or premul_sum
     dtype: np.dtype[Any]  # of the outputs; a premul_sum's input may be widened already
     spread: Spread
     parts: tuple[list[Box], ...]
-    #: The inputs that are multiplied by the next one, a 0-d array of the accumulation dtype.
-    scaled: frozenset[int] = frozenset()
+    targets: tuple[int, ...] = (0,)
 
     @property
     def own_part(self) -> int:

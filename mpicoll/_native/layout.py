@@ -56,7 +56,9 @@ NOWHERE = 0  # so the offset is a plain number
 TABLE = 1
 SEND = 2  # on the window, this rank's payload
 RECEIVE = 3  # on the window, the message that was last opened
-FIRST_ARRAY = 4  # the inputs follow, and then the outputs
+REQUESTS = 4
+BASES = 5
+FIRST_ARRAY = 6  # the inputs follow, and then the outputs
 
 
 class Needs(NamedTuple):
@@ -94,8 +96,8 @@ OPEN = 5
 FOLD = 6
 CLAIM = 7
 COLLECT = 8
-CALL_MPI = 9
-TEST_MPI = 10  # followed by the address of MPI_Test
+CALL = 9
+TEST_MPI = 10  # followed by the address of MPI_Test, and the number of requests
 
 
 class Copy(NamedTuple):
@@ -160,9 +162,8 @@ class Fold(NamedTuple):
     claims: int = 0  # offset in rank 0's payload of a cache line for each chunk
 
 
-#: A CALL_MPI step holds the function, then a base and an offset for each argument. The request
-#: is passed after those, and zeros make up this number.
-MPI_ARGUMENTS = 10
+#: A CALL step holds a function of MPI or a kernel, then a base and an offset for each argument.
+MOST_ARGUMENTS = 10
 
 
 class Line(NamedTuple):
@@ -237,6 +238,9 @@ class Job(NamedTuple):
     submitted_at: int
     finished_at: int
 
+
+#: The bits of a count in a count round, which leave room for a mark. Enough for 10**12 rows.
+COUNT_BITS = 40
 
 # Exact sums: base-2**32 digits in units of 2**-1074, then counts of the non-finite values.
 DIGIT_BITS = 32

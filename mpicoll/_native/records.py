@@ -84,11 +84,8 @@ class OperationRecord:
     is_watched: int
     lock: int
     step: int  # address of the next
-    chunk: int  # how far a COLLECT step has got
+    progress: int  # how far that step has got
     bases: int
-    requests: int
-    posted: int
-    completed: int
     payload_stores: int
     instruction: int  # with `code`, where the call was made
     code: Any
@@ -141,6 +138,7 @@ class Runtime:
     open_scopes: dict[int, Any]
     plans: list[tuple[Any, ...]]
     wait_slowly: Any
+    with_factors: Any
     # Constants
     array_type: type
     lazy_type: type
@@ -149,4 +147,5 @@ class Runtime:
     operation_type: type
     parts_subject: Any
     plan_type: type
+    premultiplier_type: type
     scalar_type: type

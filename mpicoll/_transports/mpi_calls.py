@@ -134,9 +134,7 @@ class MpiCalls:
 
     def _call(self, name: str, *arguments: Any) -> None:
         """The communicator and the request are added."""
-        fields = [_mpi.function_address(f"MPI_{name}")]
-        for value in (*arguments, self._comm):
-            number = getattr(value, "handle", value)
-            fields += number if isinstance(number, Place) else (layout.NOWHERE, wrapped(number))
-        self._steps.add(layout.CALL_MPI, fields)
+        values: Any = [getattr(value, "handle", value) for value in (*arguments, self._comm)]
+        request = Place(layout.REQUESTS, self._steps.requests * layout.WORD)
+        self._steps.call(_mpi.function_address(f"MPI_{name}"), *values, request)
         self._steps.requests += 1

@@ -43,7 +43,7 @@ def await_requests(steps: Steps, link: Link, transport: str = "mpi") -> None:
     if link.window:
         window_lowering.announce(steps, transport)
     steps.add(layout.PAUSE)
-    steps.add(layout.TEST_MPI, [_mpi.function_address("MPI_Test")])
+    steps.add(layout.TEST_MPI, [_mpi.function_address("MPI_Test"), steps.requests])
 
 
 def spans_within(
@@ -94,7 +94,9 @@ def _lower_movement(steps: Steps, link: Link, pattern: Movement, copy_input: boo
     if pattern.is_multicast:  # it works in place
         if rank in into:
             steps.pack(sends[rank], receive.plus(into[rank].offset))
-    elif not copy_input and (own := spans_within(sends, pattern.inputs, steps.strides[0])):
+    elif not (copy_input or pattern.paired) and (
+        own := spans_within(sends, pattern.inputs, steps.strides[0])
+    ):
         send, out, steps.keeps_inputs = Place(steps.input(0)), own, True
     else:
         out, steps.send_bytes = _packed(sends, pattern.inputs)
@@ -159,7 +161,7 @@ def _lower_reduction(steps: Steps, link: Link, pattern: Reduction, copy_input: b
     if own and (not is_direct or pattern.divisor > 1 or wire.kind == "b"):  # a bool becomes 0 or 1
         # With a single source the op is never applied, so all ops share the kernel of one.
         kernel = fold_kernel("min" if wire == arithmetic.LOCATED else "sum", wire, pattern.dtype)
-    for output, box in enumerate(own if kernel or unify else ()):
+    for output, box in zip(pattern.targets, own if kernel or unify else (), strict=False):
         source = (0, 0 if is_direct else -1, offset, box.size, wire.itemsize)
         target = (steps.output(output), pattern.dtype.itemsize, pattern.divisor, layout.CACHED)
         steps.add(layout.FOLD, layout.Fold(kernel, unify, *source, *target))

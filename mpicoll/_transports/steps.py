@@ -10,8 +10,8 @@ import numpy as np
 
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import simplify
-from mpicoll._model.lengths import is_always, round_up
-from mpicoll._model.pattern import Box, Pattern, Reduction, Shape, Spec, c_strides
+from mpicoll._model.lengths import is_always, round_up, wrapped
+from mpicoll._model.pattern import Box, Movement, Pattern, Shape, Spec, c_strides
 from mpicoll._native import layout
 from mpicoll._native.layout import FIRST_ARRAY, NOWHERE, RECEIVE, TABLE, WORD, Copy, Loop
 from mpicoll._native.loader import load
@@ -70,7 +70,8 @@ class Steps:
         self.keeps_inputs = False
         self._constants: list[int] = []
         self._steps: list[tuple[int, Sequence[int]]] = []
-        self._unpaired: tuple[Copy, list[Loop]] | None = None
+        self._routes: dict[int, list[tuple[Box, Place]]] = {}
+        self._last_copy: tuple[Copy, list[Loop]] | None = None
 
     def input(self, index: int) -> int:
         return FIRST_ARRAY + index
@@ -85,7 +86,15 @@ class Steps:
 
     def add(self, kind: int, fields: Sequence[int] = ()) -> None:
         self._steps.append((kind, fields))
-        self._unpaired = None
+        self._last_copy = None
+
+    def call(self, function: int, *arguments: Place | int) -> None:
+        places = [x if isinstance(x, Place) else Place(NOWHERE, wrapped(x)) for x in arguments]
+        self.add(layout.CALL, [function, *(word for place in places for word in place)])
+
+    def add_epilogues(self) -> None:
+        for kernel, outputs, numbers in self.pattern.epilogues:
+            self.call(load(kernel).address, *(Place(self.output(at)) for at in outputs), *numbers)
 
     def table(self, likes: Sequence[int]) -> list[int]:
         """`likes` gives, for each output, the input whose dtype it has, or -1."""
@@ -141,13 +150,28 @@ class Steps:
 
     def _read(self, box: Box, target: _Grid, wire: np.dtype[Any]) -> None:
         pattern, dtype = self.pattern, self.pattern.inputs[box.array].dtype
-        scaled = isinstance(pattern, Reduction) and box.array in pattern.scaled
+        scaled = box.array in pattern.paired
+        if scaled and isinstance(pattern, Movement):
+            return self._route(pattern, box, Place(*target[:2]))
         convert = 0
         if scaled or wire != dtype:
             convert = load("reduce.convert", "u" * (dtype.kind == "i") + dtype.name).address
         strides, factor = self.strides[box.array], self.input(box.array + 1) if scaled else NOWHERE
         source = _Grid(self.input(box.array), offset_of(box, strides), strides)
         self._copy(source, target, box.shape, dtype.itemsize, convert, factor)
+
+    def _route(self, pattern: Movement, box: Box, target: Place) -> None:
+        """One pass moves the rows of all ranks, once each has been given its place."""
+        places = self._routes.setdefault(box.array, [])
+        places.append((box, target))
+        if len(places) == pattern.size:
+            by_box = {id(box): place for box, place in places}
+            sent = [box for peer in range(pattern.size) for box in pattern.sends[peer]]
+            table = self.constant(word for box in sent for word in by_box.get(id(box), ()))
+            (rows, *row), dtype = pattern.inputs[box.array]
+            arrays = Place(self.input(box.array)), Place(self.input(box.array + 1))
+            sizes = rows, Spec(tuple(row), dtype).nbytes, pattern.size
+            self.call(load("routing.route").address, *arrays, *sizes, table, Place(layout.BASES))
 
     def _copy(
         self,
@@ -166,12 +190,12 @@ class Steps:
         loops = loops or [Loop(1, item_bytes, item_bytes)]
         options = (self.stores, convert, factor, False, len(loops))
         copy = Copy(*source[:2], *target[:2], item_bytes, *options)
-        earlier = self._unpaired
+        earlier = self._last_copy
         self.add(layout.COPY, _words(copy, loops))
         if earlier and _can_pair(*earlier, copy, loops):
             self._steps[-2] = layout.COPY, _words(earlier[0]._replace(paired=True), earlier[1])
         else:
-            self._unpaired = copy, loops
+            self._last_copy = copy, loops
 
 
 def _words(copy: Copy, loops: list[Loop]) -> list[int]:

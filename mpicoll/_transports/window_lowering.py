@@ -95,14 +95,15 @@ def _lower_reduction(steps: Steps, pattern: Reduction) -> None:
     for index, (part, nbytes) in enumerate(zip(pattern.parts, part_bytes, strict=True)):
         starts.append(offset := _aligned(offset, nbytes))
         if index == pattern.own_part and in_place:
-            steps.keep(part, [whole(box.shape)._replace(array=at) for at, box in enumerate(part)])
+            targets = zip(pattern.targets, part, strict=False)
+            steps.keep(part, [whole(box.shape)._replace(array=at) for at, box in targets])
         if index != pattern.own_part or not private:
             steps.pack(part, Place(SEND, offset), wire)
         offset += nbytes
 
     reads_target = steps.stores == layout.STREAMED and (shared or in_place)
     folds, start = [], starts[pattern.own_part]
-    for output, box in enumerate(own if pattern.source_count else ()):
+    for output, box in zip(pattern.targets, own if pattern.source_count else (), strict=False):
         fold = layout.Fold(
             kernel=fold_kernel(pattern.op, wire, pattern.dtype),
             prepare=0,

@@ -299,7 +299,7 @@ def _op(opts: Any) -> ReduceOp:
 def _premultiplier(call: str, op: ReduceOp | None) -> ReduceOp | None:
     if op is None or op._factor is None:
         return None
-    return ReduceOp(op._name, to_numpy(call, op._factor)) if torch.is_tensor(op._factor) else op
+    return ReduceOp.PREMUL_SUM(to_numpy(call, op._factor)) if torch.is_tensor(op._factor) else op
 
 
 def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:

@@ -41,7 +41,7 @@ class Call(NamedTuple):
             backlog.settle()
         if isinstance(factor, torch.Tensor):
             factor = to_numpy(self.name, factor)
-        premultiplier = None if factor is None else ReduceOp("premul_sum", factor)
+        premultiplier = None if factor is None else ReduceOp.PREMUL_SUM(factor)
         parts = [collective.Part(*part[:2]) for part in self.parts]
         arrays = [to_numpy(self.name, tensor) for tensor in tensors]
         options = self.group, self.tag, self.config

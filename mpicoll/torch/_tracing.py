@@ -20,8 +20,8 @@ import mpicoll
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs
 from mpicoll._calls.fill import exact_text
-from mpicoll._calls.planning import check_options
-from mpicoll._calls.reduce_op import ReduceOp, resolve_op
+from mpicoll._calls.planning import check_options, without_factor
+from mpicoll._calls.reduce_op import Premultiplier, ReduceOp, resolve_op
 from mpicoll._collectives.all_gather import found_sizes
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
@@ -37,7 +37,7 @@ def _launch(
 ) -> Any:
     name, is_list = subject.name, isinstance(inputs, Inputs)
     values = list(inputs) if is_list else [inputs]
-    parts, premultiplier = entry.without_factor(subject.parts(len(values), *arguments))
+    parts, premultiplier = without_factor(subject.parts(len(values), *arguments))
     check_options(name, tag, config)
     if not values:
         return []
@@ -109,7 +109,7 @@ def _exact_text(value: Any) -> str:
 
 
 def _premul_sum(factor: Any) -> ReduceOp:
-    return ReduceOp("premul_sum", factor)
+    return Premultiplier("premul_sum", factor)
 
 
 def _leave_graph(reason: str) -> NoReturn:

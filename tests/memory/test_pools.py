@@ -1,4 +1,5 @@
 import ctypes
+import functools
 import os
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from mpicoll._native.memory import arena, free_list, pool
 from mpicoll._tuning import KIB, MIB, POOL_CAP_BYTES
 
-new_array = pool.allocator((300, 1000), np.dtype(np.float32))
+new_array = functools.partial(pool.empty, (300, 1000), np.dtype(np.float32))
 
 
 @pytest.mark.parametrize(

@@ -142,10 +142,9 @@ def _rounded_magnitude(accumulator: int) -> int:
     return (dropped << _FRACTION_BITS) + (kept >> 1) + (1 if is_rounded_up else 0)
 
 
-def round_to(arrays: Arrays) -> int:
-    """Set the float64 `arrays[1]` from the accumulator `arrays[0]`, whose digits are changed."""
-    accumulator, total = data_of(arrays, 0), words(data_of(arrays, 1))
-    digits = words(accumulator)
+def round_to(accumulator: int, target: int) -> int:
+    """Set a float64 from the accumulator, whose digits are changed."""
+    digits, total = words(accumulator), words(target)
     up, down = digits[POSITIVE_INFINITIES], digits[NEGATIVE_INFINITIES]
     _carry(accumulator)
     is_negative = down > 0 if up or down else digits[DIGITS - 1] < 0

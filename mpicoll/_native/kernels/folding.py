@@ -74,17 +74,17 @@ def collect(address: int, fields: int) -> int:
     """Copy the other chunks from the ranks that claimed them."""
     step, operation = _fold_at(fields), operation_at(address)
     rank, claims = channel_at(channel_of(address)).rank, payload_of(address, 0) + step.claims
-    while operation.chunk * step.chunk_items < step.items:
-        holder = load_acquire(claims + operation.chunk * CACHE_LINE) - _REDUCED
+    while operation.progress * step.chunk_items < step.items:
+        holder = load_acquire(claims + operation.progress * CACHE_LINE) - _REDUCED
         if holder < 0:
             return PENDING
         if holder != rank:
-            first = operation.chunk * step.chunk_items
+            first = operation.progress * step.chunk_items
             copy_bytes(
                 words(operation.bases)[step.target] + first * step.target_item_bytes,
                 payload_of(address, holder) + step.offset + first * step.item_bytes,
                 min(step.chunk_items, step.items - first) * step.target_item_bytes,
             )
-        operation.chunk += 1
-    operation.chunk = 0
+        operation.progress += 1
+    operation.progress = 0
     return DONE

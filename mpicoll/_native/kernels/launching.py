@@ -9,7 +9,17 @@ from mpicoll._native import layout
 from mpicoll._native.kernels import keys
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import helper, indirect_call, record_at, stack_bytes, words
-from mpicoll._native.layout import CACHE_LINE, FIRST_ARRAY, RECEIVE, SEND, TABLE, WORD
+from mpicoll._native.layout import (
+    BASES,
+    CACHE_LINE,
+    FIRST_ARRAY,
+    NOWHERE,
+    RECEIVE,
+    REQUESTS,
+    SEND,
+    TABLE,
+    WORD,
+)
 from mpicoll._tuning import POOLED_BYTES
 
 _needs_at = record_at(layout.Needs)
@@ -192,9 +202,9 @@ def _give_memory(address: int, operation_address: int) -> bool:
     if not operation.memory:
         return False
     start = py.content_of(operation.memory)
-    operation.bases, operation.requests = start, start + base_bytes
-    operation.step, bases = table + needs.steps, words(start)
-    bases[0], bases[TABLE] = 0, table
+    operation.bases, operation.step, bases = start, table + needs.steps, words(start)
+    bases[NOWHERE], bases[TABLE] = 0, table
+    bases[BASES], bases[REQUESTS] = start, start + base_bytes
     bases[SEND] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE
     bases[RECEIVE] = (start + head_bytes + send_room + CACHE_LINE - 1) & -CACHE_LINE
     if needs.send_bytes >= POOLED_BYTES:
@@ -284,6 +294,11 @@ def _launch(address: int, operation_address: int, arguments: int, count: int) ->
     given = words(arguments)
     operation.tag = py.retained(given[_TAG])
     operation.inputs = _as_arrays(address, given[_SUBJECT], given[_INPUTS])
+    has_factor = count > _OWN and py.type_of(given[_OWN]) == runtime.premultiplier_type
+    if has_factor and operation.inputs and operation.inputs != py.none():
+        arrays = operation.inputs
+        operation.inputs = py.call_with(runtime.with_factors, 2, given[_OWN], arrays)
+        py.release(arrays)
     if not operation.inputs:
         return 0
     if py.type_of(given[_SUBJECT]) == runtime.plan_type:

@@ -41,10 +41,9 @@ def pack(op: str, dtype: str) -> Callable[..., int]:
     return kernel
 
 
-def unpack(arrays: Arrays, count: int, item_bytes: int) -> int:
-    """With arrays (values, indices, entries)."""
+def unpack(entries: int, values: int, indices: int, count: int, item_bytes: int) -> int:
     for at in range(count):
-        entry = data_of(arrays, 2) + at * _ENTRY_BYTES
-        words(data_of(arrays, 1))[at] = words(entry)[1]
-        copy_bytes(data_of(arrays, 0) + at * item_bytes, entry + 2 * WORD, item_bytes)
+        entry = entries + at * _ENTRY_BYTES
+        words(indices)[at] = words(entry)[1]
+        copy_bytes(values + at * item_bytes, entry + 2 * WORD, item_bytes)
     return 0

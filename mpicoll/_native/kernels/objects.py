@@ -130,3 +130,8 @@ def array_dtype(array: int) -> int:
 def data_of(arrays: int, index: int) -> int:
     """The address of the first element of `arrays[index]`, given a tuple of ndarrays."""
     return array_data(items_of(arrays)[index])
+
+
+@helper
+def length_of(arrays: int, index: int) -> int:
+    return array_shape(items_of(arrays)[index])[0]

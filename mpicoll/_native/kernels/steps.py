@@ -23,19 +23,20 @@ from mpicoll._native.kernels.objects import operation_at
 from mpicoll._native.layout import (
     AWAIT,
     BRIEFLY,
-    CALL_MPI,
+    CALL,
     CLAIM,
     COLLECT,
     COPY,
     DONE,
     END,
     FOLD,
-    MPI_ARGUMENTS,
+    MOST_ARGUMENTS,
     OPEN,
     PATIENTLY,
     PAUSE,
     PENDING,
     PUBLISH,
+    REQUESTS,
     STARTING,
     WORD,
 )
@@ -43,38 +44,34 @@ from mpicoll._tuning import POLLS_PER_YIELD, YIELDS_PER_WAIT
 
 _step_at, _STEP_BYTES = record_at(layout.Step), layout.size_of(layout.Step)
 _LOCK = layout.offset_of(records.OperationRecord, "lock")
-_call_mpi, _call_mpi_test = indirect_call(MPI_ARGUMENTS, types.int32), indirect_call(3, types.int32)
+_call_any, _call_mpi_test = (
+    indirect_call(MOST_ARGUMENTS, types.int32),
+    indirect_call(3, types.int32),
+)
 _STATUS_BYTES = 128  # more than any library's MPI_Status
 
 
 @helper
-def _post(address: int, fields: int, count: int) -> int:
-    operation, given, a = (
-        operation_at(address),
-        words(fields),
-        words(stack_bytes(MPI_ARGUMENTS * WORD)),
-    )
-    for index in range(MPI_ARGUMENTS):
-        a[index] = 0
+def _call(bases: int, fields: int, count: int) -> int:
+    given, a = words(fields), words(stack_bytes(MOST_ARGUMENTS * WORD))
     for index in range(count):
-        a[index] = words(operation.bases)[given[2 * index + 1]] + given[2 * index + 2]
-    a[count] = operation.requests + operation.posted * WORD
-    operation.posted += 1
-    error = _call_mpi(given[0], a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])
+        a[index] = words(bases)[given[2 * index + 1]] + given[2 * index + 2]
+    error = _call_any(given[0], a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])
     return -abs(error) if error else DONE
 
 
 @helper
-def _test(address: int, mpi_test: int) -> int:
+def _test(address: int, mpi_test: int, requests: int) -> int:
     operation, flag, status = operation_at(address), stack_bytes(WORD), stack_bytes(_STATUS_BYTES)
-    while operation.completed < operation.posted:
-        request = operation.requests + operation.completed * WORD
+    while operation.progress < requests:
+        request = words(operation.bases)[REQUESTS] + operation.progress * WORD
         error = _call_mpi_test(mpi_test, request, flag, status)
         if error:
             return -abs(error)
         if not c_ints(flag)[0]:
             return PENDING
-        operation.completed += 1
+        operation.progress += 1
+    operation.progress = 0
     return DONE
 
 
@@ -104,10 +101,10 @@ def _run(address: int) -> int:
             folding.claim(address, fields)
         elif step.kind == COLLECT:
             status = folding.collect(address, fields)
-        elif step.kind == CALL_MPI:
-            status = _post(address, fields, (step.nbytes - _STEP_BYTES) // (2 * WORD))
+        elif step.kind == CALL:
+            status = _call(operation.bases, fields, (step.nbytes - _STEP_BYTES) // (2 * WORD))
         else:
-            status = _test(address, words(fields)[0])
+            status = _test(address, words(fields)[0], words(fields)[1])
         if status != DONE:
             return status
         operation.step += step.nbytes
