@@ -171,10 +171,7 @@ class AsyncCollectiveTensor:
         return rows
 
     def __float__(self) -> float:
-        if (pending := self._pending) is not None:  # a time loop's commonest wait, so no call
-            pending.wait()
-            self._pending = None
-        return float(self._array)
+        return float(self.wait())
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.wait()[()], digits)

@@ -32,6 +32,7 @@ from mpicoll._config import Config
 from mpicoll._engine.runtime import launcher, runtime
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
+from mpicoll._native import capi, loader
 
 
 def _load_and_launch(*call: Any) -> Any:
@@ -45,6 +46,8 @@ launch = _load_and_launch
 def load() -> Any:
     global launch
     launch = launcher()
+    to_float = capi.builtin("__float__", loader.load("operations.to_float").address, runtime)
+    AsyncCollectiveTensor.__float__ = capi.as_method(to_float)  # type: ignore[method-assign]
     return launch
 
 
@@ -114,3 +117,4 @@ runtime.as_numpy, runtime.detour, runtime.make_plan = _as_numpy, _detour, make_p
 runtime.key_functions, runtime.parts_subject = key_functions, PARTS
 runtime.lazy_type, runtime.list_of_inputs_type = AsyncCollectiveTensor, Inputs
 runtime.premultiplier_type, runtime.with_factors = Premultiplier, with_factors
+runtime.to_float_slowly, runtime.group_type = AsyncCollectiveTensor.__float__, ProcessGroup

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ runtime = Runtime()
 runtime.array_type, runtime.scalar_type, runtime.operation_type = np.ndarray, np.generic, Operation
 runtime.dtypes, runtime.plans = {}, [()] * PLAN_BUCKETS
 runtime.is_library, runtime.module_name = _IsLibrary(), "__name__"
+runtime.get_frame, runtime.one = sys._getframe, 1
+runtime.number, runtime.float64_type = np.zeros(()), np.float64
 runtime.borrow, runtime.loans = payloads.borrow, payloads.loans
 runtime.lease_block, runtime.make_room = pool.lease_block, Operation.make_room
 runtime.wait_slowly, runtime.fail_to_start = Operation.wait_slowly, Operation.fail_to_start

@@ -40,6 +40,10 @@ def builtin(name: str, address: int, owner: object = None) -> Any:
     return _call("PyCFunction_NewEx", _method_definition(name, address), id(owner), 0)
 
 
+def as_method(function: object) -> Any:
+    return _call("PyInstanceMethod_New", id(function))
+
+
 def add_method(owner: type, name: str, address: int) -> None:
     setattr(owner, name, _call("PyDescr_NewMethod", id(owner), _method_definition(name, address)))
 

@@ -122,6 +122,10 @@ class Runtime:
     array_from_any: int
     new_array: int
     set_base: int
+    last_dtype: int  # one of `dtypes`
+    spare: Any  # an Operation that can be used again
+    number: Any  # a 0-d float64, which holds a call's input whenever nothing else refers to it
+    users_code: Any  # the last that was found not to be a library's
     # Python's, and what they keep
     as_numpy: Any
     borrow: Any
@@ -129,6 +133,7 @@ class Runtime:
     distribute: Any
     dtypes: dict[Any, Any]  # one of each set of equal ones, to stand for them in keys
     fail_to_start: Any
+    get_frame: Any
     is_library: dict[Any, bool]
     key_functions: dict[type, Any]
     lease_block: Any
@@ -137,13 +142,17 @@ class Runtime:
     make_room: Any
     open_scopes: dict[int, Any]
     plans: list[tuple[Any, ...]]
+    to_float_slowly: Any
     wait_slowly: Any
     with_factors: Any
     # Constants
     array_type: type
+    float64_type: type
+    group_type: type
     lazy_type: type
     list_of_inputs_type: type
     module_name: str
+    one: object
     operation_type: type
     parts_subject: Any
     plan_type: type

@@ -44,6 +44,9 @@ def _as_arrays(address: int, subject: int, given: int) -> int:
         kind = py.type_of(value)
         if kind == runtime.array_type:
             array = py.retained(value)
+        elif kind in (py.float_type(), runtime.float64_type) and py.is_unshared(runtime.number):
+            array = py.retained(runtime.number)
+            words(py.array_data(array))[0] = py.body_of(value)[0]
         elif kind in (py.float_type(), py.int_type()) or py.is_subtype(kind, runtime.scalar_type):
             array = _call_from_any(runtime.array_from_any, value, 0, 0, 0, 0, 0)
         else:
@@ -65,17 +68,23 @@ def _read_call(address: int, arguments: int, count: int, inputs: int) -> None:
     keys.add_word(address, py.size_of(inputs))
     for position in range(py.size_of(inputs)):
         array = py.items_of(inputs)[position]
-        dtype = py.set_default(runtime.dtypes, py.array_dtype(array), py.array_dtype(array))
-        if not dtype:
-            key.state = keys.FAILED
-            return
+        dtype = py.array_dtype(array)
+        if dtype != runtime.last_dtype:
+            dtype = py.set_default(runtime.dtypes, dtype, dtype)
+            if not dtype:
+                key.state = keys.FAILED
+                return
+            runtime.last_dtype = dtype
         keys.add_word(address, dtype)
         keys.add_word(address, py.array_ndim(array))
         for axis in range(py.array_ndim(array)):
             keys.add_operand(address, py.array_shape(array)[axis])
         for axis in range(py.array_ndim(array)):
             keys.add_operand(address, py.array_strides(array)[axis])
-    _call_4(add, address, given[_GROUP], keys.IN_KEY, 0)
+    if py.type_of(given[_GROUP]) == runtime.group_type:
+        keys.add_word(address, given[_GROUP])
+    else:
+        _call_4(add, address, given[_GROUP], keys.IN_KEY, 0)
     for position in range(_CONFIG, count):
         if given[position] == py.none():
             keys.add_word(address, 0)
@@ -228,20 +237,32 @@ def _give_memory(address: int, operation_address: int) -> bool:
 def _note_caller(address: int, operation_address: int) -> bool:
     """The innermost frame of the user's own code. Its line is worked out only for a report."""
     runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
-    frame, is_library = py.retained(py.current_frame()), py.true()
-    while is_library == py.true():
-        outer = py.frame_before(frame)
-        if not outer:
+    frame = py.call_with(runtime.get_frame, 1, runtime.one, 0)  # it makes no object of this frame
+    if not frame:  # a thread runs the public function itself
+        py.clear_error()
+        frame = py.retained(py.current_frame())
+    while True:
+        py.release(operation.code)
+        operation.code, operation.instruction = py.frame_code(frame), py.frame_instruction(frame)
+        if operation.code == runtime.users_code:
             break
-        py.release(frame)
-        frame, names = outer, py.frame_globals(outer)
+        names = py.frame_globals(frame)
         name = py.dict_item(names, runtime.module_name)
         is_library = py.item_of(runtime.is_library, name if name else py.none())
         py.release(is_library)
         py.release(names)
-    operation.code, operation.instruction = py.frame_code(frame), py.frame_instruction(frame)
+        if not is_library:
+            py.release(frame)
+            return False
+        outer = py.frame_before(frame) if is_library == py.true() else 0
+        if not outer:
+            earlier, runtime.users_code = runtime.users_code, py.retained(operation.code)
+            py.release(earlier)
+            break
+        py.release(frame)
+        frame = outer
     py.release(frame)
-    return is_library != 0
+    return True
 
 
 @helper
@@ -304,7 +325,7 @@ def _launch(address: int, operation_address: int, arguments: int, count: int) ->
     if py.type_of(given[_SUBJECT]) == runtime.plan_type:
         operation.plan = py.retained(given[_SUBJECT])
         operation.table = keys.table_for(operation.plan)
-    elif operation.inputs != py.none() and py.is_subtype(py.type_of(given[_TAG]), py.str_type()):
+    elif operation.inputs != py.none() and py.is_text(given[_TAG]):
         is_sound = _choose_plan(address, operation_address, arguments, count)
         if not is_sound:
             return 0
@@ -326,7 +347,9 @@ def _launch(address: int, operation_address: int, arguments: int, count: int) ->
 
 def launch(runtime: int, arguments: int, count: int) -> int:
     """`_calls.entry.launch` describes it."""
-    operation = py.new_instance(py.runtime_at(runtime).operation_type, 0)
+    shared = py.runtime_at(runtime)
+    operation, shared.spare = shared.spare, 0
+    operation = operation if operation else py.new_instance(shared.operation_type, 0)
     result = _launch(runtime, operation, arguments, count) if operation else 0
     py.release(operation)
     return result

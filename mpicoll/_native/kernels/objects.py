@@ -26,7 +26,7 @@ def _api(name: str, count: int, result: Any = types.int64) -> Any:
     return c_function(name, result, *[types.int64] * count)
 
 
-retain, release = _api("Py_IncRef", 1, types.void), _api("Py_DecRef", 1, types.void)
+_retain, _release = _api("Py_IncRef", 1, types.void), _api("Py_DecRef", 1, types.void)
 release_gil, take_gil = _api("PyEval_SaveThread", 0), _api("PyEval_RestoreThread", 1, types.void)
 new_tuple, new_list = _api("PyTuple_New", 1), _api("PyList_New", 1)
 new_bytes, new_int = _api("PyBytes_FromStringAndSize", 2), _api("PyLong_FromLongLong", 1)
@@ -34,6 +34,8 @@ new_instance, call = _api("PyType_GenericAlloc", 2), _api("PyObject_Vectorcall",
 list_item, set_list_item = _api("PyList_GetItem", 2), _api("PyList_SetItem", 3, types.int32)
 sequence_item, item_of = _api("PySequence_GetItem", 2), _api("PyObject_GetItem", 2)
 dict_item, dict_size = _api("PyDict_GetItem", 2), _api("PyDict_Size", 1)
+clear_error, as_float = _api("PyErr_Clear", 0, types.void), _api("PyNumber_Float", 1)
+new_float = c_function("PyFloat_FromDouble", types.int64, types.float64)
 set_default = _api("PyDict_SetDefault", 3)
 int_value, hash_of = _api("PyLong_AsLongLongAndOverflow", 2), _api("PyObject_Hash", 1)
 is_subtype = _api("PyType_IsSubtype", 2, types.int32)
@@ -87,8 +89,14 @@ def content_of(string: int) -> int:
 
 @helper
 def retained(value: int) -> int:
-    retain(value)
+    _retain(value)
     return value
+
+
+@helper
+def release(value: int) -> None:
+    if value:
+        _release(value)
 
 
 @helper
@@ -135,3 +143,14 @@ def data_of(arrays: int, index: int) -> int:
 @helper
 def length_of(arrays: int, index: int) -> int:
     return array_shape(items_of(arrays)[index])[0]
+
+
+@helper
+def is_unshared(value: int) -> bool:
+    """Whether there is just one reference to it."""
+    return words(value)[0] == 1
+
+
+@helper
+def is_text(value: int) -> bool:
+    return type_of(value) == str_type() or is_subtype(type_of(value), str_type()) != 0

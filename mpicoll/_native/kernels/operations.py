@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from numba import types
+
 from mpicoll._native import layout, records
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels import window
-from mpicoll._native.kernels.intrinsics import helper, indirect_call, now, record_at, words
+from mpicoll._native.kernels.intrinsics import (
+    helper,
+    indirect_call,
+    now,
+    pointer_to,
+    record_at,
+    words,
+)
 from mpicoll._native.layout import (
     ANNEXES_OFFSET,
     BRIEFLY,
@@ -34,6 +43,7 @@ from mpicoll._tuning import (
 )
 
 _needs_at, _loan_at = record_at(layout.Needs), record_at(records.Loan)
+_doubles = pointer_to(types.float64)
 _call_advance = indirect_call(2)
 _STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice of stores
 
@@ -132,11 +142,26 @@ def start(address: int, arguments: int, count: int) -> int:
     if not plan.keeps_inputs:
         inputs, operation.inputs = operation.inputs, 0
         py.release(inputs)
-    place = (sequence - HISTORY_LENGTH) % OPERATION_PLACES
-    old = py.list_item(channel.operations, place)
-    if old != py.none() and py.operation_at(old).is_over:
-        py.set_list_item(channel.operations, place, py.retained(py.none()))
+    _forget(plan.runtime, channel.operations, (sequence - HISTORY_LENGTH) % OPERATION_PLACES)
     return py.retained(address)
+
+
+@helper
+def _forget(runtime: int, operations: int, place: int) -> None:
+    """Drop an operation from the history. If nothing else knows it, the next call reuses it."""
+    address = py.list_item(operations, place)
+    if address == py.none() or not py.operation_at(address).is_over:
+        return
+    old = py.operation_at(address)
+    is_spare = py.is_unshared(address) and not (old.is_watched or py.runtime_at(runtime).spare)
+    held = (old.code, old.operands, old.plan, old.tag) if is_spare else (0, 0, 0, 0)
+    if is_spare:
+        old.code = old.operands = old.plan = old.tag = 0
+        old.status, old.is_over = PENDING, 0
+        py.runtime_at(runtime).spare = py.retained(address)
+    py.set_list_item(operations, place, py.retained(py.none()))
+    for reference in held:
+        py.release(reference)
 
 
 @helper
@@ -159,7 +184,8 @@ def retire(address: int, arguments: int, count: int) -> int:
     return _retire(address)
 
 
-def wait(address: int, arguments: int, count: int) -> int:
+@helper
+def _wait(address: int, timeout: int) -> int:
     operation = py.operation_at(address)
     plan = py.plan_at(operation.plan)
     runtime = py.runtime_at(plan.runtime)
@@ -171,6 +197,26 @@ def wait(address: int, arguments: int, count: int) -> int:
             py.take_gil(thread)
         if status == DONE:
             return _retire(address)
-    return py.call_with(
-        runtime.wait_slowly, 2, address, words(arguments)[0] if count else py.none()
-    )
+    return py.call_with(runtime.wait_slowly, 2, address, timeout)
+
+
+def wait(address: int, arguments: int, count: int) -> int:
+    return _wait(address, words(arguments)[0] if count else py.none())
+
+
+def to_float(runtime_address: int, arguments: int, count: int) -> int:
+    """`float` of a lazy result, which is how a time loop reads a number."""
+    runtime, slots = py.runtime_at(runtime_address), py.body_of(words(arguments)[0])
+    array, pending = slots[0], slots[1]
+    if not (array and pending and py.type_of(pending) == runtime.operation_type):
+        return py.call(runtime.to_float_slowly, arguments, 1, 0)
+    outcome = _wait(py.retained(pending), py.none())
+    py.release(pending)
+    if not outcome:
+        return 0
+    pending, slots[1] = slots[1], outcome  # which is None
+    py.release(pending)
+    is_number = py.type_of(array) == runtime.array_type and not py.array_ndim(array)
+    if is_number and py.array_dtype(array) == py.array_dtype(runtime.number):
+        return py.new_float(_doubles(py.array_data(array))[0])
+    return py.as_float(array)
