@@ -47,38 +47,50 @@ def exchange(
     ([2, 3, 12, 13], [2, 2])
     """
     own_group = resolve_group(_CALL, group)
-    is_list = isinstance(self, (list, tuple)) and bool(self) and all(map(_has_rows, self))
-    ranks = on_host(_CALL, dest, "dest")
-    if ranks.dtype.kind not in "iu" and ranks.size:
-        raise TypeError(f"{_CALL}: dest has dtype {ranks.dtype}, but must hold ranks as integers")
-    inputs: list[np.ndarray] = []
-    kinds: list[Any] = []
-    arrays, order = [], np.asarray(ranks, _INT64, "C")
-    for value in self if is_list else (self,):
-        array, library = as_array(_CALL, value)
-        rows = np.asarray(library.to_host(_CALL, array) if library else array, None, "C")
-        if ranks.ndim != 1 or (shape := rows.shape)[:1] != ranks.shape:
-            raise ValueError(
-                f"{_CALL}: dest has shape {ranks.shape}, but must give one rank for each row "
-                f"of an input of shape {rows.shape}"
-            )
-        arrays.append(array)
-        inputs += rows, order
-        kinds += rows.dtype, shape[1:]
-    agreement, size = _agreement(*kinds), own_group._channel.size
+    size, originals = own_group._channel.size, None
     counts, marked = np.empty(size, _INT64), np.empty(size, _INT64)
-    if (bad := load("routing.count_rows").call((order, counts, marked), agreement.mark)) >= 0:
+    if type(self) is np.ndarray and type(dest) is np.ndarray and _is_plain(self, dest):
+        inputs, agreement = Inputs((self, dest)), _agreement(self.dtype, self.shape[1:])
+    else:
+        is_list = isinstance(self, list | tuple) and bool(self) and all(map(_has_rows, self))
+        originals = [as_array(_CALL, value)[0] for value in (self if is_list else [self])]
+        inputs = _plain_inputs(originals, dest)
+        agreement = _agreement(*(x for rows in inputs[::2] for x in (rows.dtype, rows.shape[1:])))
+    if (bad := load("routing.count_rows").call((inputs[1], counts, marked), agreement.mark)) >= 0:
         raise ValueError(
-            f"{_CALL}: dest[{bad}]={ranks[bad]} must be a rank within the group, 0 to {size - 1}"
+            f"{_CALL}: dest[{bad}]={on_host(_CALL, dest)[bad]} must be a rank "
+            f"within the group, 0 to {size - 1}"
         )
     sent = counts.tolist()
     received = count_round(_COUNT_ROUND, marked, counts, agreement, own_group, tag, config)
-    results = entry.launch(_EACH, Inputs(inputs), None, own_group, tag, config, received, sent)
-    if is_list:
-        return list(map(like_input, results, arrays)), like_input(
-            lazy_result(counts, None), arrays[0]
-        )
-    return like_input(results[0], array), like_input(lazy_result(counts, None), array)
+    results = entry.launch(_EACH, inputs, None, own_group, tag, config, received, sent)
+    if originals is None:
+        return results[0], lazy_result(counts, None)
+    results = list(map(like_input, results, originals))
+    return results if is_list else results[0], like_input(lazy_result(counts, None), originals[0])
+
+
+def _is_plain(rows: np.ndarray, dest: np.ndarray) -> bool:
+    """Whether `_plain_inputs` would leave them as they are."""
+    is_usual = dest.dtype is _INT64 and dest.strides == (8,) and rows.flags.c_contiguous
+    return is_usual and rows.shape[:1] == dest.shape
+
+
+def _plain_inputs(arrays: list[Any], dest: Any) -> Inputs:
+    """Each array followed by the ranks of its rows, as `Pattern.paired` wants them."""
+    ranks = on_host(_CALL, dest, "dest")
+    if ranks.dtype.kind not in "iu" and ranks.size:
+        raise TypeError(f"{_CALL}: dest has dtype {ranks.dtype}, but must hold ranks as integers")
+    for array in arrays:
+        if ranks.ndim != 1 or tuple(array.shape[:1]) != ranks.shape:
+            raise ValueError(
+                f"{_CALL}: dest has shape {ranks.shape}, but must give one rank for each row "
+                f"of an input of shape {tuple(array.shape)}"
+            )
+    order = np.asarray(ranks, _INT64, "C")
+    return Inputs(
+        x for rows in arrays for x in (np.asarray(on_host(_CALL, rows), None, "C"), order)
+    )
 
 
 def _has_rows(value: Any) -> bool:
@@ -88,6 +100,8 @@ def _has_rows(value: Any) -> bool:
 @functools.lru_cache
 def _agreement(*kinds: Any) -> Agreement:
     """From the dtype and the shape of a row, for each array in turn."""
+    for dtype in kinds[::2]:
+        as_array(_CALL, np.empty(0, dtype))  # refuses Python objects
     rows = zip(kinds[::2], kinds[1::2], strict=True)
     fields = ", ".join(f"{dtype.newbyteorder('=')}{list(shape)}" for dtype, shape in rows)
     return Agreement.on(_CALL, f"rows of {fields}")

@@ -49,7 +49,6 @@ class Channel(ChannelRecord):
         self.next_checkpoint = CHECKPOINT_INTERVAL
         self.next_peer_check = 0.0
         self.buckets: dict[Hashable, object] = {}
-        self._oldest = 0
         self._why_unusable = ""
 
     @property
@@ -110,18 +109,11 @@ class Channel(ChannelRecord):
             pass
 
     def oldest(self) -> Operation | None:
-        """The first that is pending."""
-        started = self.started
-        first = max(self._oldest, started - OPERATION_PLACES) if self.unfinished else started
-        while first < started and not (found := self._pending_at(first)):
-            first += 1
-        self._oldest = first
-        return found if first < started else None
+        return self._pending_at(self.first_pending) if self.unfinished else None
 
     @property
     def pending(self) -> list[Operation]:
-        first = oldest.sequence if (oldest := self.oldest()) else self.started
-        return list(filter(None, map(self._pending_at, range(first, self.started))))
+        return list(filter(None, map(self._pending_at, range(self.first_pending, self.started))))
 
     @property
     def history(self) -> list[Operation]:

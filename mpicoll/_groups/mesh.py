@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -18,7 +18,6 @@ from mpicoll._model.pattern import Shape
 from mpicoll._mpi import MPI
 
 Dimension = int | str
-_serials = itertools.count()
 
 
 class DeviceMesh(Grid):
@@ -55,7 +54,6 @@ class DeviceMesh(Grid):
         members = checked_ranks(call, "ranks", grid.ravel().tolist())
         self._device_type, self._ranks = device_type, grid.astype(np.int32)
         self._ranks.flags.writeable = False
-        self._key = f"mesh {next(_serials)}"  # stands for it in a plan's key
         self._names = _checked_names(call, names, grid.ndim)
         self._periodic = _checked_flags(call, periodic, grid.ndim)
         self._whole = group_of_ranks(members, self._periodic == (True,))
@@ -212,6 +210,11 @@ class DeviceMesh(Grid):
         periodic = [self._periodic[axis] for axis in axes]
         part._describe("DeviceMesh", self._device_type, self._through_here(axes), wanted, periodic)
         return self._parts.setdefault(wanted, part)
+
+    @functools.cached_property
+    def _key(self) -> str:
+        """Stands for it in a plan's key."""
+        return repr((self._identity(), self._whole, self._groups))
 
     def _identity(self) -> tuple[Any, ...]:
         return self._device_type, self.shape, self._ranks.tobytes(), self._names, self._periodic

@@ -37,6 +37,7 @@ class ChannelRecord:
     size: int
     started: int
     unfinished: int
+    first_pending: int  # equal to `started` if none is
     #: A call whose sequence has reached this must first call `make_room`.
     next_checkpoint: int
     rings: int  # address of a table with each rank's ring, or 0 without a window

@@ -170,7 +170,7 @@ class Steps:
             table = self.constant(word for box in sent for word in by_box.get(id(box), ()))
             (rows, *row), dtype = pattern.inputs[box.array]
             arrays = Place(self.input(box.array)), Place(self.input(box.array + 1))
-            sizes = rows, Spec(tuple(row), dtype).nbytes, pattern.size
+            sizes = rows, Spec(tuple(row), dtype).nbytes, pattern.rank, pattern.size
             self.call(load("routing.route").address, *arrays, *sizes, table, Place(layout.BASES))
 
     def _copy(

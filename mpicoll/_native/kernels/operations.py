@@ -169,7 +169,13 @@ def _retire(address: int) -> int:
     operation = py.operation_at(address)
     if not operation.is_over:
         operation.is_over = 1
-        py.channel_at(py.plan_at(operation.plan).channel).unfinished -= 1
+        channel = py.channel_at(py.plan_at(operation.plan).channel)
+        channel.unfinished -= 1
+        while channel.first_pending < channel.started:
+            first = py.list_item(channel.operations, channel.first_pending % OPERATION_PLACES)
+            if first != py.none() and not py.operation_at(first).is_over:
+                break
+            channel.first_pending += 1
         held = (operation.memory, operation.table, operation.inputs, operation.outputs)
         buffers = (operation.send, operation.receive)
         operation.memory = operation.table = operation.inputs = operation.outputs = 0

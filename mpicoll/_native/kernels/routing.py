@@ -6,30 +6,28 @@ from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import copy_bytes, inlined, stack_bytes, words
 from mpicoll._native.layout import COUNT_BITS, WORD, Arrays
 
-_TALLIES = 4  # so that neighbouring rows for one rank do not wait for each other
+_FEW_RANKS = 8  # a vectorised pass for each of so many beats one pass that counts for all
+_BLOCK_ROWS = 1024
 
 
 def count_rows(arrays: Arrays, mark: int) -> int:
     """With arrays (dest, counts, marked counts). Returns the first row with a bad rank, or -1."""
     dest, counts = words(py.data_of(arrays, 0)), words(py.data_of(arrays, 1))
     rows, size = py.length_of(arrays, 0), py.length_of(arrays, 1)
-    tallies, beyond = words(stack_bytes(_TALLIES * size * WORD)), 0
+    beyond = 0
     for row in range(rows):
         beyond |= dest[row] | (size - 1 - dest[row])
     for row in range(rows if beyond < 0 else 0):
         if not 0 <= dest[row] < size:
             return row
-    for index in range(_TALLIES * size):
-        tallies[index] = 0
-    for group in range(rows // _TALLIES):
-        for tally in range(_TALLIES):
-            tallies[dest[group * _TALLIES + tally] * _TALLIES + tally] += 1
-    for row in range(rows - rows % _TALLIES, rows):
-        tallies[dest[row] * _TALLIES] += 1
     for rank in range(size):
-        counts[rank] = 0
-        for tally in range(_TALLIES):
-            counts[rank] += tallies[rank * _TALLIES + tally]
+        total = 0
+        for row in range(rows if size <= _FEW_RANKS else 0):
+            total += dest[row] == rank
+        counts[rank] = total
+    for row in range(rows if size > _FEW_RANKS else 0):
+        counts[dest[row]] += 1
+    for rank in range(size):
         words(py.data_of(arrays, 2))[rank] = counts[rank] | mark
     return -1
 
@@ -43,36 +41,55 @@ def unmark(counts: int, size: int, mark: int) -> int:
 
 
 @inlined
-def _move_rows(source: int, dest: int, rows: int, row_bytes: int, cursors: int) -> None:
-    for row in range(rows):
-        rank = words(dest)[row]
-        place = words(cursors)[rank]
-        words(cursors)[rank] = place + row_bytes
-        copy_bytes(place, source + row * row_bytes, row_bytes)
+def _move_rows(source: int, dest: int, rows: int, row_bytes: int, rank: int, cursors: int) -> None:
+    """Most rows of a simulation stay. Their loop has no branch, and its cursor is a register.
+
+    It writes every row at that cursor, where the next one that stays overwrites one that leaves.
+    """
+    leavers, own, last_staying = words(cursors - _BLOCK_ROWS * WORD), words(cursors)[rank], rows - 1
+    while last_staying >= 0 and words(dest)[last_staying] != rank:
+        last_staying -= 1
+    for first in range(0, rows, _BLOCK_ROWS):
+        end, leaving = min(first + _BLOCK_ROWS, rows), 0
+        for row in range(first, min(end, last_staying + 1)):
+            copy_bytes(own, source + row * row_bytes, row_bytes)
+            leavers[leaving], leaves = row, int(words(dest)[row] != rank)
+            leaving += leaves
+            own += (leaves - 1) & row_bytes
+        for row in range(max(first, last_staying + 1), end):
+            leavers[leaving] = row
+            leaving += 1
+        for index in range(leaving):
+            peer = words(dest)[leavers[index]]
+            copy_bytes(words(cursors)[peer], source + leavers[index] * row_bytes, row_bytes)
+            words(cursors)[peer] += row_bytes
 
 
 def route(
-    source: int, dest: int, rows: int, row_bytes: int, size: int, places: int, bases: int
+    source: int, dest: int, rows: int, row_bytes: int, rank: int, size: int, places: int, bases: int
 ) -> int:
     """`places` holds a base and an offset for the rows of each rank."""
-    cursors = stack_bytes(size * WORD)
-    for rank in range(size):
-        words(cursors)[rank] = words(bases)[words(places)[2 * rank]] + words(places)[2 * rank + 1]
+    cursors = stack_bytes((_BLOCK_ROWS + size) * WORD) + _BLOCK_ROWS * WORD
+    for peer in range(size):
+        words(cursors)[peer] = words(bases)[words(places)[2 * peer]] + words(places)[2 * peer + 1]
     # A copy of a constant size needs no call.
     if row_bytes == 4:
-        _move_rows(source, dest, rows, 4, cursors)
+        _move_rows(source, dest, rows, 4, rank, cursors)
     elif row_bytes == 8:
-        _move_rows(source, dest, rows, 8, cursors)
+        _move_rows(source, dest, rows, 8, rank, cursors)
     elif row_bytes == 12:
-        _move_rows(source, dest, rows, 12, cursors)
+        _move_rows(source, dest, rows, 12, rank, cursors)
     elif row_bytes == 16:
-        _move_rows(source, dest, rows, 16, cursors)
+        _move_rows(source, dest, rows, 16, rank, cursors)
     elif row_bytes == 24:
-        _move_rows(source, dest, rows, 24, cursors)
+        _move_rows(source, dest, rows, 24, rank, cursors)
     elif row_bytes == 32:
-        _move_rows(source, dest, rows, 32, cursors)
+        _move_rows(source, dest, rows, 32, rank, cursors)
     elif row_bytes == 48:
-        _move_rows(source, dest, rows, 48, cursors)
+        _move_rows(source, dest, rows, 48, rank, cursors)
     else:
-        _move_rows(source, dest, rows, row_bytes, cursors)
+        for row in range(rows):
+            peer = words(dest)[row]
+            copy_bytes(words(cursors)[peer], source + row * row_bytes, row_bytes)
+            words(cursors)[peer] += row_bytes
     return 0
