@@ -16,9 +16,9 @@ from mpicoll._calls.collective import Inputs, Part
 from mpicoll._calls.planning import BATCH, PARTS, Member
 from mpicoll._config import Config
 from mpicoll._engine.operation import Operation
-from mpicoll._engine.runtime import runtime
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._native.records import runtime
 from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS, FUSED_INPUT_BYTES
 
 _new = object.__new__  # a third of the cost of calling the class

@@ -29,10 +29,12 @@ from mpicoll._calls.keys import key_functions
 from mpicoll._calls.planning import PARTS, check_options, make_plan, without_factor
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp, premultiplied, with_factors
 from mpicoll._config import Config
-from mpicoll._engine.runtime import launcher, runtime
+from mpicoll._engine.runtime import launcher
+from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._native import capi, loader
+from mpicoll._native.records import runtime
 
 
 def _load_and_launch(*call: Any) -> Any:
@@ -46,8 +48,7 @@ launch = _load_and_launch
 def load() -> Any:
     global launch
     launch = launcher()
-    to_float = capi.builtin("__float__", loader.load("operations.to_float").address, runtime)
-    AsyncCollectiveTensor.__float__ = capi.as_method(to_float)  # type: ignore[method-assign]
+    capi.add_method(AsyncCollectiveTensor, "__float__", loader.load("operations.to_float").address)
     return launch
 
 
@@ -117,4 +118,5 @@ runtime.as_numpy, runtime.detour, runtime.make_plan = _as_numpy, _detour, make_p
 runtime.key_functions, runtime.parts_subject = key_functions, PARTS
 runtime.lazy_type, runtime.list_of_inputs_type = AsyncCollectiveTensor, Inputs
 runtime.premultiplier_type, runtime.with_factors = Premultiplier, with_factors
-runtime.to_float_slowly, runtime.group_type = AsyncCollectiveTensor.__float__, ProcessGroup
+runtime.float_slowly, runtime.group_type = AsyncCollectiveTensor.__float__, ProcessGroup
+runtime.mesh_type = DeviceMesh

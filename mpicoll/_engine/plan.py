@@ -13,11 +13,11 @@ from mpicoll._diagnosis import trace
 from mpicoll._engine import background
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
-from mpicoll._engine.runtime import launcher, runtime
+from mpicoll._engine.runtime import launcher
 from mpicoll._model.lengths import Formulas, Length, Operator, wrapped
 from mpicoll._model.pattern import Pattern
 from mpicoll._native.layout import Words
-from mpicoll._native.records import PlanRecord
+from mpicoll._native.records import PlanRecord, runtime
 from mpicoll._transports import mpi_lowering, window_lowering
 from mpicoll._transports.steps import Steps, Strides
 
@@ -43,12 +43,7 @@ class Plan(PlanRecord):
 
     def __init__(self, channel: Channel, steps: Steps, config: Config, transport: str) -> None:
         channel.check_usable()
-        self.channel, self.config, self.transport, self.runtime = (
-            channel,
-            config,
-            transport,
-            runtime,
-        )
+        self.channel, self.config, self.transport = channel, config, transport
         self.pattern = pattern = steps.pattern
         self._steps = steps  # the owner of its MPI datatypes
         self.dtypes, self.keeps_inputs = tuple(x.dtype for x in pattern.outputs), steps.keeps_inputs

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from mpicoll import _tuning
 from mpicoll._engine.plan import Plan
-from mpicoll._engine.runtime import runtime
+from mpicoll._native.records import runtime
 
 Planned = TypeVar("Planned")
 

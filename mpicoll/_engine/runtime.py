@@ -12,7 +12,7 @@ from mpicoll._engine.operation import Operation
 from mpicoll._native import capi
 from mpicoll._native.loader import load
 from mpicoll._native.memory import pool
-from mpicoll._native.records import Runtime
+from mpicoll._native.records import runtime
 from mpicoll._transports import payloads
 from mpicoll._tuning import PLAN_BUCKETS
 
@@ -21,11 +21,12 @@ class _IsLibrary(dict[Any, bool]):
     """By a module's name: whether a call site in it would tell the user nothing."""
 
     def __missing__(self, name: Any) -> bool:
-        return self.setdefault(name, str(name).startswith(("mpicoll.", "torch.")))
+        is_program = str(name).startswith(("mpicoll._bench.", "mpicoll._cli."))
+        return self.setdefault(
+            name, str(name).startswith(("mpicoll.", "torch.")) and not is_program
+        )
 
 
-#: The layers above add their own functions.
-runtime = Runtime()
 runtime.array_type, runtime.scalar_type, runtime.operation_type = np.ndarray, np.generic, Operation
 runtime.dtypes, runtime.plans = {}, [()] * PLAN_BUCKETS
 runtime.is_library, runtime.module_name = _IsLibrary(), "__name__"
@@ -48,4 +49,4 @@ def launcher() -> Any:
     )
     for name in ("start", "wait", "retire"):
         capi.add_method(Operation, name, load(f"operations.{name}").address)
-    return capi.builtin("launch", load("launching.launch").address, runtime)
+    return capi.builtin("launch", load("launching.launch").address)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from mpicoll._model.pattern import Shape
 from mpicoll._mpi import MPI
 
 Dimension = int | str
+_keys: dict[str, str] = {}
 
 
 class DeviceMesh(Grid):
@@ -66,6 +66,7 @@ class DeviceMesh(Grid):
                 group_of_ranks(tuple(self._through_here([axis]).tolist()), wraps)
                 for axis, wraps in enumerate(self._periodic)
             ]
+        self._use_groups(self._whole, self._groups)
 
     def _connect(self) -> None:
         if self._coordinate is not None:
@@ -116,7 +117,7 @@ class DeviceMesh(Grid):
         call, mesh = "DeviceMesh.from_group", cls.__new__(cls)
         own = resolve_group(call, group)
         mesh._describe(call, device_type, own._channel.world_ranks, mesh_dim_names, own._periodic)
-        mesh._whole, mesh._groups = own, [own]
+        mesh._use_groups(own, [own])
         return mesh
 
     @property
@@ -211,10 +212,10 @@ class DeviceMesh(Grid):
         part._describe("DeviceMesh", self._device_type, self._through_here(axes), wanted, periodic)
         return self._parts.setdefault(wanted, part)
 
-    @functools.cached_property
-    def _key(self) -> str:
-        """Stands for it in a plan's key."""
-        return repr((self._identity(), self._whole, self._groups))
+    def _use_groups(self, whole: ProcessGroup, groups: list[ProcessGroup]) -> None:
+        self._whole, self._groups = whole, groups
+        key = repr((self._identity(), whole, groups))
+        self._key = _keys.setdefault(key, key)
 
     def _identity(self) -> tuple[Any, ...]:
         return self._device_type, self.shape, self._ranks.tobytes(), self._names, self._periodic

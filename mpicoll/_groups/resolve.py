@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 class Grid:
     """What a DeviceMesh is as a group."""
 
+    #: Equal meshes share this object, by whose address `kernels.launching` knows them.
+    __slots__ = ("_key",)
+    _key: str
     _whole: ProcessGroup
 
     def _group_along(self, call: str, argument: str, dim: Any) -> ProcessGroup:

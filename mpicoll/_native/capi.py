@@ -35,13 +35,9 @@ def _method_definition(name: str, address: int) -> int:
     )
 
 
-def builtin(name: str, address: int, owner: object = None) -> Any:
-    """Native `function(owner, arguments, count)`, at a tenth of the cost of a ctypes call."""
-    return _call("PyCFunction_NewEx", _method_definition(name, address), id(owner), 0)
-
-
-def as_method(function: object) -> Any:
-    return _call("PyInstanceMethod_New", id(function))
+def builtin(name: str, address: int) -> Any:
+    """Native `function(0, arguments, count)`, at a tenth of the cost of a ctypes call."""
+    return _call("PyCFunction_NewEx", _method_definition(name, address), 0, 0)
 
 
 def add_method(owner: type, name: str, address: int) -> None:

@@ -58,7 +58,8 @@ SEND = 2  # on the window, this rank's payload
 RECEIVE = 3  # on the window, the message that was last opened
 REQUESTS = 4
 BASES = 5
-FIRST_ARRAY = 6  # the inputs follow, and then the outputs
+SLOT = 6  # the room after the header of this rank's slot, where a small payload lies
+FIRST_ARRAY = 7  # the inputs follow, and then the outputs
 
 
 class Needs(NamedTuple):
@@ -96,8 +97,9 @@ OPEN = 5
 FOLD = 6
 CLAIM = 7
 COLLECT = 8
-CALL = 9
-TEST_MPI = 10  # followed by the address of MPI_Test, and the number of requests
+DESCRIBE = 9  # followed by the words of the call's description, for the peers' reports
+CALL = 10
+TEST_MPI = 11  # followed by the address of MPI_Test, and the number of requests
 
 
 class Copy(NamedTuple):
@@ -122,11 +124,10 @@ class Loop(NamedTuple):
 
 
 class Publish(NamedTuple):
-    """Show the payload to the peers. The words of the call's description follow."""
+    """Show the payload to the peers."""
 
     signature: int
     balance: int
-    description_words: int
 
 
 class Await(NamedTuple):
@@ -141,6 +142,7 @@ class Open(NamedTuple):
 
     peer: int
     entry: int  # which Parcel of its directory
+    in_slot: int  # whether that lies in its slot, wherever the payload does
     nbytes: int
 
 
@@ -199,6 +201,7 @@ class Header(NamedTuple):
     signature: int
     balance: int
     payload: int  # offset into the owner's arena
+    settled: int  # the owner has finished the calls before this one
 
 
 class Parcel(NamedTuple):

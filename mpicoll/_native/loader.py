@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mpicoll._native import cache, capi
+from mpicoll._native import cache, capi, records
 
 _lock = threading.RLock()
 
@@ -51,6 +51,7 @@ def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
 def _engine() -> Any:
     import llvmlite.binding as llvm
 
+    llvm.add_symbol(records.RUNTIME_SYMBOL, id(records.runtime))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     # MPI_Finalize runs after the interpreter has gone, and may still call a reduction kernel.
     return capi.keep_forever(engine)

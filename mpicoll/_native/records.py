@@ -37,6 +37,7 @@ class ChannelRecord:
     size: int
     started: int
     unfinished: int
+    settled: int  # every rank is known to have finished the calls before this one
     first_pending: int  # equal to `started` if none is
     #: A call whose sequence has reached this must first call `make_room`.
     next_checkpoint: int
@@ -70,7 +71,6 @@ class PlanRecord:
     channel: Any
     dtypes: tuple[Any, ...]
     key: bytes
-    runtime: Any
     #: A function that starts its operations, where that takes more than `Operation.start`.
     starter: Any
     table: bytes
@@ -143,13 +143,14 @@ class Runtime:
     make_room: Any
     open_scopes: dict[int, Any]
     plans: list[tuple[Any, ...]]
-    to_float_slowly: Any
+    float_slowly: Any
     wait_slowly: Any
     with_factors: Any
     # Constants
     array_type: type
     float64_type: type
     group_type: type
+    mesh_type: type
     lazy_type: type
     list_of_inputs_type: type
     module_name: str
@@ -159,3 +160,8 @@ class Runtime:
     plan_type: type
     premultiplier_type: type
     scalar_type: type
+
+
+#: The layers above fill it in. Kernels find it at this symbol.
+runtime: Runtime = capi.keep_forever(Runtime())
+RUNTIME_SYMBOL = "mpicoll_runtime"

@@ -7,7 +7,7 @@ from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.lengths import larger, round_up
 from mpicoll._model.pattern import Movement, Reduction, Spread, whole
 from mpicoll._native import layout
-from mpicoll._native.layout import CACHE_LINE, SEND
+from mpicoll._native.layout import CACHE_LINE, SEND, SLOT
 from mpicoll._transports.steps import Place, Steps, fold_kernel, message_bytes
 from mpicoll._transports.window import description_words
 
@@ -15,6 +15,8 @@ _PARCEL_BYTES = layout.size_of(layout.Parcel)
 
 
 def lower(steps: Steps) -> None:
+    # First, since a waiting peer takes the header's line away between stores that lie apart.
+    steps.add(layout.DESCRIBE, description_words(steps.pattern.description))
     steps.fill()
     if isinstance(steps.pattern, Reduction):
         _lower_reduction(steps, steps.pattern)
@@ -28,17 +30,13 @@ def announce(steps: Steps, transport: str) -> None:
 
     They can then name who is missing, and those that chose the window find a mismatch.
     """
-    _publish(steps, -1, 0, f"{steps.pattern.description} on {transport}")
-
-
-def _publish(steps: Steps, signature: int, balance: int, description: str) -> None:
-    text = description_words(description)
-    steps.add(layout.PUBLISH, [*layout.Publish(signature, balance, len(text)), *text])
+    steps.add(layout.DESCRIBE, description_words(f"{steps.pattern.description} on {transport}"))
+    steps.add(layout.PUBLISH, layout.Publish(signature=-1, balance=0))
 
 
 def _meet_peers(steps: Steps) -> None:
     pattern = steps.pattern
-    _publish(steps, pattern.signature, pattern.balance, pattern.description)
+    steps.add(layout.PUBLISH, layout.Publish(pattern.signature, pattern.balance))
     steps.add(layout.PAUSE)
     steps.add(layout.AWAIT, [*layout.Await(pattern.signature, len(pattern.peers)), *pattern.peers])
 
@@ -65,7 +63,9 @@ def _lower_movement(steps: Steps, pattern: Movement) -> None:
         directory[0 if has_one else peer - (peer > rank)] = layout.Parcel(offset, nbytes)
         steps.pack(boxes, Place(SEND, offset))
         offset += nbytes
-    steps.write([word for parcel in directory for word in parcel], Place(SEND))
+    # In the slot, it saves a reader one trip to this rank's cache.
+    in_slot = len(directory) * _PARCEL_BYTES <= layout.INLINE_BYTES
+    steps.write([word for parcel in directory for word in parcel], Place(SLOT if in_slot else SEND))
     steps.payload_bytes = offset
     _meet_peers(steps)
 
@@ -74,7 +74,8 @@ def _lower_movement(steps: Steps, pattern: Movement) -> None:
         if source != rank:
             boxes, entry = pattern.receives[source], 0 if has_one else rank - (rank > source)
             steps.add(
-                layout.OPEN, layout.Open(source, entry, message_bytes(boxes, pattern.outputs))
+                layout.OPEN,
+                layout.Open(source, entry, in_slot, message_bytes(boxes, pattern.outputs)),
             )
             steps.unpack(boxes)
 

@@ -43,9 +43,8 @@ def _mesh(theirs: dist.DeviceMesh) -> DeviceMesh:
         ours = DeviceMesh.__new__(DeviceMesh)
         ours._describe("group", "cpu", theirs.mesh.tolist(), theirs.mesh_dim_names, False)
         if theirs.get_coordinate() is not None:
-            ours._groups = [_group(group) for group in theirs.get_all_groups()]
-            if ours.ndim == 1:
-                ours._whole = ours._groups[0]
+            groups = [_group(group) for group in theirs.get_all_groups()]
+            ours._use_groups(groups[0] if ours.ndim == 1 else ours._whole, groups)
         _meshes[id(theirs)] = ours
         weakref.finalize(theirs, _meshes.pop, id(theirs))
     return _meshes[id(theirs)]

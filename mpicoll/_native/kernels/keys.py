@@ -25,7 +25,6 @@ from mpicoll._tuning import PLAN_BUCKETS
 
 
 class _Key(NamedTuple):
-    runtime: int
     capacity: int  # of each list; what lies beyond it is only counted
     words: int
     word_count: int
@@ -65,7 +64,7 @@ def add_operand(address: int, number: int) -> None:
 def add_value(address: int, value: int, integers: int, depth: int) -> int:
     """`_calls.keys` says how each type is read."""
     key, kind, overflow = key_at(address), py.type_of(value), stack_bytes(WORD)
-    runtime = py.runtime_at(key.runtime)
+    runtime = py.runtime()
     if key.state != WHOLE:
         return 0
     if kind == py.int_type():
@@ -156,7 +155,7 @@ def seal(address: int) -> None:
 def find_plan(address: int) -> int:
     """A borrowed reference, or 0. The plan's values are this call's until Python code runs."""
     key = key_at(address)
-    bucket = py.list_item(py.runtime_at(key.runtime).plans, words(key.words)[0])
+    bucket = py.list_item(py.runtime().plans, words(key.words)[0])
     for position in range(py.size_of(bucket)):
         plan = py.items_of(bucket)[position]
         theirs = py.plan_at(plan).key

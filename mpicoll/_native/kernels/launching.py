@@ -34,9 +34,9 @@ _WRITEABLE = 0x400
 
 
 @helper
-def _as_arrays(address: int, subject: int, given: int) -> int:
+def _as_arrays(subject: int, given: int) -> int:
     """A new tuple of ndarrays, or None if another library serves one of the inputs."""
-    runtime = py.runtime_at(address)
+    runtime = py.runtime()
     is_list = py.type_of(given) == runtime.list_of_inputs_type
     arrays = py.new_tuple(py.size_of(given) if is_list else 1)
     for index in range(py.size_of(arrays) if arrays else 0):
@@ -61,7 +61,7 @@ def _as_arrays(address: int, subject: int, given: int) -> int:
 @helper
 def _read_call(address: int, arguments: int, count: int, inputs: int) -> None:
     key, given = keys.key_at(address), words(arguments)
-    runtime = py.runtime_at(key.runtime)
+    runtime = py.runtime()
     add = runtime.add_to_key
     key.word_count, key.operand_count, key.state = 1, 0, keys.WHOLE
     keys.add_word(address, given[_SUBJECT])
@@ -83,6 +83,8 @@ def _read_call(address: int, arguments: int, count: int, inputs: int) -> None:
             keys.add_operand(address, py.array_strides(array)[axis])
     if py.type_of(given[_GROUP]) == runtime.group_type:
         keys.add_word(address, given[_GROUP])
+    elif py.type_of(given[_GROUP]) == runtime.mesh_type:
+        keys.add_word(address, py.body_of(given[_GROUP])[0])  # its `_key`
     else:
         _call_4(add, address, given[_GROUP], keys.IN_KEY, 0)
     for position in range(_CONFIG, count):
@@ -103,19 +105,19 @@ def _make_plan(address: int, arguments: int, count: int, inputs: int) -> int:
         words(passed)[3 + index] = words(arguments)[index]
     plan = 0
     if words(passed)[0] and words(passed)[1]:
-        plan = py.call(py.runtime_at(key.runtime).make_plan, passed, 3 + count, 0)
+        plan = py.call(py.runtime().make_plan, passed, 3 + count, 0)
     py.release(words(passed)[0])
     py.release(words(passed)[1])
     return plan
 
 
 @helper
-def _choose_plan(address: int, operation_address: int, arguments: int, count: int) -> bool:
+def _choose_plan(address: int, arguments: int, count: int) -> bool:
     """Give the operation its plan and table, or no plan if the call needs the detour."""
-    runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
+    runtime, operation = py.runtime(), py.operation_at(address)
     here = stack_bytes(keys.KEY_BYTES + 2 * _USUAL_KEY_WORDS * WORD)
     key, spill = keys.key_at(here), 0
-    key.runtime, key.capacity, key.words = address, _USUAL_KEY_WORDS, here + keys.KEY_BYTES
+    key.capacity, key.words = _USUAL_KEY_WORDS, here + keys.KEY_BYTES
     while True:
         key.operands = key.words + key.capacity * WORD
         _read_call(here, arguments, count, operation.inputs)
@@ -151,16 +153,16 @@ def _choose_plan(address: int, operation_address: int, arguments: int, count: in
 
 
 @helper
-def _lease(address: int, nbytes: int) -> int:
+def _lease(nbytes: int) -> int:
     size = py.new_int(nbytes)
-    lease = py.call_with(py.runtime_at(address).lease_block, 1, size, 0) if size else 0
+    lease = py.call_with(py.runtime().lease_block, 1, size, 0) if size else 0
     py.release(size)
     return lease
 
 
 @helper
-def _make_outputs(address: int, operation_address: int) -> bool:
-    runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
+def _make_outputs(address: int) -> bool:
+    runtime, operation = py.runtime(), py.operation_at(address)
     table, dtypes = py.content_of(operation.table), py.plan_at(operation.plan).dtypes
     operation.outputs, place = py.new_tuple(py.size_of(dtypes)), table + _needs_at(table).outputs
     for index in range(py.size_of(dtypes) if operation.outputs else 0):
@@ -168,7 +170,7 @@ def _make_outputs(address: int, operation_address: int) -> bool:
         if output.like >= 0:
             dtype = py.array_dtype(py.items_of(operation.inputs)[output.like])
         if output.nbytes >= POOLED_BYTES:
-            lease = _lease(address, output.nbytes)
+            lease = _lease(output.nbytes)
             if not lease:
                 return False
             data = py.array_data(lease)
@@ -200,9 +202,9 @@ def _small_room(nbytes: int) -> int:
 
 
 @helper
-def _give_memory(address: int, operation_address: int) -> bool:
+def _give_memory(address: int) -> bool:
     """Set its bases, apart from the payload's, which depends on its sequence."""
-    operation = py.operation_at(operation_address)
+    operation = py.operation_at(address)
     table = py.content_of(operation.table)
     needs, inputs = _needs_at(table), py.size_of(operation.inputs)
     base_bytes = (FIRST_ARRAY + inputs + py.size_of(operation.outputs)) * WORD
@@ -217,12 +219,12 @@ def _give_memory(address: int, operation_address: int) -> bool:
     bases[SEND] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE
     bases[RECEIVE] = (start + head_bytes + send_room + CACHE_LINE - 1) & -CACHE_LINE
     if needs.send_bytes >= POOLED_BYTES:
-        operation.send = _lease(address, needs.send_bytes)
+        operation.send = _lease(needs.send_bytes)
         if not operation.send:
             return False
         bases[SEND] = py.array_data(operation.send)
     if needs.receive_bytes >= POOLED_BYTES:
-        operation.receive = _lease(address, needs.receive_bytes)
+        operation.receive = _lease(needs.receive_bytes)
         if not operation.receive:
             return False
         bases[RECEIVE] = py.array_data(operation.receive)
@@ -234,9 +236,9 @@ def _give_memory(address: int, operation_address: int) -> bool:
 
 
 @helper
-def _note_caller(address: int, operation_address: int) -> bool:
+def _note_caller(address: int) -> bool:
     """The innermost frame of the user's own code. Its line is worked out only for a report."""
-    runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
+    runtime, operation = py.runtime(), py.operation_at(address)
     frame = py.call_with(runtime.get_frame, 1, runtime.one, 0)  # it makes no object of this frame
     if not frame:  # a thread runs the public function itself
         py.clear_error()
@@ -266,25 +268,25 @@ def _note_caller(address: int, operation_address: int) -> bool:
 
 
 @helper
-def _start(address: int, operation: int) -> int:
+def _start(operation: int) -> int:
     starter = py.plan_at(py.operation_at(operation).plan).starter
     if starter:
         return py.call_with(starter, 1, operation, 0)
-    return _call_3(py.runtime_at(address).start, operation, 0, 0)
+    return _call_3(py.runtime().start, operation, 0, 0)
 
 
 @helper
-def _lazy(address: int, array: int, operation: int) -> int:
-    lazy = py.new_instance(py.runtime_at(address).lazy_type, 0)
+def _lazy(array: int, operation: int) -> int:
+    lazy = py.new_instance(py.runtime().lazy_type, 0)
     if lazy:
         py.body_of(lazy)[0], py.body_of(lazy)[1] = py.retained(array), py.retained(operation)
     return lazy
 
 
 @helper
-def _results(address: int, operation: int, is_list: bool) -> int:
+def _results(operation: int, is_list: bool) -> int:
     """They are made first, so that nothing can fail once the operation has started."""
-    runtime, record = py.runtime_at(address), py.operation_at(operation)
+    runtime, record = py.runtime(), py.operation_at(operation)
     if py.plan_at(record.plan).is_split or py.dict_size(runtime.open_scopes):
         results = py.call_with(runtime.distribute, 1, operation, 0)
         if results != py.none():
@@ -297,24 +299,24 @@ def _results(address: int, operation: int, is_list: bool) -> int:
     if is_list:
         results = py.new_list(py.size_of(record.outputs))
         for index in range(py.size_of(record.outputs) if results else 0):
-            lazy = _lazy(address, py.items_of(record.outputs)[index], operation)
+            lazy = _lazy(py.items_of(record.outputs)[index], operation)
             if not lazy:
                 py.release(results)
                 return 0
             py.set_list_item(results, index, lazy)
     else:
-        results = _lazy(address, py.items_of(record.outputs)[0], operation)
-    started = _start(address, operation) if results else 0
+        results = _lazy(py.items_of(record.outputs)[0], operation)
+    started = _start(operation) if results else 0
     py.release(started if started else results)
     return results if started else 0
 
 
 @helper
-def _launch(address: int, operation_address: int, arguments: int, count: int) -> int:
-    runtime, operation = py.runtime_at(address), py.operation_at(operation_address)
+def _launch(address: int, arguments: int, count: int) -> int:
+    runtime, operation = py.runtime(), py.operation_at(address)
     given = words(arguments)
     operation.tag = py.retained(given[_TAG])
-    operation.inputs = _as_arrays(address, given[_SUBJECT], given[_INPUTS])
+    operation.inputs = _as_arrays(given[_SUBJECT], given[_INPUTS])
     has_factor = count > _OWN and py.type_of(given[_OWN]) == runtime.premultiplier_type
     if has_factor and operation.inputs and operation.inputs != py.none():
         arrays = operation.inputs
@@ -326,30 +328,30 @@ def _launch(address: int, operation_address: int, arguments: int, count: int) ->
         operation.plan = py.retained(given[_SUBJECT])
         operation.table = keys.table_for(operation.plan)
     elif operation.inputs != py.none() and py.is_text(given[_TAG]):
-        is_sound = _choose_plan(address, operation_address, arguments, count)
+        is_sound = _choose_plan(address, arguments, count)
         if not is_sound:
             return 0
     if not operation.plan:
         return py.call(runtime.detour, arguments, count, 0)
     if py.type_of(given[_OUTPUTS]) == py.tuple_type():
         operation.outputs = py.retained(given[_OUTPUTS])
-    elif not _make_outputs(address, operation_address):
+    elif not _make_outputs(address):
         return 0
-    if not (_give_memory(address, operation_address) and _note_caller(address, operation_address)):
+    if not (_give_memory(address) and _note_caller(address)):
         return 0
     if given[_OUTPUTS] == py.false() or operation.plan == given[_SUBJECT]:
-        return py.retained(operation_address)
+        return py.retained(address)
     if given[_OUTPUTS] != py.none():
-        return _start(address, operation_address)
+        return _start(address)
     is_list = py.type_of(given[_INPUTS]) == runtime.list_of_inputs_type
-    return _results(address, operation_address, is_list)
+    return _results(address, is_list)
 
 
-def launch(runtime: int, arguments: int, count: int) -> int:
+def launch(unused: int, arguments: int, count: int) -> int:
     """`_calls.entry.launch` describes it."""
-    shared = py.runtime_at(runtime)
+    shared = py.runtime()
     operation, shared.spare = shared.spare, 0
     operation = operation if operation else py.new_instance(shared.operation_type, 0)
-    result = _launch(runtime, operation, arguments, count) if operation else 0
+    result = _launch(operation, arguments, count) if operation else 0
     py.release(operation)
     return result

@@ -49,7 +49,8 @@ int_type, float_type, str_type = map(
 )
 tuple_type, list_type = map(symbol_address, ("PyTuple_Type", "PyList_Type"))
 
-runtime_at, channel_at = record_at(records.Runtime), record_at(records.ChannelRecord)
+_runtime_at, _runtime_address = record_at(records.Runtime), symbol_address(records.RUNTIME_SYMBOL)
+channel_at = record_at(records.ChannelRecord)
 plan_at, operation_at = record_at(records.PlanRecord), record_at(records.OperationRecord)
 
 _HEAD_BYTES, _TUPLE_BYTES, _BYTES_BYTES = (
@@ -57,6 +58,11 @@ _HEAD_BYTES, _TUPLE_BYTES, _BYTES_BYTES = (
     tuple.__basicsize__,
     bytes.__basicsize__,
 )
+
+
+@helper
+def runtime() -> Any:
+    return _runtime_at(_runtime_address())
 
 
 @helper

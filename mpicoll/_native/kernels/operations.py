@@ -27,6 +27,7 @@ from mpicoll._native.layout import (
     PENDING,
     RING_SLOTS,
     SEND,
+    SLOT,
     STARTING,
     STREAMED,
 )
@@ -49,9 +50,9 @@ _STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice o
 
 
 @helper
-def _borrow(runtime: int, nbytes: int) -> int:
+def _borrow(nbytes: int) -> int:
     """A new reference to a Loan. One whose readers are done serves again, if it is no waste."""
-    loans = py.runtime_at(runtime).loans
+    loans = py.runtime().loans
     for back in range(1, min(py.size_of(loans), LOANS_SEARCHED) + 1):
         address = py.list_item(loans, py.size_of(loans) - back)
         loan = _loan_at(address)
@@ -59,7 +60,7 @@ def _borrow(runtime: int, nbytes: int) -> int:
         if fits and loan.channel and window.is_repaid(address):
             return py.retained(address)
     size = py.new_int(nbytes)
-    borrowed = py.call_with(py.runtime_at(runtime).borrow, 1, size, 0) if size else 0
+    borrowed = py.call_with(py.runtime().borrow, 1, size, 0) if size else 0
     py.release(size)
     return borrowed
 
@@ -69,13 +70,14 @@ def _place_payload(address: int, nbytes: int) -> bool:
     operation = py.operation_at(address)
     plan, bases = py.plan_at(operation.plan), words(operation.bases)
     channel = py.channel_at(plan.channel)
+    bases[SLOT] = window.slot_of(plan.channel, channel.rank, channel.started) + INLINE_OFFSET
     if nbytes <= INLINE_BYTES:
-        bases[SEND] = window.slot_of(plan.channel, channel.rank, channel.started) + INLINE_OFFSET
+        bases[SEND] = bases[SLOT]
     elif nbytes <= ANNEX_BYTES:
         annexes = words(channel.rings)[channel.rank] + ANNEXES_OFFSET
         bases[SEND], channel.uses_annexes = annexes + channel.started % RING_SLOTS * ANNEX_BYTES, 1
     else:
-        borrowed = _borrow(plan.runtime, nbytes)
+        borrowed = _borrow(nbytes)
         if not borrowed:
             return False
         loan = _loan_at(borrowed)
@@ -113,14 +115,14 @@ def start(address: int, arguments: int, count: int) -> int:
     """Number the operation and take the call's steps. No signal handler can come in between."""
     operation = py.operation_at(address)
     plan = py.plan_at(operation.plan)
-    channel, runtime = py.channel_at(plan.channel), py.runtime_at(plan.runtime)
+    channel, runtime = py.channel_at(plan.channel), py.runtime()
     if channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG:
         outcome = py.call_with(runtime.make_room, 1, address, 0)
         if not outcome:
             return 0
         py.release(outcome)
     nbytes = _needs_at(py.content_of(operation.table)).payload_bytes
-    if nbytes and not _place_payload(address, nbytes):
+    if channel.rings and not _place_payload(address, nbytes):
         return 0
     sequence = operation.sequence = channel.started
     channel.started, operation.lock = sequence + 1, 1
@@ -142,23 +144,23 @@ def start(address: int, arguments: int, count: int) -> int:
     if not plan.keeps_inputs:
         inputs, operation.inputs = operation.inputs, 0
         py.release(inputs)
-    _forget(plan.runtime, channel.operations, (sequence - HISTORY_LENGTH) % OPERATION_PLACES)
+    _forget(channel.operations, (sequence - HISTORY_LENGTH) % OPERATION_PLACES)
     return py.retained(address)
 
 
 @helper
-def _forget(runtime: int, operations: int, place: int) -> None:
+def _forget(operations: int, place: int) -> None:
     """Drop an operation from the history. If nothing else knows it, the next call reuses it."""
     address = py.list_item(operations, place)
     if address == py.none() or not py.operation_at(address).is_over:
         return
     old = py.operation_at(address)
-    is_spare = py.is_unshared(address) and not (old.is_watched or py.runtime_at(runtime).spare)
+    is_spare = py.is_unshared(address) and not (old.is_watched or py.runtime().spare)
     held = (old.code, old.operands, old.plan, old.tag) if is_spare else (0, 0, 0, 0)
     if is_spare:
         old.code = old.operands = old.plan = old.tag = 0
         old.status, old.is_over = PENDING, 0
-        py.runtime_at(runtime).spare = py.retained(address)
+        py.runtime().spare = py.retained(address)
     py.set_list_item(operations, place, py.retained(py.none()))
     for reference in held:
         py.release(reference)
@@ -194,7 +196,7 @@ def retire(address: int, arguments: int, count: int) -> int:
 def _wait(address: int, timeout: int) -> int:
     operation = py.operation_at(address)
     plan = py.plan_at(operation.plan)
-    runtime = py.runtime_at(plan.runtime)
+    runtime = py.runtime()
     if not operation.is_watched:
         status = PENDING if plan.is_lengthy else _call_advance(runtime.advance, address, BRIEFLY)
         if status == PENDING:
@@ -210,12 +212,12 @@ def wait(address: int, arguments: int, count: int) -> int:
     return _wait(address, words(arguments)[0] if count else py.none())
 
 
-def to_float(runtime_address: int, arguments: int, count: int) -> int:
+def to_float(lazy: int, arguments: int, count: int) -> int:
     """`float` of a lazy result, which is how a time loop reads a number."""
-    runtime, slots = py.runtime_at(runtime_address), py.body_of(words(arguments)[0])
+    runtime, slots = py.runtime(), py.body_of(lazy)
     array, pending = slots[0], slots[1]
     if not (array and pending and py.type_of(pending) == runtime.operation_type):
-        return py.call(runtime.to_float_slowly, arguments, 1, 0)
+        return py.call_with(runtime.float_slowly, 1, lazy, 0)
     outcome = _wait(py.retained(pending), py.none())
     py.release(pending)
     if not outcome:

@@ -27,6 +27,7 @@ from mpicoll._native.layout import (
     CLAIM,
     COLLECT,
     COPY,
+    DESCRIBE,
     DONE,
     END,
     FOLD,
@@ -88,8 +89,12 @@ def _run(address: int) -> int:
             return DONE
         if step.kind == PAUSE:
             operation.step += step.nbytes
+            if _step_at(operation.step).kind == AWAIT:
+                window.look_ahead(address, operation.step + _STEP_BYTES)
             return PENDING
-        if step.kind == PUBLISH:
+        if step.kind == DESCRIBE:
+            window.describe(address, fields, step.nbytes - _STEP_BYTES)
+        elif step.kind == PUBLISH:
             window.publish(address, fields)
         elif step.kind == AWAIT:
             status = window.await_peers(address, fields)

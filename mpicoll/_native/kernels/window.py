@@ -11,6 +11,7 @@ from mpicoll._native import layout, records
 from mpicoll._native.kernels.intrinsics import (
     helper,
     load_acquire,
+    prefetch_to_read,
     prefetch_to_write,
     record_at,
     store_release,
@@ -23,19 +24,24 @@ from mpicoll._native.layout import (
     DESCRIPTION_OFFSET,
     DONE,
     FINISHED_OFFSET,
+    INLINE_OFFSET,
     MISMATCH,
     PENDING,
     RECEIVE,
     RING_SLOTS,
     SEND,
+    SLOT,
     SLOT_BYTES,
+    WORD,
 )
 
 _header_at, _open_at = record_at(layout.Header), record_at(layout.Open)
 _loan_at = record_at(records.Loan)
-_publish_at, _PUBLISH_BYTES = record_at(layout.Publish), layout.size_of(layout.Publish)
+_publish_at = record_at(layout.Publish)
+_SETTLED = layout.offset_of(records.ChannelRecord, "settled")
 _await_at, _AWAIT_BYTES = record_at(layout.Await), layout.size_of(layout.Await)
 _parcel_at, _PARCEL_BYTES = record_at(layout.Parcel), layout.size_of(layout.Parcel)
+_LINES_IN_FLIGHT = 16
 
 
 @helper
@@ -56,42 +62,64 @@ def payload_of(operation: int, rank: int) -> int:
 
 
 @helper
+def describe(address: int, text: int, nbytes: int) -> None:
+    target = words(operation_at(address).bases)[SLOT] - INLINE_OFFSET + DESCRIPTION_OFFSET
+    for index in range(nbytes // WORD):
+        words(target)[index] = words(text)[index]
+
+
+@helper
 def publish(address: int, fields: int) -> None:
     operation, step, channel = operation_at(address), _publish_at(fields), channel_of(address)
-    rank = channel_at(channel).rank
-    slot = slot_of(channel, rank, operation.sequence)
-    for index in range(step.description_words):
-        words(slot + DESCRIPTION_OFFSET)[index] = words(fields + _PUBLISH_BYTES)[index]
+    own, slot = channel_at(channel), words(operation.bases)[SLOT] - INLINE_OFFSET
     header = _header_at(slot)
-    header.signature, header.balance = step.signature, step.balance
-    header.payload = words(operation.bases)[SEND] - words(channel_at(channel).arenas)[rank]
+    header.signature, header.balance, header.settled = (
+        step.signature,
+        step.balance,
+        own.first_pending,
+    )
+    header.payload = words(operation.bases)[SEND] - words(own.arenas)[own.rank]
     store_release(slot, operation.sequence + 1)
     # The next slot has been out of the cache for a whole turn of the ring.
-    following = slot_of(channel, rank, operation.sequence + 1)
+    following = slot_of(channel, own.rank, operation.sequence + 1)
     for line in range(DESCRIPTION_OFFSET // CACHE_LINE, SLOT_BYTES // CACHE_LINE):
         prefetch_to_write(following + line * CACHE_LINE)
+
+
+@helper
+def look_ahead(address: int, fields: int) -> None:
+    """Fetch the headers that an AWAIT step will read, while the call returns."""
+    channel, sequence = channel_of(address), operation_at(address).sequence
+    for index in range(min(_await_at(fields).peers, _LINES_IN_FLIGHT)):
+        prefetch_to_read(slot_of(channel, words(fields + _AWAIT_BYTES)[index], sequence))
 
 
 @helper
 def await_peers(address: int, fields: int) -> int:
     step, peers = _await_at(fields), words(fields + _AWAIT_BYTES)
     channel, sequence = channel_of(address), operation_at(address).sequence
-    balance, agree = 0, True
+    balance, agree, settled = 0, True, sequence
     for index in range(step.peers):
         slot = slot_of(channel, peers[index], sequence)
         if load_acquire(slot) <= sequence:
             return PENDING
-        agree &= _header_at(slot).signature == step.signature
-        balance ^= _header_at(slot).balance
-    return DONE if agree and (balance == 0 or step.peers < channel_at(channel).size) else MISMATCH
+        header = _header_at(slot)
+        agree &= header.signature == step.signature
+        balance, settled = balance ^ header.balance, min(settled, header.settled)
+    if step.peers == channel_at(channel).size:
+        agree &= balance == 0
+        store_release(channel + _SETTLED, settled)
+    return DONE if agree else MISMATCH
 
 
 @helper
 def open_message(address: int, fields: int) -> int:
-    step = _open_at(fields)
-    payload = payload_of(address, step.peer)
-    parcel = _parcel_at(payload + step.entry * _PARCEL_BYTES)
-    words(operation_at(address).bases)[RECEIVE] = payload + parcel.offset
+    step, operation = _open_at(fields), operation_at(address)
+    payload = directory = payload_of(address, step.peer)
+    if step.in_slot:
+        directory = slot_of(channel_of(address), step.peer, operation.sequence) + INLINE_OFFSET
+    parcel = _parcel_at(directory + step.entry * _PARCEL_BYTES)
+    words(operation.bases)[RECEIVE] = payload + parcel.offset
     return DONE if parcel.nbytes == step.nbytes else MISMATCH
 
 
@@ -107,6 +135,8 @@ def finish(address: int) -> None:
 def is_repaid(address: int) -> bool:
     """Whether every rank that reads the payload of a Loan has finished with it."""
     loan = _loan_at(address)
+    if loan.sequence < load_acquire(loan.channel + _SETTLED):  # which spares reading their slots
+        return True
     for rank in range(channel_at(loan.channel).size):
         finished = slot_of(loan.channel, rank, loan.sequence) + FINISHED_OFFSET
         if loan.readers >> rank % 64 & 1 and load_acquire(finished) <= loan.sequence:
