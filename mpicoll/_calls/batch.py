@@ -3,85 +3,68 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from threading import get_ident
 from typing import Any
 
-import numpy as np
-
-from mpicoll._arrays.lazy import AsyncCollectiveTensor, Waitable
+from mpicoll._arrays.lazy import Waitable, lazy_result
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs, Part
-from mpicoll._calls.planning import BATCH, PARTS, Member
-from mpicoll._config import Config
+from mpicoll._calls.planning import BATCH, PARTS
 from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch
-from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._native.records import runtime
-from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS, FUSED_INPUT_BYTES
+from mpicoll._native.records import BucketRecord, runtime
+from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS
 
-_new = object.__new__  # a third of the cost of calling the class
+_flat = itertools.chain.from_iterable
+
+
+class Buckets(dict[object, "Bucket"]):
+    """Those of one scope that are still to be sent."""
+
+    is_open = True
+
 
 #: By thread. Usually empty, which is all that a call needs to see.
-open_scopes: dict[int, Scope] = {}
+open_scopes: dict[int, Buckets] = {}
 
 
-class Bucket:
-    """Parts that travel together. It is the Waitable behind each of their results."""
+class Bucket(BucketRecord):
+    """Calls that travel together. It is the Waitable behind each of their results."""
 
-    __slots__ = (
-        "config",
-        "group",
-        "inputs",
-        "nbytes",
-        "operation",
-        "outputs",
-        "parts",
-        "scope",
-        "tags",
-    )
+    __slots__ = ("_scope", "_sent")
 
-    def __init__(self, scope: Scope | None, group: ProcessGroup, config: Config) -> None:
-        self.scope, self.group, self.config, self.nbytes = scope, group, config, 0
-        self.parts: list[Part] = []
-        self.inputs: list[np.ndarray] = []
-        self.outputs: list[np.ndarray] = []
-        self.tags: dict[str, None] = {}
-        self.operation: Waitable | None = None
+    def __init__(self, scope: Buckets, sent: Waitable | None = None) -> None:
+        """Given an operation that started alone, it makes that as unusable in the scope."""
+        self._scope, self._sent, self.operations = scope, sent, []
 
-    def add(
-        self, part: Part, inputs: Iterable[np.ndarray], outputs: Iterable[np.ndarray], tag: str
-    ) -> list[AsyncCollectiveTensor]:
-        self.parts.append(part)
-        self.inputs += inputs
-        self.outputs += outputs
-        if tag:
-            self.tags[tag] = None
-        results = []
-        for output in outputs:
-            results.append(result := _new(AsyncCollectiveTensor))
-            result._array, result._pending = output, self
-        return results
-
-    def send(self, name: str) -> None:
-        arrays, tag = (Inputs(self.inputs), tuple(self.outputs)), ", ".join(self.tags)
-        self.operation = entry.launch(
-            PARTS, *arrays, self.group, tag, self.config, name, self.parts
-        )
-        del self.parts, self.inputs, self.outputs
+    def send(self) -> None:
+        operations, group = self.operations, self.operations[0].plan.notes.group
+        parts = [
+            _parts_of(call, notes.parts)[0]
+            if (notes := call.plan.notes).has_operands
+            else notes.parts[0]
+            for call in operations
+        ]
+        inputs = Inputs(_flat(map(attrgetter("inputs"), operations)))
+        outputs = tuple(_flat(map(attrgetter("outputs"), operations)))
+        tag = ", ".join(filter(None, dict.fromkeys(map(attrgetter("tag"), operations))))
+        self._sent = entry.launch(PARTS, inputs, outputs, group, tag, self.config, BATCH, parts)
+        self.operations = []
 
     def wait(self, timeout: float | None = None, /) -> None:
-        if self.scope and self.scope.is_open:
+        if self._scope.is_open:
             raise _used_too_early()
-        if self.operation is None:
+        if self._sent is None:
             raise CollectiveError("the batch() of this result failed before it could be sent")
-        self.operation.wait(timeout)
+        self._sent.wait(timeout)
 
     def test(self) -> bool:
-        if self.scope and self.scope.is_open:  # a loop on is_completed() would never end
+        if self._scope.is_open:  # a loop on is_completed() would never end
             raise _used_too_early()
-        return self.operation is None or self.operation.test()
+        return self._sent is None or self._sent.test()
 
 
 def _used_too_early() -> CollectiveError:
@@ -91,90 +74,90 @@ def _used_too_early() -> CollectiveError:
     )
 
 
-def _send_all(name: str, buckets: Sequence[Bucket], is_promised: bool) -> None:
-    """`is_promised` says that the calls have returned, so that peers count on every bucket."""
+def _send_all(buckets: Sequence[Bucket]) -> None:
+    """The calls have returned, so the peers count on every bucket."""
     try:
         for bucket in buckets:
-            bucket.send(name)
-            is_promised = True
+            bucket.send()
     except BaseException as error:
-        for bucket in buckets if is_promised and not isinstance(error, CollectiveMismatch) else ():
-            if bucket.operation is None:
-                bucket.group._channel.fall_out_of_step(error)
+        for bucket in () if isinstance(error, CollectiveMismatch) else buckets:
+            if bucket.operations:
+                bucket.operations[0].channel.fall_out_of_step(error)
         raise
 
 
-def _strictest(first: Config, second: Config) -> Config:
-    timeouts = [config.timeout for config in (first, second) if config.timeout is not None]
-    return dataclasses.replace(first, timeout=min(timeouts, default=None))
+def _parts_of(operation: Operation, parts: tuple[Part, ...]) -> tuple[Part, ...]:
+    if not operation.plan.notes.has_operands:
+        return parts
+    arguments = operation.resolved(tuple([part.arguments for part in parts]))
+    return tuple([Part(part[0], x, *part[2:]) for part, x in zip(parts, arguments, strict=True)])
 
 
-def _distribute(operation: Operation) -> list[AsyncCollectiveTensor] | None:
-    """Put the parts of an operation that has not started into buckets. None lets it start."""
+def _is_shorter(timeout: float | None, other: float) -> bool:
+    return timeout is not None and timeout <= other
+
+
+def _tend_bucket(operation: Operation) -> Bucket:
+    """Make the call's bucket, give it the shorter timeout, or send it if it is full."""
+    scope, kind, config = open_scopes[get_ident()], operation.plan.bucket, operation.plan.config
+    if (bucket := scope.get(kind)) is None:
+        bucket = scope[kind] = Bucket(scope)
+        bucket.config = config
+    elif bucket.nbytes >= BUCKET_BYTES or len(bucket.operations) >= BUCKET_CALLS:
+        _send_all([scope.pop(kind)])
+    elif bucket.config.timeout is None or _is_shorter(config.timeout, bucket.config.timeout):
+        bucket.config = config
+    return bucket
+
+
+def _distribute(operation: Operation, is_list: bool) -> Any:
+    """For a call that can neither start as it is nor join one bucket."""
     plan, scope = operation.plan, open_scopes.get(get_ident())
-    if not (scope or plan.is_split):
-        return None
-    name, group, members, has_operands = plan.notes
-    if has_operands:
-        members = _with_lengths_of(operation, members)
-    inputs, tag, config = operation.inputs, operation.tag, plan.config
-    results: list[AsyncCollectiveTensor] = []
-    buckets: dict[object, Bucket] = scope.buckets if scope else {}
-    for part, sources, targets, kind, is_uniform in members:
-        own, outputs = inputs[sources], operation.outputs[targets]
-        if scope:
-            nbytes = own[0].size * outputs[0].itemsize
-            if not is_uniform or nbytes >= FUSED_INPUT_BYTES:
-                alone = Bucket(scope, group, config)
-                results += alone.add(part, own, outputs, tag)
-                alone.send(name)
-                continue
-            own = tuple(map(np.ndarray.copy, own))
-        if (bucket := buckets.get(kind)) is None:
-            bucket = buckets[kind] = Bucket(scope, group, config)
-        elif config.timeout != bucket.config.timeout:
-            bucket.config = _strictest(bucket.config, config)
-        results += bucket.add(part, own, outputs, tag)
-        if scope:
-            bucket.nbytes += nbytes
-            if bucket.nbytes >= BUCKET_BYTES or len(bucket.parts) >= BUCKET_CALLS:
-                _send_all(BATCH, [buckets.pop(kind)], is_promised=True)
-    if not scope:
-        _send_all(name, list(buckets.values()), is_promised=False)
-    return results
+    name, group, parts, _, singles, buckets = plan.notes
+    if scope is not None and len(parts) == 1:
+        outputs, guard = operation.outputs, Bucket(scope, operation.launch())
+        results = [lazy_result(output, guard) for output in outputs]
+        return results if is_list else results[0]
+    by_index: dict[int, Any] = {}
+    for own, inputs, targets in buckets if scope is None else singles:
+        call = group, operation.tag, plan.config, name, _parts_of(operation, own)
+        try:
+            results = entry.launch(
+                PARTS, Inputs([operation.inputs[at] for at in inputs]), None, *call
+            )
+        except BaseException as error:
+            if by_index and not isinstance(error, CollectiveMismatch):
+                plan.channel.fall_out_of_step(error)  # the earlier parts have been sent
+            raise
+        by_index.update(zip(targets, results, strict=True))
+    return [by_index[index] for index in range(len(by_index))]
 
 
-def _with_lengths_of(operation: Operation, members: list[Member]) -> list[Member]:
-    arguments = operation.resolved(tuple([member.part.arguments for member in members]))
-    return [
-        member._replace(part=member.part._replace(arguments=own))
-        for member, own in zip(members, arguments, strict=True)
-    ]
-
-
-runtime.open_scopes, runtime.distribute = open_scopes, _distribute
+runtime.open_scopes, runtime.distribute, runtime.tend_bucket = (
+    open_scopes,
+    _distribute,
+    _tend_bucket,
+)
 
 
 class Scope(contextlib.ContextDecorator):
-    is_open = False
-    buckets: dict[object, Bucket]
-
     def _recreate_cm(self) -> Scope:
         return Scope()
 
     def __enter__(self) -> None:
-        self.buckets = {}
-        self.is_open = open_scopes.setdefault(get_ident(), self) is self
+        self._buckets = Buckets()
+        open_scopes.setdefault(get_ident(), self._buckets)
 
     def __exit__(self, *_: Any) -> None:
         # Also after an exception: the calls that returned have been promised to the peers.
-        if self.is_open:
+        if open_scopes.get(get_ident()) is (buckets := self._buckets):
             del open_scopes[get_ident()]
-            self.is_open = False
-            _send_all(BATCH, list(vars(self).pop("buckets").values()), is_promised=True)
+            buckets.is_open, unsent = False, list(buckets.values())
+            buckets.clear()  # they refer back to it
+            _send_all(unsent)
 
 
-def current_scope() -> Scope | None:
+def current_scope() -> Buckets | None:
     return open_scopes.get(get_ident())
 
 
@@ -184,7 +167,7 @@ def outside_batch() -> Iterator[None]:
     try:
         yield
     finally:
-        if scope:
+        if scope is not None:
             open_scopes[get_ident()] = scope
 
 

@@ -54,6 +54,12 @@ class Part(NamedTuple):
     products_of: type | None = None
 
 
+class FixedPart(Part):
+    """One that a plan keeps. In a key it counts by its identity, which is quicker to read."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Coalesced:
     """A collective on each array of a list."""

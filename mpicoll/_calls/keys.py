@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll import _mpi
-from mpicoll._calls.collective import Collective
+from mpicoll._calls.collective import Collective, FixedPart
 from mpicoll._calls.fill import Fill
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config
@@ -27,7 +27,7 @@ def _integers_of(array: np.ndarray) -> Any:
 
 def _way_to_read(kind: type) -> Any:
     # Such an object outlives its plans, so that no other can take its address.
-    if kind in (type(None), bool, type, Collective, ProcessGroup):
+    if kind in (type(None), bool, type, Collective, FixedPart, ProcessGroup):
         return _BY_IDENTITY
     if kind in (ReduceOp, Premultiplier):  # the factor is an input
         return operator.attrgetter("_name")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll import _tuning
-from mpicoll._calls.collective import Part
+from mpicoll._calls.collective import FixedPart, Part
 from mpicoll._calls.keys import with_operands
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config, default_config
@@ -34,21 +34,23 @@ PARTS = object()
 BATCH = "batch"
 
 
-class Member(NamedTuple):
-    """What is needed to send one part of a planned call with others."""
+class Piece(NamedTuple):
+    """Some of a call's parts, with the indices of their inputs and of their outputs."""
 
-    part: Part
-    inputs: slice
-    outputs: slice
-    bucket: object  # parts with the same one can be fused
-    is_uniform: bool
+    parts: tuple[Part, ...]
+    inputs: list[int]
+    outputs: list[int]
 
 
 class Notes(NamedTuple):
+    """What is needed to send a call's parts in other company."""
+
     name: str
     group: ProcessGroup
-    members: list[Member]
-    has_operands: bool  # whether the parts' arguments may hold Lengths
+    parts: tuple[Part, ...]
+    has_operands: bool  # whether their arguments may hold Lengths
+    singles: list[Piece]
+    buckets: list[Piece]
 
 
 def check_options(call: str, tag: object, config: object) -> None:
@@ -110,29 +112,47 @@ def _plan(
     group = resolve_group(name, given_group)
     patterns, places = describe_all(name, parts, specs, group)
     config, channel = open_group(group, patterns[0], tag, config), group._channel
+    # A part without Lengths is known by its address from here on, while this plan keeps it.
+    parts = tuple(x if has_operands or type(x) is FixedPart else _fixed(x) for x in parts)
     ends = itertools.accumulate((len(pattern.outputs) for pattern in patterns), initial=0)
-    members = [
-        Member(part, place, slice(*own), bucket_of(pattern, group, config), pattern.uniform)
-        for part, place, own, pattern in zip(
-            parts, places, itertools.pairwise(ends), patterns, strict=True
-        )
+    singles = [
+        Piece((part,), [*range(place.start, place.stop)], [*range(*own)])
+        for part, place, own in zip(parts, places, itertools.pairwise(ends), strict=True)
     ]
-    if all(member.bucket is members[0].bucket for member in members):
+    buckets: dict[object, list[Piece]] = {}
+    for pattern, single in zip(patterns, singles, strict=True):
+        buckets.setdefault(bucket_of(pattern, group, config), []).append(single)
+    if len(buckets) == 1:
         plan = Plan.lowered(channel, fused(name, patterns), strides, config)
         if config.check:
             precede_with_check(plan)
     else:
-        outputs = tuple(output for pattern in patterns for output in pattern.outputs)
-        whole = Pattern(name=name, agreed="", rank=0, size=0, inputs=(), outputs=outputs)
-        plan = Plan(channel, Steps(whole, ()), config, "none")
+        nothing = Pattern(name=name, agreed="", rank=0, size=0, inputs=(), outputs=())
+        plan = Plan(channel, Steps(nothing, ()), config, "none")
         plan.is_split = True
-    plan.notes = Notes(name, group, members, has_operands)
+    if len(patterns) == 1 and joins_batches(patterns[0]):
+        (plan.bucket,) = buckets
+    plan.notes = Notes(name, group, parts, has_operands, singles, [*map(_joined, buckets.values())])
     likes = [
         place.start if specs[place.start].dtype == output.dtype else -1
         for place, pattern in zip(places, patterns, strict=True)
         for output in pattern.outputs
     ]
-    return plan.seal(formulas, likes)
+    return plan.seal(formulas, () if plan.is_split else likes)
+
+
+def _fixed(part: Part) -> FixedPart:
+    return plan_cache.remembered(part, lambda: FixedPart(*part))
+
+
+def _joined(pieces: list[Piece]) -> Piece:
+    parts, inputs, outputs = (itertools.chain(*lists) for lists in zip(*pieces, strict=True))
+    return Piece(tuple(parts), list(inputs), list(outputs))
+
+
+def joins_batches(pattern: Pattern) -> bool:
+    """Otherwise it starts alone. Equal on all ranks."""
+    return pattern.uniform and bool(pattern.batch_bytes < _tuning.FUSED_INPUT_BYTES)
 
 
 def without_factor(parts: tuple[Part, ...]) -> tuple[tuple[Part, ...], ReduceOp | None]:

@@ -40,9 +40,9 @@ runtime.wait_slowly, runtime.fail_to_start = Operation.wait_slowly, Operation.fa
 @functools.cache
 def launcher() -> Any:
     """The native `launch`. The first call loads the kernels that every collective needs."""
-    runtime.array_from_any, runtime.new_array, runtime.set_base = map(
+    runtime.array_from_any, runtime.copy_array, runtime.new_array, runtime.set_base = map(
         capi.numpy_function,
-        (69, 94, 282),  # PyArray_FromAny, _NewFromDescr and _SetBaseObject
+        (69, 85, 94, 282),  # PyArray_FromAny, _NewCopy, _NewFromDescr and _SetBaseObject
     )
     runtime.add_to_key, runtime.advance, runtime.start = (
         load(name).address for name in ("keys.add_value", "steps.advance", "operations.start")

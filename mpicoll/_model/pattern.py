@@ -133,6 +133,11 @@ class Pattern:
         """The ranks whose arrival this one waits for, itself included."""
         return range(self.size)
 
+    @property
+    def batch_bytes(self) -> int:
+        """The size of its first input, as all ranks count it if the pattern is uniform."""
+        return Spec(self.inputs[0].shape, self.outputs[0].dtype).nbytes if self.inputs else 0
+
     @functools.cached_property
     def nbytes(self) -> int:
         """The larger of this rank's inputs and outputs."""

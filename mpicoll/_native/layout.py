@@ -69,6 +69,7 @@ class Needs(NamedTuple):
     send_bytes: int
     receive_bytes: int
     requests: int
+    batch_bytes: int  # what it adds to a bucket
     outputs: int  # offset of an Output for each
     steps: int  # offset of the first
 

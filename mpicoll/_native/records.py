@@ -68,7 +68,9 @@ class PlanRecord:
     streams: int
     calls: int
     next_trial: int
+    bucket: Any  # which one of a batch its calls join, if they are single and small
     channel: Any
+    config: Any
     dtypes: tuple[Any, ...]
     key: bytes
     #: A function that starts its operations, where that takes more than `Operation.start`.
@@ -102,6 +104,13 @@ class OperationRecord:
 
 
 @_shared
+class BucketRecord:
+    nbytes: int
+    config: Any
+    operations: list[Any]  # none of which starts
+
+
+@_shared
 class Loan:
     """A block of the arena that holds a payload."""
 
@@ -122,6 +131,7 @@ class Runtime:
     start: int
     array_from_any: int
     new_array: int
+    copy_array: int
     set_base: int
     last_dtype: int  # one of `dtypes`
     spare: Any  # an Operation that can be used again
@@ -143,6 +153,7 @@ class Runtime:
     make_room: Any
     open_scopes: dict[int, Any]
     plans: list[tuple[Any, ...]]
+    tend_bucket: Any
     float_slowly: Any
     wait_slowly: Any
     with_factors: Any

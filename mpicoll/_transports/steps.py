@@ -103,7 +103,9 @@ class Steps:
             outputs += (*layout.Output(like, spec.nbytes, len(spec.shape)), *spec.shape)
         first_output = _NEEDS_BYTES + len(self._constants) * WORD
         buffers = self.payload_bytes, self.send_bytes, self.receive_bytes, self.requests
-        needs = layout.Needs(*buffers, first_output, first_output + len(outputs) * WORD)
+        needs = layout.Needs(
+            *buffers, self.pattern.batch_bytes, first_output, first_output + len(outputs) * WORD
+        )
         words = [*needs, *self._constants, *outputs]
         for kind, fields in (*self._steps, (layout.END, ())):
             words += (*layout.Step(kind, layout.size_of(layout.Step) + len(fields) * WORD), *fields)

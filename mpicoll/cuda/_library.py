@@ -18,7 +18,6 @@ from mpicoll._engine import plan_cache
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.pattern import Pattern, Spec
 from mpicoll._transports import device_routes
-from mpicoll._tuning import FUSED_INPUT_BYTES
 from mpicoll.cuda import _device
 from mpicoll.cuda._device import DeviceArray, as_array
 from mpicoll.cuda._plan import schedule_for
@@ -72,11 +71,11 @@ def launch(
         config = planning.open_group(group, patterns[0], tag, config)
         buckets: dict[object, list[int]] = {}
         for at, pattern in enumerate(patterns):
-            if scope and pattern.uniform and specs[at].nbytes < FUSED_INPUT_BYTES:
+            if scope is not None and planning.joins_batches(pattern):
                 call = parts[at], arrays[at], premultiplier, group, tag, config
                 results[at] = _join_host_batch(name, *call)
             else:
-                kind = at if scope else planning.bucket_of(pattern, group, config)
+                kind = planning.bucket_of(pattern, group, config) if scope is None else at
                 buckets.setdefault(kind, []).append(at)
         for members in buckets.values():
             own = [patterns[at] for at in members]
@@ -88,9 +87,7 @@ def launch(
             )
             outputs = tuple(_device.empty(*pattern.outputs[0]) for pattern in own)
             pending: Waitable = schedule.start(tuple(inputs[at] for at in members), outputs, tag)
-            if scope:  # it must be as unusable there as the fused ones
-                guard = Bucket(scope, group, config)
-                guard.operation, pending = pending, guard
+            pending = pending if scope is None else Bucket(scope, pending)
             results |= {
                 at: AsyncCudaTensor(x, pending) for at, x in zip(members, outputs, strict=True)
             }

@@ -5,32 +5,18 @@ Whatever is new or rare goes to the Python functions of the Runtime.
 
 from __future__ import annotations
 
-from mpicoll._native import layout
-from mpicoll._native.kernels import keys
+from mpicoll._native.kernels import buffers, keys, results
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels.intrinsics import helper, indirect_call, record_at, stack_bytes, words
+from mpicoll._native.kernels.intrinsics import helper, indirect_call, stack_bytes, words
 from mpicoll._native.layout import (
-    BASES,
-    CACHE_LINE,
-    FIRST_ARRAY,
-    NOWHERE,
-    RECEIVE,
-    REQUESTS,
-    SEND,
-    TABLE,
     WORD,
 )
-from mpicoll._tuning import POOLED_BYTES
 
-_needs_at = record_at(layout.Needs)
-_output_at, _OUTPUT_BYTES = record_at(layout.Output), layout.size_of(layout.Output)
-_call_3, _call_4, _call_2 = indirect_call(3), indirect_call(4), indirect_call(2)
-_call_from_any, _call_new_array = indirect_call(6), indirect_call(8)
+_call_add, _call_from_any = indirect_call(4), indirect_call(6)
 
 # The arguments of `launch`. The collective's own follow.
 _SUBJECT, _INPUTS, _OUTPUTS, _GROUP, _TAG, _CONFIG, _OWN = range(7)
 _USUAL_KEY_WORDS = 128
-_WRITEABLE = 0x400
 
 
 @helper
@@ -86,12 +72,12 @@ def _read_call(address: int, arguments: int, count: int, inputs: int) -> None:
     elif py.type_of(given[_GROUP]) == runtime.mesh_type:
         keys.add_word(address, py.body_of(given[_GROUP])[0])  # its `_key`
     else:
-        _call_4(add, address, given[_GROUP], keys.IN_KEY, 0)
+        _call_add(add, address, given[_GROUP], keys.IN_KEY, 0)
     for position in range(_CONFIG, count):
         if given[position] == py.none():
             keys.add_word(address, 0)
         else:
-            _call_4(add, address, given[position], keys.OPERANDS_IN_LISTS, 0)
+            _call_add(add, address, given[position], keys.OPERANDS_IN_LISTS, 0)
 
 
 @helper
@@ -145,94 +131,11 @@ def _choose_plan(address: int, arguments: int, count: int) -> bool:
     elif plan:
         operation.plan, operation.table = plan, keys.table_for(plan)
         is_sound = operation.table != 0
-        if is_sound and py.plan_at(plan).patch_count:
+        if is_sound and (py.plan_at(plan).patch_count or py.plan_at(plan).is_split):
             operation.operands = py.new_bytes(key.operands, key.operand_count * WORD)
             is_sound = operation.operands != 0
     py.release(spill)
     return is_sound
-
-
-@helper
-def _lease(nbytes: int) -> int:
-    size = py.new_int(nbytes)
-    lease = py.call_with(py.runtime().lease_block, 1, size, 0) if size else 0
-    py.release(size)
-    return lease
-
-
-@helper
-def _make_outputs(address: int) -> bool:
-    runtime, operation = py.runtime(), py.operation_at(address)
-    table, dtypes = py.content_of(operation.table), py.plan_at(operation.plan).dtypes
-    operation.outputs, place = py.new_tuple(py.size_of(dtypes)), table + _needs_at(table).outputs
-    for index in range(py.size_of(dtypes) if operation.outputs else 0):
-        output, dtype, lease, data = _output_at(place), py.items_of(dtypes)[index], 0, 0
-        if output.like >= 0:
-            dtype = py.array_dtype(py.items_of(operation.inputs)[output.like])
-        if output.nbytes >= POOLED_BYTES:
-            lease = _lease(output.nbytes)
-            if not lease:
-                return False
-            data = py.array_data(lease)
-        shape, flags = place + _OUTPUT_BYTES, _WRITEABLE if lease else 0
-        array = _call_new_array(
-            runtime.new_array,
-            runtime.array_type,
-            py.retained(dtype),
-            output.ndim,
-            shape,
-            0,
-            data,
-            flags,
-            0,
-        )
-        if not array:
-            py.release(lease)
-            return False
-        if lease:
-            _call_2(runtime.set_base, array, lease)
-        py.items_of(operation.outputs)[index] = array
-        place = shape + output.ndim * WORD
-    return operation.outputs != 0
-
-
-@helper
-def _small_room(nbytes: int) -> int:
-    return nbytes + CACHE_LINE if 0 < nbytes < POOLED_BYTES else 0
-
-
-@helper
-def _give_memory(address: int) -> bool:
-    """Set its bases, apart from the payload's, which depends on its sequence."""
-    operation = py.operation_at(address)
-    table = py.content_of(operation.table)
-    needs, inputs = _needs_at(table), py.size_of(operation.inputs)
-    base_bytes = (FIRST_ARRAY + inputs + py.size_of(operation.outputs)) * WORD
-    head_bytes, send_room = base_bytes + needs.requests * WORD, _small_room(needs.send_bytes)
-    operation.memory = py.new_bytes(0, head_bytes + send_room + _small_room(needs.receive_bytes))
-    if not operation.memory:
-        return False
-    start = py.content_of(operation.memory)
-    operation.bases, operation.step, bases = start, table + needs.steps, words(start)
-    bases[NOWHERE], bases[TABLE] = 0, table
-    bases[BASES], bases[REQUESTS] = start, start + base_bytes
-    bases[SEND] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE
-    bases[RECEIVE] = (start + head_bytes + send_room + CACHE_LINE - 1) & -CACHE_LINE
-    if needs.send_bytes >= POOLED_BYTES:
-        operation.send = _lease(needs.send_bytes)
-        if not operation.send:
-            return False
-        bases[SEND] = py.array_data(operation.send)
-    if needs.receive_bytes >= POOLED_BYTES:
-        operation.receive = _lease(needs.receive_bytes)
-        if not operation.receive:
-            return False
-        bases[RECEIVE] = py.array_data(operation.receive)
-    for index in range(inputs):
-        bases[FIRST_ARRAY + index] = py.data_of(operation.inputs, index)
-    for index in range(py.size_of(operation.outputs)):
-        bases[FIRST_ARRAY + inputs + index] = py.data_of(operation.outputs, index)
-    return True
 
 
 @helper
@@ -268,50 +171,6 @@ def _note_caller(address: int) -> bool:
 
 
 @helper
-def _start(operation: int) -> int:
-    starter = py.plan_at(py.operation_at(operation).plan).starter
-    if starter:
-        return py.call_with(starter, 1, operation, 0)
-    return _call_3(py.runtime().start, operation, 0, 0)
-
-
-@helper
-def _lazy(array: int, operation: int) -> int:
-    lazy = py.new_instance(py.runtime().lazy_type, 0)
-    if lazy:
-        py.body_of(lazy)[0], py.body_of(lazy)[1] = py.retained(array), py.retained(operation)
-    return lazy
-
-
-@helper
-def _results(operation: int, is_list: bool) -> int:
-    """They are made first, so that nothing can fail once the operation has started."""
-    runtime, record = py.runtime(), py.operation_at(operation)
-    if py.plan_at(record.plan).is_split or py.dict_size(runtime.open_scopes):
-        results = py.call_with(runtime.distribute, 1, operation, 0)
-        if results != py.none():
-            if is_list or not results:
-                return results
-            first = py.retained(py.list_item(results, 0))
-            py.release(results)
-            return first
-        py.release(results)
-    if is_list:
-        results = py.new_list(py.size_of(record.outputs))
-        for index in range(py.size_of(record.outputs) if results else 0):
-            lazy = _lazy(py.items_of(record.outputs)[index], operation)
-            if not lazy:
-                py.release(results)
-                return 0
-            py.set_list_item(results, index, lazy)
-    else:
-        results = _lazy(py.items_of(record.outputs)[0], operation)
-    started = _start(operation) if results else 0
-    py.release(started if started else results)
-    return results if started else 0
-
-
-@helper
 def _launch(address: int, arguments: int, count: int) -> int:
     runtime, operation = py.runtime(), py.operation_at(address)
     given = words(arguments)
@@ -335,16 +194,16 @@ def _launch(address: int, arguments: int, count: int) -> int:
         return py.call(runtime.detour, arguments, count, 0)
     if py.type_of(given[_OUTPUTS]) == py.tuple_type():
         operation.outputs = py.retained(given[_OUTPUTS])
-    elif not _make_outputs(address):
+    elif not buffers.make_outputs(address):
         return 0
-    if not (_give_memory(address) and _note_caller(address)):
+    if not (buffers.give_memory(address) and _note_caller(address)):
         return 0
     if given[_OUTPUTS] == py.false() or operation.plan == given[_SUBJECT]:
         return py.retained(address)
     if given[_OUTPUTS] != py.none():
-        return _start(address)
+        return results.start(address)
     is_list = py.type_of(given[_INPUTS]) == runtime.list_of_inputs_type
-    return _results(address, is_list)
+    return results.lazy_results(address, is_list)
 
 
 def launch(unused: int, arguments: int, count: int) -> int:

@@ -36,6 +36,7 @@ sequence_item, item_of = _api("PySequence_GetItem", 2), _api("PyObject_GetItem",
 dict_item, dict_size = _api("PyDict_GetItem", 2), _api("PyDict_Size", 1)
 clear_error, as_float = _api("PyErr_Clear", 0, types.void), _api("PyNumber_Float", 1)
 new_float = c_function("PyFloat_FromDouble", types.int64, types.float64)
+append, thread_id = _api("PyList_Append", 2, types.int32), _api("PyThread_get_thread_ident", 0)
 set_default = _api("PyDict_SetDefault", 3)
 int_value, hash_of = _api("PyLong_AsLongLongAndOverflow", 2), _api("PyObject_Hash", 1)
 is_subtype = _api("PyType_IsSubtype", 2, types.int32)

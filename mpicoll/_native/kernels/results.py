@@ -1,0 +1,92 @@
+"""Starting an operation, or putting it into a batch, and making its lazy results."""
+
+from __future__ import annotations
+
+from mpicoll._native import layout, records
+from mpicoll._native.kernels import objects as py
+from mpicoll._native.kernels.intrinsics import helper, indirect_call, record_at
+from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS
+
+_bucket_at, _needs_at = record_at(records.BucketRecord), record_at(layout.Needs)
+_call_start, _call_copy = indirect_call(3), indirect_call(2)
+_C_ORDER = 0
+
+
+@helper
+def start(operation: int) -> int:
+    starter = py.plan_at(py.operation_at(operation).plan).starter
+    if starter:
+        return py.call_with(starter, 1, operation, 0)
+    return _call_start(py.runtime().start, operation, 0, 0)
+
+
+@helper
+def _lazy(array: int, pending: int) -> int:
+    lazy = py.new_instance(py.runtime().lazy_type, 0)
+    if lazy:
+        py.body_of(lazy)[0], py.body_of(lazy)[1] = py.retained(array), py.retained(pending)
+    return lazy
+
+
+@helper
+def _wrap(outputs: int, pending: int, is_list: bool) -> int:
+    if not is_list:
+        return _lazy(py.items_of(outputs)[0], pending)
+    results = py.new_list(py.size_of(outputs))
+    for index in range(py.size_of(outputs) if results else 0):
+        lazy = _lazy(py.items_of(outputs)[index], pending)
+        if not lazy:
+            py.release(results)
+            return 0
+        py.set_list_item(results, index, lazy)
+    return results
+
+
+@helper
+def _join(address: int, bucket_address: int) -> int:
+    """Capture the inputs, and leave the operation to the bucket. Gives a new reference, or 0."""
+    operation, bucket = py.operation_at(address), _bucket_at(bucket_address)
+    inputs = py.items_of(operation.inputs)
+    for index in range(py.size_of(operation.inputs)):
+        copy = _call_copy(py.runtime().copy_array, inputs[index], _C_ORDER)
+        if not copy:
+            return 0
+        original, inputs[index] = inputs[index], copy
+        py.release(original)
+    if py.append(bucket.operations, address):
+        return 0
+    bucket.nbytes += _needs_at(py.content_of(operation.table)).batch_bytes
+    if bucket.nbytes >= BUCKET_BYTES or py.size_of(bucket.operations) >= BUCKET_CALLS:
+        return py.call_with(py.runtime().tend_bucket, 1, address, 0)
+    return py.retained(bucket_address)
+
+
+@helper
+def _open_buckets() -> int:
+    """Those of this thread's batch, or 0."""
+    thread = py.new_int(py.thread_id()) if py.dict_size(py.runtime().open_scopes) else 0
+    buckets = py.dict_item(py.runtime().open_scopes, thread) if thread else 0
+    py.release(thread)
+    return buckets
+
+
+@helper
+def lazy_results(address: int, is_list: bool) -> int:
+    """They are made first, so that nothing can fail once the operation has started."""
+    runtime, operation, buckets = py.runtime(), py.operation_at(address), _open_buckets()
+    plan, bucket = py.plan_at(operation.plan), 0
+    if buckets and plan.bucket:
+        bucket = py.retained(py.dict_item(buckets, plan.bucket))
+        if not bucket or _bucket_at(bucket).config != plan.config:
+            py.release(bucket)
+            bucket = py.call_with(runtime.tend_bucket, 1, address, 0)
+            if not bucket:
+                return 0
+    elif buckets or plan.is_split:
+        return py.call_with(runtime.distribute, 2, address, py.true() if is_list else py.false())
+    results, outcome = _wrap(operation.outputs, bucket if bucket else address, is_list), 0
+    if results:
+        outcome = _join(address, bucket) if bucket else start(address)
+    py.release(bucket)
+    py.release(outcome if outcome else results)
+    return results if outcome else 0
