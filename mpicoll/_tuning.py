@@ -33,11 +33,11 @@ MAX_PIECES = 32
 
 #: A call looks at this many of the latest payload blocks for one to reuse, before asking Python.
 LOANS_SEARCHED = 16
-#: A payload up to this size has a place of its own beside its slot, which saves the 2 µs of
-#: borrowing a block. A group that uses all these places holds 4.5 MiB on each rank.
+#: A payload up to this size has a place of its own beside its slot, which saves borrowing a
+#: block when many are outstanding. A group that uses all these places holds 4.5 MiB on each rank.
 ANNEX_BYTES = 2 * KIB
-#: From this size, three or more ranks divide an all-reduce among themselves. Below it, claiming
-#: chunks costs more than each rank reading every input (agreed).
+#: Ranks divide an all-reduce among themselves once that spares each the reading of so much. Below
+#: it, claiming chunks costs more than each rank reading every input (agreed).
 SHARED_REDUCTION_BYTES = 32 * KIB
 #: The bounds of such a chunk. The largest stays in L2 between being reduced and shared (agreed).
 MIN_CHUNK_BYTES = 8 * KIB
@@ -45,9 +45,10 @@ MAX_CHUNK_BYTES = 128 * KIB
 #: A buffer this large leaves the cache before it is read, so it is written with non-temporal
 #: stores, which do not first fetch the lines that they overwrite.
 STREAMING_BYTES = 8 * MIB
-#: From this size up to the last, a payload gets whichever kind of store measures faster. Its
-#: block was last read by the peers: from another die, an ordinary store has to take every line
-#: back and is up to 9 times slower. Below this size the timing costs more than it can gain.
+#: From this size up to the last, a payload gets whichever kind of store measures faster, since a
+#: virtual machine hides where the ranks are. Its block was last read by the peers: from another
+#: die, an ordinary store has to take every line back. The wrong kind makes a collective up to 1.8
+#: times as slow, either way. Below this size the timing costs more than it can gain.
 TIMED_CAPTURE_BYTES = 8 * KIB
 #: Non-temporal stores must win by this factor, since the peers then read from memory.
 STREAMING_HANDICAP = 1.5
@@ -58,15 +59,15 @@ CALLS_PER_TRIAL = 32
 BLOCK_BYTES = 512
 #: An input that goes both to the window and to the output is read in pieces that stay in L1.
 PAIRED_COPY_BYTES = 2 * KIB
-#: From this size, each of two ranks also captures its input in its output and adds the
-#: other's to it. Then no line is read by both, which across dies halves the reduction's time.
-#: For payloads that are streamed or prefetched, the extra write costs more than that.
+#: From this size, a rank that reduces everything itself also captures its input in its output, and
+#: adds the others' to it. Then no line is read by two cores, which across dies saves a quarter of
+#: the time. For payloads that are always streamed, the extra write costs more than that.
 PRIVATE_COPY_BYTES = 32 * KIB
 
 # Prefetching
 
-#: From this size, kernels fetch lines ahead, which on Xeons saves up to a third of a collective's
-#: time. A smaller message is still in the core's own caches.
+#: From this size, kernels fetch lines ahead, which saves up to a third of a collective's time on
+#: Xeons and EPYCs. A smaller message is still in the core's own caches.
 PREFETCHED_BYTES = 32 * KIB
 #: How far ahead lines are fetched, which is enough to cover the latency of memory.
 PREFETCH_DISTANCE = 2 * KIB

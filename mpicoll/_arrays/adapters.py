@@ -75,11 +75,11 @@ def as_array(call: str, value: Any, name: str = "the input") -> tuple[Any, Array
 
 
 def on_host(call: str, value: Any, name: str = "the input") -> np.ndarray:
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        return value
+    host = np.asarray(value) if type(value) in (int, float) else value
+    if type(host) is np.ndarray and not host.dtype.hasobject:
+        return host
     array, library = as_array(call, value, name)
-    host: np.ndarray = library.to_host(call, array) if library else array
-    return host
+    return library.to_host(call, array) if library else cast(np.ndarray, array)
 
 
 def like_input(result: AsyncCollectiveTensor, array: Any) -> Any:

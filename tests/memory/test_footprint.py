@@ -19,7 +19,7 @@ def test_100_000_collectives(transport):
     script = """
         def work(calls):
             for step in range(calls):
-                length = 70_000 if step % 1000 == 0 else step // 10 % 1100  # more than stay planned
+                length = 70_000 if step % 1000 == 0 else step // 10 % 1100
                 result = mpicoll.all_reduce(np.ones(length, "f4"), "sum", mpicoll.WORLD, str(step))
                 if step % 3:
                     result.wait()
@@ -88,3 +88,22 @@ def test_a_ring_gets_only_the_pages_that_its_calls_need(items, most_megabytes):
         assert 0.9 * {most_megabytes} < held_after(5000) < {most_megabytes}
     """
     jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": "shm"}).succeeded()
+
+
+@pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on {}".format)
+def test_a_million_calls_whose_lengths_never_repeat(transport):
+    script = """
+        world, values = mpicoll.WORLD, np.ones(2000, "u1")
+
+        def work(steps):
+            for step in steps:
+                sizes = divmod(step, 1000)
+                own = values[: sizes[world.rank()]]
+                mpicoll.all_gather_single(own, 0, world, sizes=sizes).wait()
+
+        work(range(1_000_000, 1_050_000))
+        before = megabytes("VmRSS")
+        work(range(1_000_000))
+        assert megabytes("VmRSS") - before < 2, (before, megabytes("VmRSS"))
+    """
+    jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": transport}).succeeded()
