@@ -128,6 +128,9 @@ class Length:
     def __mod__(self, other: Any) -> Any:
         return self - self // other * other
 
+    def __rmod__(self, other: Any) -> Any:
+        return other - other // self * self
+
     def __index__(self) -> int:
         """The plan then serves only calls in which it has this value."""
         value = self.formulas.values[self.index]

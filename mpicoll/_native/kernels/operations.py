@@ -71,6 +71,8 @@ def _place_payload(address: int, nbytes: int) -> bool:
     plan, bases = py.plan_at(operation.plan), words(operation.bases)
     channel = py.channel_at(plan.channel)
     bases[SLOT] = window.slot_of(plan.channel, channel.rank, channel.started) + INLINE_OFFSET
+    if not nbytes:  # as on the MPI transport, which has its own SEND
+        return True
     if nbytes <= INLINE_BYTES:
         bases[SEND] = bases[SLOT]
     elif nbytes <= ANNEX_BYTES:
