@@ -51,8 +51,9 @@ class Bucket(BucketRecord):
         inputs = Inputs(_flat(map(attrgetter("inputs"), operations)))
         outputs = tuple(_flat(map(attrgetter("outputs"), operations)))
         tag = ", ".join(filter(None, dict.fromkeys(map(attrgetter("tag"), operations))))
-        self._sent = entry.launch(PARTS, inputs, outputs, group, tag, self.config, BATCH, parts)
-        self.operations = []
+        sent = entry.launch(PARTS, inputs, outputs, group, tag, self.config, BATCH, parts)
+        sent.code, sent.instruction = operations[0].code, operations[0].instruction
+        self._sent, self.operations = sent, []
 
     def wait(self, timeout: float | None = None, /) -> None:
         if self._scope.is_open:
@@ -78,7 +79,8 @@ def _send_all(buckets: Sequence[Bucket]) -> None:
     """The calls have returned, so the peers count on every bucket."""
     try:
         for bucket in buckets:
-            bucket.send()
+            if bucket.operations:  # its only call may have failed
+                bucket.send()
     except BaseException as error:
         for bucket in () if isinstance(error, CollectiveMismatch) else buckets:
             if bucket.operations:

@@ -38,7 +38,7 @@ def _way_to_read(kind: type) -> Any:
     if kind in np.sctypeDict.values() and np.dtype(kind).kind in "biuf":
         return operator.methodcaller("item")
     if _mpi.is_imported() and issubclass(kind, MPI.Comm | MPI.Op):
-        return operator.attrgetter("handle")  # freeing a communicator clears the plans
+        return operator.attrgetter("handle")  # freeing a communicator drops its plans
     return {np.ndarray: _integers_of, range: list, complex: repr}.get(kind, _UNREADABLE)
 
 

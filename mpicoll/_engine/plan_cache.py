@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -32,6 +33,11 @@ def remembered(key: Hashable, make: Callable[[], Planned]) -> Planned:
         _make_room()
         planned = _of_front_ends[key] = make()
     return planned
+
+
+def forget(channel: object) -> None:
+    for index in itertools.compress(itertools.count(), runtime.plans):
+        runtime.plans[index] = tuple(x for x in runtime.plans[index] if x.channel is not channel)
 
 
 def clear() -> None:

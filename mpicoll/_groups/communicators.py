@@ -30,7 +30,7 @@ def _on_free(comm: MPI.Comm, keyval: int, group: ProcessGroup) -> None:
     if comm == MPI.COMM_SELF:
         return  # MPI is finalizing
     del by_name[group.group_name]
-    plan_cache.clear()  # which know it by a handle that MPI will reuse
+    plan_cache.forget(group._channel)  # they know it by a handle that MPI will reuse
     channel = group._channel
     channel.refuse_calls("its communicator has been freed")
     if channel.is_open:

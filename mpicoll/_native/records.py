@@ -50,7 +50,6 @@ class ChannelRecord:
 
 @_shared
 class PlanRecord:
-    input_count: int
     #: Bit r modulo 64 is set for each rank r that reads the payload.
     readers: int
     is_lengthy: int  # whether its steps run without the GIL

@@ -74,8 +74,9 @@ class MpiCalls:
                 for span in spans
             ]
             counts, offsets, datatypes = zip(*entries, strict=True)
-            handles = [wrapped(datatype.handle) for datatype in datatypes]
-            as_array = self._ints if MPI._sizeof(MPI.Datatype) == 4 else self._steps.constant
+            width = MPI._sizeof(MPI.Datatype)  # mpi4py extends the sign of a narrow handle
+            handles = [wrapped(datatype.handle % 256**width) for datatype in datatypes]
+            as_array = self._ints if width == 4 else self._steps.constant
             arguments += buffer, self._ints(counts), self._ints(offsets), as_array(handles)
         self._call("Ialltoallw", *arguments)
 

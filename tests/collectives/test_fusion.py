@@ -100,3 +100,12 @@ def test_ranks_may_spell_even_splits_differently_in_a_batch(rank, size, config):
         first = mpicoll.all_to_all_single(np.full(size, 1), sizes, sizes, WORLD, config=config)
         second = mpicoll.all_to_all_single(np.full(size, 2), ones, ones, WORLD, config=config)
     assert (first.tolist(), second.tolist()) == ([1] * size, [2] * size)
+
+
+def test_a_bucket_is_reported_at_its_first_call():
+    @batch()
+    def diagnostics():
+        return all_reduce(1.0, "sum", WORLD), all_reduce(2.0, "sum", WORLD)
+
+    assert [float(x) / WORLD.size() for x in diagnostics()] == [1, 2]
+    assert WORLD._channel.history[-1].call_site.endswith("in diagnostics")

@@ -48,7 +48,7 @@ none, true, false = map(symbol_address, ("_Py_NoneStruct", "_Py_TrueStruct", "_P
 int_type, float_type, str_type = map(
     symbol_address, ("PyLong_Type", "PyFloat_Type", "PyUnicode_Type")
 )
-tuple_type, list_type = map(symbol_address, ("PyTuple_Type", "PyList_Type"))
+tuple_type = symbol_address("PyTuple_Type")
 
 _runtime_at, _runtime_address = record_at(records.Runtime), symbol_address(records.RUNTIME_SYMBOL)
 channel_at = record_at(records.ChannelRecord)
