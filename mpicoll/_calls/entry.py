@@ -26,7 +26,7 @@ from mpicoll._arrays.adapters import as_array
 from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor
 from mpicoll._calls.collective import Inputs, Part
 from mpicoll._calls.keys import key_functions
-from mpicoll._calls.planning import PARTS, check_options, make_plan, without_factor
+from mpicoll._calls.planning import PARTS, check_options, make_plan, naming_array, without_factor
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp, premultiplied, with_factors
 from mpicoll._config import Config
 from mpicoll._engine.runtime import launcher
@@ -48,7 +48,7 @@ launch = _load_and_launch
 def load() -> Any:
     global launch
     launch = launcher()
-    capi.add_method(AsyncCollectiveTensor, "__float__", loader.load("operations.to_float").address)
+    capi.set_float_slot(AsyncCollectiveTensor, loader.load("operations.to_float").address)
     return launch
 
 
@@ -65,7 +65,7 @@ def _detour(
     check_options(name, tag, config)
     arrays, libraries = [], set()
     for value in values:
-        array, library = as_array(name, value)
+        array, library = (value, None) if type(value) is np.ndarray else as_array(name, value)
         arrays.append(array)
         libraries.add(library)
     if len(libraries) > 1:
@@ -91,10 +91,17 @@ def launch_parts(
     outputs: Any = None,
 ) -> Any:
     """`launch` for checked parts and their ndarrays."""
+    for index, array in enumerate(arrays):
+        if array.dtype.hasobject:
+            with naming_array(name, inner := parts[0].collective.name, index, len(parts)):
+                as_array(inner, array)
     inputs = [x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("=")) for x in arrays]
     any_swapped, given = any(map(operator.is_not, inputs, arrays)), parts
     if premultiplier is not None:
-        pairs = [premultiplied(name, premultiplier, array) for array in inputs]
+        pairs, inner = [], parts[0].collective.name
+        for index, array in enumerate(inputs):
+            with naming_array(name, inner, index, len(parts)):
+                pairs.append(premultiplied(inner, premultiplier, array))
         parts = [
             Part(*part[:2], True) if len(pair) == 2 else Part(*part[:2], False, array.dtype.type)
             for part, pair, array in zip(parts, pairs, inputs, strict=True)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import numbers
 import pickle
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpicoll._arrays.adapters import on_host
 from mpicoll._calls.reduce_op import exact_cast, number_kind
-from mpicoll._model.lengths import Length
+from mpicoll._model.lengths import Float, Length, resolved
+from mpicoll._model.pattern import Bits
 
 
 class Fill(NamedTuple):
@@ -26,7 +28,7 @@ class Fill(NamedTuple):
 
     @classmethod
     def of(cls, call: str, value: Any) -> Fill:
-        if type(value) not in (int, float, complex, bool):
+        if type(value) not in (int, float, complex, bool, Float):
             if getattr(value, "shape", None) == ():
                 value = on_host(call, value, "fill")[()]
                 value = value.item() if isinstance(value, np.void) else value
@@ -35,8 +37,16 @@ class Fill(NamedTuple):
                 raise TypeError(f"{call}: fill={value!r} must be a single value")
         return cls(value, exact_text(value))
 
-    def as_array(self, call: str, dtype: np.dtype[Any]) -> np.ndarray:
-        if (fill := _holding(self.value, dtype)) is None or fill.ndim:
+    def resolved(self, values: Sequence[int]) -> Fill:
+        return Fill.of("", resolved(self.value, values)) if type(self.value) is Float else self
+
+    def as_array(self, call: str, dtype: np.dtype[Any]) -> np.ndarray | Bits:
+        value = self.value
+        if type(value) is Float:
+            if (bits := value.bits(dtype)) is not None:
+                return Bits(bits, dtype.itemsize)
+            value = value.pinned()
+        if (fill := _holding(value, dtype)) is None or fill.ndim:
             raise TypeError(f"{call}: fill={self.text} must be a value that dtype {dtype} can hold")
         return fill
 

@@ -15,6 +15,7 @@ from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._model.lengths import Float
 from mpicoll._mpi import MPI
 
 # Otherwise the entry is a function, whose result is read in the value's place.
@@ -51,14 +52,16 @@ key_functions = _ByType()
 
 
 def with_operands(value: Any, operands: Iterator[Any], in_list: bool = False) -> Any:
-    """A readable argument, with the next of `operands` for each integer in its lists."""
+    """A readable argument, with the next of `operands` in the place of each of its own."""
     if type(value) is int:
         return next(operands) if in_list else value
+    if type(value) is float and not in_list:
+        return Float(next(operands), next(operands))
     way = key_functions[type(value)]
     if way is _ITEM_BY_ITEM:
         items = [with_operands(item, operands, True) for item in value]
         return getattr(value, "_make", list if type(value) is list else tuple)(items)
     stand_in = way(value) if callable(way) else None
-    if type(stand_in) is list or (in_list and type(stand_in) is int):
+    if type(stand_in) is list or type(stand_in) is (int if in_list else float):
         return with_operands(stand_in, operands, in_list)
     return value

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,19 +172,25 @@ def describe_all(
         first = places[-1].stop if places else 0
         places.append(slice(first, first + 1 + is_paired))
         spec = Spec(specs[first].shape, np.dtype(products_of)) if products_of else specs[first]
-        try:
+        with naming_array(name, collective.name, len(patterns), len(parts)):
             pattern = collective.describe(spec, group, *arguments)
-        except (TypeError, ValueError, IndexError) as error:
-            inner = f"{collective.name}: "
-            if inner == f"{name}: " or not str(error).startswith(inner):
-                raise
-            place = f"array {len(patterns)}: " if len(parts) > 1 else ""
-            raise type(error)(f"{name}: {place}{str(error).removeprefix(inner)}") from None
         if is_paired or products_of:
             paired = frozenset([0] if is_paired else [])
             pattern = dataclasses.replace(pattern, inputs=tuple(specs[places[-1]]), paired=paired)
         patterns.append(pattern)
     return patterns, places
+
+
+@contextlib.contextmanager
+def naming_array(name: str, inner: str, index: int, count: int) -> Iterator[None]:
+    """Make an error of the collective `inner` one of the coalesced call, and say in which array."""
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        cause = str(error).removeprefix(f"{inner}: ")
+        if inner == name or cause == str(error):
+            raise
+        raise type(error)(f"{name}: {f'array {index}: ' * (count > 1)}{cause}") from None
 
 
 def fused(name: str, patterns: Sequence[Pattern]) -> Pattern:

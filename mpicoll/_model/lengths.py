@@ -13,7 +13,9 @@ import operator
 import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class Operator(enum.IntEnum):
@@ -24,13 +26,19 @@ class Operator(enum.IntEnum):
     XOR = 4
     LESS = 5
     EQUAL = 6
-    REQUIRE = 7  # the plan serves a call only if the two values are equal
+    NARROW = 7  # from the bits of a float64 to those of the nearest float32
+    REQUIRE = 8  # the plan serves a call only if the two values are equal
+
+
+def _narrowed(bits: int, _: int) -> int:
+    return int(np.int64(bits).view(np.float64).astype(np.float32).view(np.uint32))
 
 
 _FUNCTIONS: tuple[Callable[[int, int], int], ...] = (
     *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.xor),
-    *(operator.lt, operator.eq, operator.eq),
+    *(operator.lt, operator.eq, _narrowed, operator.eq),
 )
+_HIGH_HALF_OF_FLOAT32_MAX = 0x47EFFFFF
 # How a Length appears in a text: the number of its Formulas, and its own.
 _MARKER = re.compile("\0(\\d+) (\\d+)\0")
 _by_id: weakref.WeakValueDictionary[int, Formulas] = weakref.WeakValueDictionary()
@@ -147,6 +155,23 @@ class Length:
         return f"\0{id(self.formulas)} {self.index}\0"
 
 
+class Float(NamedTuple):
+    """A float that may differ from call to call, as the two halves of its bits."""
+
+    high: Any
+    low: Any
+
+    def pinned(self) -> float:
+        return float(np.int64(int(self.high) * 2**32 + int(self.low)).view(np.float64))
+
+    def bits(self, dtype: np.dtype[Any]) -> Any:
+        """None unless the dtype is sure to hold it."""
+        whole = self.high * 2**32 + self.low
+        if dtype == np.float32 and self.high % 2**31 < _HIGH_HALF_OF_FLOAT32_MAX:
+            return whole.formulas.apply(Operator.NARROW, whole, 0)
+        return whole if dtype == np.float64 else None
+
+
 def is_always(condition: Any) -> bool:
     """Whether it holds for every call. For shortcuts, which a plan may as well do without."""
     return not isinstance(condition, Length) and bool(condition)
@@ -183,6 +208,10 @@ def resolved(value: Any, values: Sequence[int]) -> Any:
     """A number, text or tuple as it is in the call whose Formulas have these values."""
     if isinstance(value, str):
         return _MARKER.sub(lambda marker: str(values[int(marker[2])]), value)
+    if type(value) is Float:
+        return Float(*resolved(tuple(value), values)).pinned()
     if type(value) is tuple:
         return tuple([resolved(entry, values) for entry in value])
+    if hasattr(value, "resolved"):
+        return value.resolved(values)
     return values[value.index] if isinstance(value, Length) else value

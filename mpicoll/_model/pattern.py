@@ -86,6 +86,13 @@ def with_entry(shape: Shape, axis: int, value: int) -> Shape:
 Messages = dict[int, list[Box]]
 
 
+class Bits(NamedTuple):
+    """A fill value that is an operand of its plan."""
+
+    word: int
+    itemsize: int
+
+
 class Epilogue(NamedTuple):
     """A kernel that runs once the data has arrived. It gets some outputs, then some numbers."""
 
@@ -104,8 +111,8 @@ class Pattern:
     size: int
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
-    #: Parts of the outputs that are set to a 0-d array.
-    fills: tuple[tuple[np.ndarray, Box], ...] = ()
+    #: Parts of the outputs that are set to a 0-d array, or to Bits.
+    fills: tuple[tuple[Any, Box], ...] = ()
     #: Whether the input has the same size on all ranks, so that all would batch it alike.
     uniform: bool = True
     #: The inputs that are read with the next one. In a Reduction that is their factor, a 0-d
@@ -140,9 +147,12 @@ class Pattern:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        """The larger of this rank's inputs and outputs."""
+        """The larger of this rank's inputs and outputs, without those that only steer or finish."""
+        steering = {index + 1 for index in self.paired}
+        finished = {index for epilogue in self.epilogues for index in epilogue.outputs[1:]}
+        read = sum(x.nbytes for at, x in enumerate(self.inputs) if at not in steering)
         return larger(
-            *(sum(spec.nbytes for spec in specs) for specs in (self.inputs, self.outputs))
+            read, sum(x.nbytes for at, x in enumerate(self.outputs) if at not in finished)
         )
 
 

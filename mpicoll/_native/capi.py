@@ -8,6 +8,7 @@ from ctypes import c_char_p, c_int, c_ssize_t, c_void_p, py_object
 from typing import Any
 
 _METH_FASTCALL = 0x80
+_NB_FLOAT = 11
 _TPFLAGS_BASETYPE = 1 << 10
 _MEMBER_KINDS = {py_object: 6, ctypes.c_int64: 17}  # T_OBJECT and T_LONGLONG
 
@@ -42,6 +43,14 @@ def builtin(name: str, address: int) -> Any:
 
 def add_method(owner: type, name: str, address: int) -> None:
     setattr(owner, name, _call("PyDescr_NewMethod", id(owner), _method_definition(name, address)))
+
+
+def set_float_slot(owner: type, address: int) -> None:
+    """What `float()` calls. `__float__` stays, since torch.compile must find Python there."""
+    words = (c_void_p * (type.__basicsize__ // ctypes.sizeof(c_void_p))).from_address(id(owner))
+    words[list(words).index(_call("PyType_GetSlot", id(owner), _NB_FLOAT, result=c_void_p))] = (
+        address
+    )
 
 
 def type_with_room(nbytes: int) -> type:

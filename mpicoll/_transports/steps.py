@@ -11,7 +11,7 @@ import numpy as np
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import simplify
 from mpicoll._model.lengths import is_always, round_up, wrapped
-from mpicoll._model.pattern import Box, Movement, Pattern, Shape, Spec, c_strides
+from mpicoll._model.pattern import Bits, Box, Movement, Pattern, Shape, Spec, c_strides
 from mpicoll._native import layout
 from mpicoll._native.layout import FIRST_ARRAY, NOWHERE, RECEIVE, TABLE, WORD, Copy, Loop
 from mpicoll._native.loader import load
@@ -137,8 +137,12 @@ class Steps:
 
     def fill(self) -> None:
         for value, box in self.pattern.fills:
-            padded = value.tobytes().ljust(round_up(value.itemsize, WORD), b"\0")
-            source = _Grid(*self.constant(array("q", padded)), (0,) * len(box.shape))
+            if isinstance(value, Bits):
+                place = self.constant([value.word])
+            else:
+                padded = value.tobytes().ljust(round_up(value.itemsize, WORD), b"\0")
+                place = self.constant(array("q", padded))
+            source = _Grid(*place, (0,) * len(box.shape))
             self._copy(source, self._in_output(box), box.shape, value.itemsize)
 
     def write(self, words: Sequence[int], to: Place, times: int = 1, stride: int = 0) -> None:

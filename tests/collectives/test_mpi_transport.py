@@ -50,3 +50,10 @@ def test_pieces_of_the_real_size(rank, size):
     before = mpicoll.scan(ramp, "sum", WORLD, exclusive=True, config=ON_MPI)
     assert_same(total, ramp * sum(range(size + 1)))
     assert_same(before, ramp * rank)
+
+
+def test_a_large_message_leaves_the_window_alone(rank, size):
+    ring, x = np.roll(np.arange(size), -1), np.arange(20_000.0)
+    moved = mpicoll.permute_tensor(x + rank, ring, WORLD, config=ON_MPI)
+    assert [float(mpicoll.all_reduce(1, "sum", WORLD)) for _ in range(9)] == [size] * 9
+    assert_same(moved, x + (rank - 1) % size)

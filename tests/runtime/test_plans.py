@@ -1,5 +1,6 @@
 """Which calls share a plan, and what a plan with operands says about each of them."""
 
+import contextlib
 import sys
 
 import numpy as np
@@ -108,3 +109,28 @@ def test_a_call_keeps_no_reference(config):
 
     before = counts_after_calls()
     assert abs(counts_after_calls() - before).max() < 50
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "f2", "c16"])
+@pytest.mark.parametrize("scope", [contextlib.nullcontext, mpicoll.batch])
+def test_a_fill_that_follows_the_time(dtype, scope, planned, config, rng):
+    def edge(fill):
+        with scope():
+            result = mpicoll.shift(np.ones(3, dtype), 99, WORLD, fill=fill, config=config)
+        return result
+
+    for fill in (*rng.normal(size=30), -0.0, 1e-40, np.inf, np.nan, np.float32(0.1)):
+        assert edge(fill).wait().tobytes() == np.full(3, fill, dtype).tobytes()
+    if dtype in ("f8", "f4") and scope is not mpicoll.batch:
+        assert len(planned) < 12
+    if dtype in ("f4", "f2"):
+        with pytest.raises(TypeError, match=r"fill=1e\+300 must be"):
+            edge(1e300)
+
+
+@pytest.mark.parametrize(
+    ("op", "bad"), [("sum", np.array([None])), (mpicoll.ReduceOp.PREMUL_SUM(0.5), np.arange(2))]
+)
+def test_a_coalesced_call_names_the_bad_array(op, bad):
+    with pytest.raises(TypeError, match="all_reduce_coalesced: array 1: "):
+        mpicoll.all_reduce_coalesced([np.ones(2), bad], op, WORLD)

@@ -1,13 +1,15 @@
 """Finding the plan of a call.
 
 A call's arguments are read as the caller wrote them, into a key and a list of operands. The
-operands are the shapes and strides of its arrays, and the integers in its lists. The key is all
-the rest. A plan serves the calls with its key whose operands meet its formulas.
+operands are the shapes and strides of its arrays, the integers in its lists, and its floats. The
+key is all the rest. A plan serves the calls with its key whose operands meet its formulas.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
+
+from numba import float32, float64, int64, uint32
 
 from mpicoll._model.lengths import Operator
 from mpicoll._native import layout
@@ -17,6 +19,7 @@ from mpicoll._native.kernels.intrinsics import (
     helper,
     indirect_call,
     record_at,
+    reinterpret,
     stack_bytes,
     words,
 )
@@ -36,7 +39,8 @@ class _Key(NamedTuple):
 key_at, KEY_BYTES = record_at(_Key), layout.size_of(_Key)
 _line_at, _LINE_BYTES = record_at(layout.Line), layout.size_of(layout.Line)
 _call_add = indirect_call(4)
-_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _XOR, _LESS, _EQUAL, _REQUIRE = map(int, Operator)
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _XOR, _LESS, _EQUAL, _NARROW, _REQUIRE = map(int, Operator)
+_float_of, _bits_of = reinterpret(int64, float64), reinterpret(float32, uint32)
 _DEEPEST = 8  # a list may contain itself
 
 # A key's state
@@ -81,7 +85,12 @@ def add_value(address: int, value: int, integers: int, depth: int) -> int:
         add_word(address, py.hash_of(value))
         return 0
     if kind == py.float_type():
-        add_word(address, py.body_of(value)[0])
+        bits = py.body_of(value)[0]
+        if integers == OPERANDS_IN_LISTS:  # a fill, which may follow the time
+            add_operand(address, bits >> 32)
+            add_operand(address, bits & 0xFFFFFFFF)
+        else:
+            add_word(address, bits)
         return 0
     function = py.item_of(runtime.key_functions, kind)
     if not function:
@@ -135,6 +144,8 @@ def serves(plan_address: int, operands: int, count: int) -> bool:
             values[line.result] = left - right
         elif kind == _DIVIDE:
             values[line.result] = left // right
+        elif kind == _NARROW:
+            values[line.result] = _bits_of(float32(_float_of(left)))
         elif kind == _XOR:
             values[line.result] = left ^ right
         else:

@@ -214,7 +214,7 @@ def wait(address: int, arguments: int, count: int) -> int:
     return _wait(address, words(arguments)[0] if count else py.none())
 
 
-def to_float(lazy: int, arguments: int, count: int) -> int:
+def to_float(lazy: int) -> int:
     """`float` of a lazy result, which is how a time loop reads a number."""
     runtime, slots = py.runtime(), py.body_of(lazy)
     array, pending = slots[0], slots[1]
