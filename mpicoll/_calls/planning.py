@@ -18,7 +18,6 @@ from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config, default_config
 from mpicoll._diagnosis import reports
 from mpicoll._engine import plan_cache
-from mpicoll._engine.check import precede_with_check
 from mpicoll._engine.plan import Plan, choose_transport
 from mpicoll._groups.process_group import ProcessGroup, by_name
 from mpicoll._groups.resolve import resolve_group
@@ -125,6 +124,8 @@ def _plan(
     if len(buckets) == 1:
         plan = Plan.lowered(channel, fused(name, patterns), strides, config)
         if config.check:
+            from mpicoll._engine.check import precede_with_check  # most programs never need it
+
             precede_with_check(plan)
     else:
         nothing = Pattern(name=name, agreed="", rank=0, size=0, inputs=(), outputs=())

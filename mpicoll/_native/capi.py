@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-from ctypes import c_char_p, c_int, c_ssize_t, c_void_p, py_object
+import struct
+from ctypes import c_ssize_t, c_void_p, py_object
 from typing import Any
 
 _METH_FASTCALL = 0x80
@@ -18,22 +19,25 @@ def keep_forever(value: Any) -> Any:
     return value
 
 
-def _structure(*fields: tuple[Any, Any]) -> int:
-    """The address of a lasting C structure with these types and values."""
-    members = [(f"field{index}", kind) for index, (kind, _) in enumerate(fields)]
-    structure = type("Structure", (ctypes.Structure,), {"_fields_": members})
-    return ctypes.addressof(keep_forever(structure(*(value for _, value in fields))))
+def _structure(layout: str, *fields: int | str) -> int:
+    """The address of a lasting C structure. A text stands for a pointer to it."""
+    values = [_address_of_lasting(x.encode()) if isinstance(x, str) else x for x in fields]
+    return _address_of_lasting(struct.pack(layout, *values))
+
+
+def _address_of_lasting(content: bytes) -> int:
+    address: int = _call("PyBytes_AsString", id(keep_forever(content)), result=c_void_p)
+    return address
 
 
 def _call(name: str, *arguments: int, result: Any = py_object) -> Any:
-    prototype = ctypes.PYFUNCTYPE(result, *[c_void_p] * len(arguments))
-    return prototype((name, ctypes.pythonapi))(*arguments)
+    function = ctypes.pythonapi[name]  # unlike the attribute, this is ours alone
+    function.restype = result
+    return function(*map(c_void_p, arguments))
 
 
 def _method_definition(name: str, address: int) -> int:
-    return _structure(
-        (c_char_p, name.encode()), (c_void_p, address), (c_int, _METH_FASTCALL), (c_char_p, None)
-    )
+    return _structure("PPiP", name, address, _METH_FASTCALL, 0)
 
 
 def builtin(name: str, address: int) -> Any:
@@ -55,18 +59,14 @@ def set_float_slot(owner: type, address: int) -> None:
 
 def type_with_room(nbytes: int) -> type:
     """A base class whose instances have so many bytes that Python does not interpret."""
-    no_slots = _structure((c_int, 0), (c_void_p, None))
-    sizes = (c_int, object.__basicsize__ + nbytes), (c_int, 0)
-    spec = _structure(
-        (c_char_p, b"mpicoll.Words"), *sizes, (c_int, _TPFLAGS_BASETYPE), (c_void_p, no_slots)
-    )
+    size, no_slots = object.__basicsize__ + nbytes, _structure("iP", 0, 0)
+    spec = _structure("PiiIP", "mpicoll.Words", size, 0, _TPFLAGS_BASETYPE, no_slots)
     made: type = _call("PyType_FromSpec", spec)
     return made
 
 
 def add_member(owner: type, name: str, kind: Any, offset: int) -> None:
-    place = (c_int, _MEMBER_KINDS[kind]), (c_ssize_t, offset)
-    definition = _structure((c_char_p, name.encode()), *place, (c_int, 0), (c_char_p, None))
+    definition = _structure("PiniP", name, _MEMBER_KINDS[kind], offset, 0, 0)
     setattr(owner, name, _call("PyDescr_NewMember", id(owner), definition))
 
 

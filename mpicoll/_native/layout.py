@@ -1,7 +1,5 @@
 """The tables that Python writes and the kernels read. Every field is a 64-bit integer."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Iterable
 from typing import Any, NamedTuple, NewType
