@@ -34,11 +34,12 @@ open_scopes: dict[int, Buckets] = {}
 class Bucket(BucketRecord):
     """Calls that travel together. It is the Waitable behind each of their results."""
 
-    __slots__ = ("_scope", "_sent")
+    __slots__ = ("_is_ready", "_scope", "_sent")
 
     def __init__(self, scope: Buckets, sent: Waitable | None = None) -> None:
         """Given an operation that started alone, it makes that as unusable in the scope."""
         self._scope, self._sent, self.operations = scope, sent, []
+        self._is_ready = False
 
     def send(self) -> None:
         operations, group = self.operations, self.operations[0].plan.notes.group
@@ -56,11 +57,14 @@ class Bucket(BucketRecord):
         self._sent, self.operations = sent, []
 
     def wait(self, timeout: float | None = None, /) -> None:
+        if self._is_ready:
+            return
         if self._scope.is_open:
             raise _used_too_early()
         if self._sent is None:
             raise CollectiveError("the batch() of this result failed before it could be sent")
         self._sent.wait(timeout)
+        self._is_ready = True
 
     def test(self) -> bool:
         if self._scope.is_open:  # a loop on is_completed() would never end

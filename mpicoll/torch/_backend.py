@@ -274,9 +274,10 @@ class Backend(dist.ProcessGroup):
         outputs: Any,
     ) -> Operation:
         self._backlog.settle()
-        call = part.collective.name
-        options = _premultiplier(call, op), self.collectives, _TAG, config
-        return entry.launch_parts(call, [part], [array], *options, outputs)
+        collective, arguments = part[:2]
+        if premultiplier := _premultiplier(collective.name, op):
+            arguments = (premultiplier, *arguments[1:])
+        return entry.launch(collective, array, outputs, self.collectives, _TAG, config, *arguments)
 
 
 def _check_outputs(call: str, outputs: Sequence[Tensor], operation: Operation) -> Operation:
