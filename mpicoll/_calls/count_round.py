@@ -56,7 +56,7 @@ def count_round(
     operation = entry.launch(collective, marked, (received,), group, tag, config, call, text)
     try:
         operation.wait()
-    except BaseException as error:
+    except BaseException as error:  # as `keeping_step` does, which would double the round's time
         if not isinstance(error, CollectiveMismatch):
             group._channel.fall_out_of_step(error)
         raise

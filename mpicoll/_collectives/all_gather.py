@@ -8,35 +8,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpicoll._arguments import (
-    axis_of,
-    integer,
-    joined_lengths,
-    optional_integers,
-)
+from mpicoll._arguments import axis_of, integer, joined_lengths, optional_integers
 from mpicoll._arrays.adapters import array_list, as_array
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
 from mpicoll._calls.count_round import Agreement, as_round, count_round
-from mpicoll._calls.describing import (
-    Lengths,
-    as_written,
-    common_fields,
-    joined_shape,
-)
+from mpicoll._calls.describing import Lengths, as_written, common_fields, joined_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.lengths import all_equal
-from mpicoll._model.pattern import (
-    Flow,
-    Movement,
-    Shape,
-    Spec,
-    cut,
-    whole,
-    with_entry,
-)
+from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, whole, with_entry
 
 Sizes = Sequence[int] | Literal["auto"] | None
 _CALL = "all_gather_single"

@@ -8,24 +8,12 @@ from typing import Any
 from mpicoll._arrays.adapters import array_list
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Coalesced, Collective, Inputs
-from mpicoll._calls.describing import (
-    reduction,
-    same_shape,
-)
-from mpicoll._calls.reduce_op import (
-    ReduceOpLike,
-    op_argument,
-)
+from mpicoll._calls.describing import reduction, same_shape
+from mpicoll._calls.reduce_op import ReduceOpLike, op_argument
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Reduction,
-    Shape,
-    Spec,
-    Spread,
-    whole,
-)
+from mpicoll._model.pattern import Reduction, Shape, Spec, Spread, whole
 
 
 def all_reduce(

@@ -10,28 +10,13 @@ import numpy as np
 from mpicoll._arrays.adapters import as_array, like_input, on_host
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Collective, Inputs
-from mpicoll._calls.describing import (
-    as_written,
-    common_fields,
-    same_shape,
-)
-from mpicoll._calls.reduce_op import (
-    ReduceOpLike,
-    check_reducible,
-    resolve_op,
-)
+from mpicoll._calls.describing import as_written, common_fields, same_shape
+from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, resolve_op
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.arithmetic import LOCATED
-from mpicoll._model.pattern import (
-    Epilogue,
-    Reduction,
-    Shape,
-    Spec,
-    Spread,
-    whole,
-)
+from mpicoll._model.pattern import Epilogue, Reduction, Shape, Spec, Spread, whole
 from mpicoll._native.loader import load
 
 _CALL = "all_reduce_loc"

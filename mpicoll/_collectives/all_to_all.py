@@ -5,32 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mpicoll._arguments import (
-    axis_of,
-    integer,
-    joined_lengths,
-    optional_integers,
-    split_lengths,
-)
+from mpicoll._arguments import axis_of, integer, joined_lengths, optional_integers, split_lengths
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
-from mpicoll._calls.describing import (
-    Lengths,
-    common_fields,
-    joined_shape,
-    piece_shape,
-)
+from mpicoll._calls.describing import Lengths, common_fields, joined_shape, piece_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Flow,
-    Movement,
-    Shape,
-    Spec,
-    cut,
-    with_entry,
-)
+from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, with_entry
 
 
 def all_to_all(

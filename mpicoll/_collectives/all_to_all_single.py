@@ -5,23 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mpicoll._arguments import (
-    optional_integers,
-)
+from mpicoll._arguments import optional_integers
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
-from mpicoll._calls.describing import (
-    Lengths,
-)
+from mpicoll._calls.describing import Lengths
 from mpicoll._collectives.all_to_all import result_shape, transpose
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Movement,
-    Shape,
-    Spec,
-)
+from mpicoll._model.pattern import Movement, Shape, Spec
 
 _CALL = "all_to_all_single"
 

@@ -6,19 +6,11 @@ import numpy as np
 
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Collective
-from mpicoll._calls.describing import (
-    as_written,
-    common_fields,
-    same_shape,
-)
+from mpicoll._calls.describing import as_written, common_fields, same_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Flow,
-    Movement,
-    Spec,
-)
+from mpicoll._model.pattern import Flow, Movement, Spec
 
 _NOTHING = np.empty(0, np.uint8)
 _NO_RESULT = (_NOTHING,)

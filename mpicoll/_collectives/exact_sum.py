@@ -11,21 +11,13 @@ import numpy as np
 from mpicoll._arrays.adapters import as_array, like_input
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Collective, Inputs
-from mpicoll._calls.describing import (
-    as_written,
-)
-from mpicoll._calls.reduce_op import (
-    number_kind,
-)
+from mpicoll._calls.describing import as_written
+from mpicoll._calls.reduce_op import number_kind
 from mpicoll._collectives.all_reduce import ALL_REDUCE
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Epilogue,
-    Pattern,
-    Spec,
-)
+from mpicoll._model.pattern import Epilogue, Pattern, Spec
 from mpicoll._native import layout
 from mpicoll._native.loader import load
 

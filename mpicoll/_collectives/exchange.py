@@ -12,20 +12,13 @@ from mpicoll._arrays.lazy import lazy_result
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Coalesced, Collective, Inputs
 from mpicoll._calls.count_round import Agreement, as_round, count_round
-from mpicoll._calls.describing import (
-    Lengths,
-    as_written,
-    same_shape,
-)
+from mpicoll._calls.describing import Lengths, as_written, same_shape
 from mpicoll._collectives.all_to_all import transpose
 from mpicoll._collectives.all_to_all_single import rows_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
-from mpicoll._model.pattern import (
-    Movement,
-    Spec,
-)
+from mpicoll._model.pattern import Movement, Spec
 from mpicoll._native.loader import load
 
 _CALL = "exchange"

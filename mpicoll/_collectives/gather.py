@@ -5,28 +5,15 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from mpicoll._arguments import (
-    check_group_rank,
-    integer,
-    optional_integers,
-)
+from mpicoll._arguments import check_group_rank, integer, optional_integers
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
-from mpicoll._calls.describing import (
-    Lengths,
-    joined_shape,
-)
+from mpicoll._calls.describing import Lengths, joined_shape
 from mpicoll._collectives import all_gather
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
-from mpicoll._model.pattern import (
-    Box,
-    Flow,
-    Movement,
-    Shape,
-    Spec,
-)
+from mpicoll._model.pattern import Box, Flow, Movement, Shape, Spec
 
 
 def gather(

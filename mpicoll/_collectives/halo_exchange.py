@@ -8,28 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arguments import (
-    integer,
-    integers,
-)
+from mpicoll._arguments import integer, integers
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Arguments, Collective
-from mpicoll._calls.describing import (
-    common_fields,
-)
+from mpicoll._calls.describing import common_fields
 from mpicoll._calls.fill import Fill
 from mpicoll._config import Config
 from mpicoll._groups.mesh import DeviceMesh, neighbour
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import converted
-from mpicoll._model.pattern import (
-    Box,
-    Flow,
-    Messages,
-    Movement,
-    Shape,
-    Spec,
-)
+from mpicoll._model.pattern import Box, Flow, Messages, Movement, Shape, Spec
 
 
 def halo_exchange(

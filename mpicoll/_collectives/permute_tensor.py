@@ -5,25 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mpicoll._arguments import (
-    integers,
-)
+from mpicoll._arguments import integers
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
-from mpicoll._calls.describing import (
-    common_fields,
-    same_shape,
-)
+from mpicoll._calls.describing import common_fields, same_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Flow,
-    Movement,
-    Shape,
-    Spec,
-    whole,
-)
+from mpicoll._model.pattern import Flow, Movement, Shape, Spec, whole
 
 
 def permute_tensor(

@@ -4,28 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from mpicoll._arguments import (
-    check_group_rank,
-    integer,
-)
+from mpicoll._arguments import check_group_rank, integer
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
-from mpicoll._calls.describing import (
-    reduction,
-)
-from mpicoll._calls.reduce_op import (
-    ReduceOpLike,
-    op_argument,
-)
+from mpicoll._calls.describing import reduction
+from mpicoll._calls.reduce_op import ReduceOpLike, op_argument
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Reduction,
-    Spec,
-    Spread,
-    whole,
-)
+from mpicoll._model.pattern import Reduction, Spec, Spread, whole
 
 
 def reduce(

@@ -5,36 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mpicoll._arguments import (
-    axis_of,
-    integer,
-    integers,
-    optional_integers,
-    split_lengths,
-)
+from mpicoll._arguments import axis_of, integer, integers, optional_integers, split_lengths
 from mpicoll._arrays.adapters import array_list
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
-from mpicoll._calls.describing import (
-    Lengths,
-    if_uneven,
-    piece_shape,
-    reduction,
-)
-from mpicoll._calls.reduce_op import (
-    ReduceOpLike,
-    op_argument,
-)
+from mpicoll._calls.describing import Lengths, if_uneven, piece_shape, reduction
+from mpicoll._calls.reduce_op import ReduceOpLike, op_argument
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Reduction,
-    Shape,
-    Spec,
-    Spread,
-    cut,
-)
+from mpicoll._model.pattern import Reduction, Shape, Spec, Spread, cut
 
 _CALL = "reduce_scatter_single"
 

@@ -8,26 +8,12 @@ import numpy as np
 
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Arguments, Collective
-from mpicoll._calls.describing import (
-    reduction,
-    same_shape,
-)
-from mpicoll._calls.reduce_op import (
-    ReduceOpLike,
-    check_reducible,
-    number_kind,
-    op_argument,
-)
+from mpicoll._calls.describing import reduction, same_shape
+from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, number_kind, op_argument
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Box,
-    Reduction,
-    Spec,
-    Spread,
-    whole,
-)
+from mpicoll._model.pattern import Box, Reduction, Spec, Spread, whole
 
 
 def scan(

@@ -4,26 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from mpicoll._arguments import (
-    integer,
-)
+from mpicoll._arguments import integer
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
-from mpicoll._calls.describing import (
-    common_fields,
-    same_shape,
-)
+from mpicoll._calls.describing import common_fields, same_shape
 from mpicoll._calls.fill import Fill
 from mpicoll._config import Config
 from mpicoll._groups.mesh import neighbour
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import (
-    Flow,
-    Movement,
-    Spec,
-    whole,
-)
+from mpicoll._model.pattern import Flow, Movement, Spec, whole
 
 
 def shift(

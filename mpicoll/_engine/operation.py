@@ -157,10 +157,8 @@ class Operation(OperationRecord):
     def _explain(self, status: int) -> CollectiveError:
         if status == MISMATCH:
             return reports.window_mismatch(self)
-        _abandoned.append(
-            (self.memory, self.table, self.inputs, self.outputs, self.send, self.receive)
-        )
-        _abandoned.append(self.watch.epilogue)
+        arrays = self.inputs, self.outputs, self.send, self.receive
+        _abandoned.append((self.memory, self.table, arrays, self.watch.epilogue))
         subject = reports.PendingOperation(self)
         lines = (
             f"{subject.headline()} failed in MPI: {MPI.Get_error_string(-status)}",

@@ -24,12 +24,7 @@ from mpicoll._native.kernels.intrinsics import (
     store_release,
 )
 from mpicoll._native.layout import JOB_CAPACITY, ONCE, PENDING, WORD
-from mpicoll._tuning import (
-    GRACE_NANOSECONDS,
-    IDLE_NAPS,
-    MAX_NAP_MICROSECONDS,
-    MIN_NAP_MICROSECONDS,
-)
+from mpicoll._tuning import GRACE_NANOSECONDS, IDLE_NAPS, MAX_NAP_MICROSECONDS, MIN_NAP_MICROSECONDS
 
 _board_at, _BOARD_BYTES = record_at(layout.JobBoard), layout.size_of(layout.JobBoard)
 _job_at, _JOB_BYTES = record_at(layout.Job), layout.size_of(layout.Job)

@@ -8,9 +8,7 @@ from __future__ import annotations
 from mpicoll._native.kernels import buffers, keys, results
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import helper, indirect_call, stack_bytes, words
-from mpicoll._native.layout import (
-    WORD,
-)
+from mpicoll._native.layout import WORD
 
 _call_add, _call_from_any = indirect_call(4), indirect_call(6)
 
