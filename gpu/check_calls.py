@@ -21,7 +21,6 @@ import cupyx
 import ml_dtypes
 import numba.cuda
 import numpy as np
-from mpi4py import MPI
 from numba.cuda import dispatcher
 from numba.cuda.cudadrv import devices, driver
 
@@ -137,10 +136,7 @@ def views_of_real_arrays() -> Checks:
             expected = (start + offset * step, shape)
             yield f"{what} of {dtype} is a view", (view.data.ptr, view.shape) == expected
         part = _device.mpi_buffer(grid)[step : 3 * step]
-        is_bare = isinstance(part, MPI.buffer) and (part.address, len(part)) == (
-            start + step,
-            2 * step,
-        )
+        is_bare = (part.ctypes.data, part.nbytes) == (start + step, 2 * step)
         yield f"MPI gets the addresses of {dtype}", is_bare
     yield "lazy views do not wait", not waits(lambda x: (x.reshape(6, 4).T[1:].device, repr(x)))
     for what, use in (

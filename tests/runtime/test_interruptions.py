@@ -26,8 +26,8 @@ def test_a_call_is_sent_whole_or_not_at_all(transport):
                 armed = False
                 raise InterruptedError
 
-        for n in range(1, 10):
-            mpicoll.all_reduce(np.ones(n), "sum", world).wait()
+        for step in range(300):  # past a checkpoint, so that all kernels are loaded
+            mpicoll.all_reduce(np.ones(1 + step % 7), "sum", world).wait()
         signal.signal(signal.SIGALRM, interrupt)
         signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
         while (step := world._channel.started) < 20_000:
