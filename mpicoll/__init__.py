@@ -3,6 +3,7 @@
 from mpicoll import _libraries
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor, wait_tensors
 from mpicoll._calls.batch import batch
+from mpicoll._calls.bound import BoundCall
 from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._collectives.all_gather import all_gather_single, all_gather_single_coalesced
 from mpicoll._collectives.all_reduce import all_reduce, all_reduce_coalesced
@@ -10,11 +11,15 @@ from mpicoll._collectives.all_reduce_loc import all_reduce_loc
 from mpicoll._collectives.all_to_all import all_to_all
 from mpicoll._collectives.all_to_all_single import all_to_all_single
 from mpicoll._collectives.barrier import barrier
+from mpicoll._collectives.bind import bind
 from mpicoll._collectives.broadcast import broadcast
 from mpicoll._collectives.exact_sum import exact_sum
 from mpicoll._collectives.exchange import exchange
 from mpicoll._collectives.gather import gather
-from mpicoll._collectives.halo_exchange import halo_exchange
+from mpicoll._collectives.ghosts import ghost_gather, ghost_reduce
+from mpicoll._collectives.halo_exchange import halo_exchange, halo_exchange_coalesced
+from mpicoll._collectives.halo_reduce import halo_reduce
+from mpicoll._collectives.index_map import IndexMap
 from mpicoll._collectives.permute_tensor import permute_tensor
 from mpicoll._collectives.reduce import reduce
 from mpicoll._collectives.reduce_scatter import (
@@ -24,6 +29,7 @@ from mpicoll._collectives.reduce_scatter import (
 from mpicoll._collectives.scan import scan
 from mpicoll._collectives.scatter import scatter
 from mpicoll._collectives.shift import shift
+from mpicoll._collectives.split import split
 from mpicoll._config import Config
 from mpicoll._errors import CollectiveError, CollectiveMismatch, CollectiveTimeout, LaunchError
 from mpicoll._groups.mesh import DeviceMesh, init_device_mesh
@@ -35,11 +41,13 @@ __version__ = "0.1.0"
 __all__ = [
     "WORLD",
     "AsyncCollectiveTensor",
+    "BoundCall",
     "CollectiveError",
     "CollectiveMismatch",
     "CollectiveTimeout",
     "Config",
     "DeviceMesh",
+    "IndexMap",
     "LaunchError",
     "ProcessGroup",
     "ReduceOp",
@@ -52,11 +60,16 @@ __all__ = [
     "all_to_all_single",
     "barrier",
     "batch",
+    "bind",
     "broadcast",
     "exact_sum",
     "exchange",
     "gather",
+    "ghost_gather",
+    "ghost_reduce",
     "halo_exchange",
+    "halo_exchange_coalesced",
+    "halo_reduce",
     "init_device_mesh",
     "new_group",
     "permute_tensor",
@@ -67,6 +80,7 @@ __all__ = [
     "scan",
     "scatter",
     "shift",
+    "split",
     "wait_tensor",
     "wait_tensors",
 ]

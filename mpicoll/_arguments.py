@@ -30,6 +30,12 @@ def integers(call: str, name: str, values: Any) -> tuple[int, ...]:
     raise TypeError(f"{call}: {name}={values!r} must be a list of integers")
 
 
+def flag(call: str, name: str, value: Any) -> bool:
+    if getattr(value, "ndim", 0) or value not in (True, False):
+        raise TypeError(f"{call}: {name}={value!r} must be True or False")
+    return bool(value)
+
+
 def optional_integers(call: str, name: str, values: Any) -> tuple[int, ...] | None:
     return None if values is None else integers(call, name, values)
 
@@ -96,3 +102,8 @@ def joined_lengths(
             f"(group rank {rank}), but it contributes {own}; make the two equal"
         )
     return lengths
+
+
+def broadcasts_to(small: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    pairs = zip(small[::-1], shape[::-1], strict=False)
+    return len(small) <= len(shape) and all(k == n or k == 1 for k, n in pairs)

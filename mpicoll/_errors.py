@@ -5,6 +5,7 @@ class CollectiveError(RuntimeError):
     """A collective could not be completed."""
 
     __module__ = "mpicoll"
+    _is_known = False  # whether the program has been told of its cause before
 
 
 class CollectiveTimeout(CollectiveError):

@@ -1,12 +1,18 @@
-"""The array libraries beside NumPy. Each adapter is imported when its first array is passed."""
+"""The libraries beside NumPy. Each one's module is imported when it is first needed."""
 
 from __future__ import annotations
 
+import importlib
 import sys
 from typing import Any
 
 from mpicoll._arrays import adapters
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll._calls.bound import BoundCall
+from mpicoll._groups.mesh import DeviceMesh
+from mpicoll._groups.process_group import ProcessGroup
 
+_COMPILED = "mpicoll._compiled"
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
 
@@ -23,7 +29,22 @@ def _is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
+def _numba_type(function: str) -> property:
+    def get(value: Any) -> Any:
+        module = sys.modules.get(_COMPILED) or importlib.import_module(_COMPILED)
+        return getattr(module, function)(value)
+
+    return property(get)
+
+
 def register() -> None:
+    for owner, function in (
+        (AsyncCollectiveTensor, "type_of_lazy"),
+        (BoundCall, "type_of_bound_call"),
+        (DeviceMesh, "type_of_group"),
+        (ProcessGroup, "type_of_group"),
+    ):
+        owner._numba_type_ = _numba_type(function)  # type: ignore[union-attr]
     adapters.modules.update(
         {_is_tensor: "mpicoll.torch._library", _is_on_gpu: "mpicoll.cuda._library"}
     )

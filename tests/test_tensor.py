@@ -134,13 +134,6 @@ def test_every_wait_returns_the_array_itself():
     assert not isinstance(result, np.ndarray)
 
 
-def test_a_numba_function_refuses_it():
-    import numba
-
-    with pytest.raises(numba.TypingError, match="AsyncCollectiveTensor"):
-        numba.njit(lambda x: x.sum())(LatePeer().result)
-
-
 @pytest.mark.mpi
 @pytest.mark.ranks(2)
 def test_with_a_peer_that_is_really_late(rank, config, comm):

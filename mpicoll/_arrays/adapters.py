@@ -35,6 +35,12 @@ class ArrayLibrary(Protocol):
     def from_host(self, result: AsyncCollectiveTensor, like: Any) -> Any:
         """A lazy result of the library's kind, on the device of `like`."""
 
+    def writable(self, call: str, out: Any) -> np.ndarray:
+        """The memory of the caller's `out`."""
+
+    def in_out(self, result: AsyncCollectiveTensor, out: Any) -> Any:
+        """A lazy result of the library's kind, whose wait gives `out`."""
+
 
 #: The name of each adapter's module, by the function that recognises its arrays.
 modules: dict[Callable[[Any], bool], str] = {}

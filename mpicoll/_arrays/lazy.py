@@ -247,9 +247,21 @@ def _add_array_members() -> None:
 _add_array_members()
 
 
-def lazy_result(array: Any, pending: Waitable | None) -> AsyncCollectiveTensor:
+class LazyOut(AsyncCollectiveTensor):
+    """A result in the caller's array. Its native finaliser waits, if nobody has."""
+
+    __slots__ = ()
+
+    def _with_array(self, view: Any) -> Any:
+        """A view keeps the result alive, so that dropping either alone does not wait."""
+        return lazy_result(view, self._pending and Afterwards(self, id))
+
+
+def lazy_result(
+    array: Any, pending: Waitable | None, kind: type[AsyncCollectiveTensor] = AsyncCollectiveTensor
+) -> AsyncCollectiveTensor:
     """At a third of the cost of calling the class."""
-    result = object.__new__(AsyncCollectiveTensor)
+    result = object.__new__(kind)
     result._array, result._pending = array, pending
     return result
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import traceback
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from threading import get_ident
 from typing import Any
 
-from mpicoll._arrays.lazy import Waitable, lazy_result
+import numpy as np
+
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, Waitable, lazy_result
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Inputs, Part
-from mpicoll._calls.planning import BATCH, PARTS
+from mpicoll._calls.collective import Inputs, Part, Unstarted
+from mpicoll._calls.planning import BATCH, PARTS, Piece
 from mpicoll._engine.operation import Operation
+from mpicoll._engine.plan import Into
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._native.records import BucketRecord, runtime
+from mpicoll._process import failure
 from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS
 
 _flat = itertools.chain.from_iterable
@@ -25,6 +30,8 @@ class Buckets(dict[object, "Bucket"]):
     """Those of one scope that are still to be sent."""
 
     is_open = True
+    #: What lies behind the results with `out` that were dropped within the scope.
+    dropped: tuple[Waitable, ...] = ()
 
 
 #: By thread. Usually empty, which is all that a call needs to see.
@@ -50,9 +57,13 @@ class Bucket(BucketRecord):
             for call in operations
         ]
         inputs = Inputs(_flat(map(attrgetter("inputs"), operations)))
-        outputs = tuple(_flat(map(attrgetter("outputs"), operations)))
+        outputs = (Unstarted if self.has_outs else Into)(
+            _flat(map(attrgetter("outputs"), operations))
+        )
         tag = ", ".join(filter(None, dict.fromkeys(map(attrgetter("tag"), operations))))
         sent = entry.launch(PARTS, inputs, outputs, group, tag, self.config, BATCH, parts)
+        if self.has_outs:
+            sent.launch()
         sent.code, sent.instruction = operations[0].code, operations[0].instruction
         self._sent, self.operations = sent, []
 
@@ -62,7 +73,9 @@ class Bucket(BucketRecord):
         if self._scope.is_open:
             raise _used_too_early()
         if self._sent is None:
-            raise CollectiveError("the batch() of this result failed before it could be sent")
+            error = CollectiveError("the batch() of this result failed before it could be sent")
+            error._is_known = True
+            raise error
         self._sent.wait(timeout)
         self._is_ready = True
 
@@ -119,18 +132,19 @@ def _tend_bucket(operation: Operation) -> Bucket:
 def _distribute(operation: Operation, is_list: bool) -> Any:
     """For a call that can neither start as it is nor join one bucket."""
     plan, scope = operation.plan, open_scopes.get(get_ident())
-    name, group, parts, _, singles, buckets = plan.notes
+    name, group, parts, _, singles, buckets, is_crossed = plan.notes
     if scope is not None and len(parts) == 1:
         outputs, guard = operation.outputs, Bucket(scope, operation.launch())
-        results = [lazy_result(output, guard) for output in outputs]
+        kind = LazyOut if plan.has_outs else AsyncCollectiveTensor
+        results = [lazy_result(output, guard, kind) for output in outputs]
         return results if is_list else results[0]
     by_index: dict[int, Any] = {}
+    arrays = _apart_from_outs(operation, singles) if is_crossed else operation.inputs
     for own, inputs, targets in buckets if scope is None else singles:
         call = group, operation.tag, plan.config, name, _parts_of(operation, own)
+        outs = [operation.outputs[at] for at in targets] if plan.has_outs else None
         try:
-            results = entry.launch(
-                PARTS, Inputs([operation.inputs[at] for at in inputs]), None, *call
-            )
+            results = entry.launch(PARTS, Inputs([arrays[at] for at in inputs]), outs, *call)
         except BaseException as error:
             if by_index and not isinstance(error, CollectiveMismatch):
                 plan.channel.fall_out_of_step(error)  # the earlier parts have been sent
@@ -139,11 +153,35 @@ def _distribute(operation: Operation, is_list: bool) -> Any:
     return [by_index[index] for index in range(len(by_index))]
 
 
-runtime.open_scopes, runtime.distribute, runtime.tend_bucket = (
-    open_scopes,
-    _distribute,
-    _tend_bucket,
-)
+def _apart_from_outs(operation: Operation, singles: Sequence[Piece]) -> list[np.ndarray]:
+    """The inputs, with a copy of each that another part might overwrite before it is captured."""
+    inputs = list(operation.inputs)
+    for _, own, targets in singles:
+        others = [out for at, out in enumerate(operation.outputs) if at not in targets]
+        for at in own:
+            if any(np.shares_memory(inputs[at], out) for out in others):
+                inputs[at] = inputs[at].copy()
+    return inputs
+
+
+def wait_for_dropped(pending: Waitable) -> None:
+    """For a finaliser, which cannot raise: an error that is news to the program ends the job."""
+    if (scope := current_scope()) is not None and not isinstance(pending, Operation):
+        scope.dropped += (pending,) * (pending not in scope.dropped[-1:])
+    elif failure.is_rank():
+        try:
+            pending.wait()
+        except BaseException as error:
+            if not getattr(error, "_is_known", False):
+                stack = "".join(traceback.format_stack()[:-1])
+                cause = "".join(traceback.format_exception_only(error))
+                failure.end_job(
+                    error, f"waiting for a result with out= as it was dropped:\n{stack}{cause}"
+                )
+
+
+runtime.open_scopes, runtime.distribute = open_scopes, _distribute
+runtime.tend_bucket, runtime.wait_for_dropped = _tend_bucket, wait_for_dropped
 
 
 class Scope(contextlib.ContextDecorator):
@@ -161,6 +199,9 @@ class Scope(contextlib.ContextDecorator):
             buckets.is_open, unsent = False, list(buckets.values())
             buckets.clear()  # they refer back to it
             _send_all(unsent)
+            dropped, buckets.dropped = buckets.dropped, ()
+            for pending in dropped:
+                pending.wait()
 
 
 def current_scope() -> Buckets | None:

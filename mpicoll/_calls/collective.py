@@ -43,6 +43,20 @@ class Collective:
 by_name: dict[str, Collective] = {}
 
 
+@dataclass(frozen=True, eq=False)
+class OnHost(Collective):
+    """One with kernels that only the host has, so other libraries' arrays are brought there."""
+
+    #: With several inputs, `describe` takes a tuple of their Specs.
+    arity: int = 1
+    #: Whether the first result has the dtype of the first input.
+    keeps_dtype: bool = True
+
+
+class Shared:
+    """An argument that a key knows by its identity. A plan keeps those of its call alive."""
+
+
 class Part(NamedTuple):
     """One array's share of a call."""
 
@@ -52,6 +66,10 @@ class Part(NamedTuple):
     is_paired: bool = False
     #: If the input holds the products of a premul_sum, the scalar type of its result.
     products_of: type | None = None
+
+    @property
+    def input_count(self) -> int:
+        return getattr(self.collective, "arity", 1 + self.is_paired)
 
 
 class FixedPart(Part):
@@ -80,3 +98,12 @@ class Inputs(tuple[Any, ...]):
     """Several arrays, where a plain tuple or list would be one."""
 
     __slots__ = ()
+
+
+class Unstarted(tuple[Any, ...]):
+    """Asks for an operation that is yet to be launched, into these writable ndarrays."""
+
+    __slots__ = ()
+
+
+NEW_OUTPUTS = Unstarted()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from mpicoll._calls import entry
 from mpicoll._calls.collective import Collective
 from mpicoll._config import Config
 from mpicoll._diagnosis import reports
+from mpicoll._engine.plan import Into
 from mpicoll._errors import CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.pattern import Epilogue, Movement
@@ -35,7 +37,7 @@ class Agreement(NamedTuple):
 
 def as_round(pattern: Movement, text: str, **changes: Any) -> Movement:
     mark = Agreement.on(pattern.name, text).mark
-    unmarking = Epilogue("routing.unmark", (0,), (pattern.size, mark))
+    unmarking = Epilogue("routing.unmark", (0,), (pattern.outputs[0].shape[0], mark))
     return dataclasses.replace(pattern, epilogues=(unmarking,), **changes)
 
 
@@ -47,23 +49,34 @@ def count_round(
     group: ProcessGroup,
     tag: str,
     config: Config | None,
+    ranks: Sequence[int] = (),
+    *arguments: Any,
 ) -> list[int]:
-    """Fill `received` with a count from each rank, and give it as a list too.
+    """Fill `received` with a count from each of `ranks`, or of all, and give it as a list too.
 
-    The collective takes the agreement's call and text, and describes itself with `as_round`.
+    The collective takes the agreement's call and text before `arguments`, and describes itself
+    with `as_round`.
     """
     call, text, _ = agreement
-    operation = entry.launch(collective, marked, (received,), group, tag, config, call, text)
+    operation = entry.launch(
+        collective, marked, Into((received,)), group, tag, config, call, text, *arguments
+    )
     try:
         operation.wait()
     except BaseException as error:  # as `keeping_step` does, which would double the round's time
-        if not isinstance(error, CollectiveMismatch):
+        if ranks or not isinstance(error, CollectiveMismatch):  # or else all ranks stop here
             group._channel.fall_out_of_step(error)
         raise
     counts: list[int] = received.tolist()
     if -1 in counts:
-        channel, others = group._channel, [rank for rank, count in enumerate(counts) if count < 0]
+        channel, others = (
+            group._channel,
+            [ranks[at] if ranks else at for at, count in enumerate(counts) if count < 0],
+        )
         calls = {channel.rank: f"{call}({text})", **dict.fromkeys(others, "something else")}
         subject = reports.headline(call, tag, channel)
-        raise reports.mismatch(subject, channel, calls, operation.call_site)
+        mismatch = reports.mismatch(subject, channel, calls, operation.call_site)
+        if ranks:
+            channel.fall_out_of_step(mismatch)
+        raise mismatch
     return counts

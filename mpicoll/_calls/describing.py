@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from mpicoll._arguments import check_group_rank
 from mpicoll._calls.reduce_op import check_reducible
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.lengths import all_equal
-from mpicoll._model.pattern import Reduction, Shape, Spec
+from mpicoll._model.pattern import Flow, Movement, Reduction, Shape, Spec, whole
 
 Lengths = tuple[int, ...] | None
 
@@ -24,6 +25,19 @@ def reduction(
     agreed = ", ".join((op, *arguments, str(spec)))
     return Reduction(
         **common_fields(call, spec, group), agreed=agreed, op=op, dtype=spec.dtype, **fields
+    )
+
+
+def from_root(call: str, spec: Spec, group: ProcessGroup, src: int, agreed: str) -> Movement:
+    check_group_rank(call, "src", src, group.size())
+    receivers = range(group.size() if group.rank() == src else 0)
+    return Movement(
+        **common_fields(call, spec, group),
+        agreed=f"src={src}, {agreed}",
+        outputs=(spec,),
+        flow=Flow.BROADCAST,
+        sends={rank: [whole(spec.shape)] for rank in receivers},
+        receives={src: [whole(spec.shape)]},
     )
 
 

@@ -5,9 +5,10 @@
 `subject` is a Collective, or a Coalesced whose `inputs` are an `Inputs`. The arguments are as the
 caller wrote them. `outputs` says what is returned:
 
-- None: a lazy result, or a list of them. The call joins an open `batch()`.
-- A tuple of C-ordered arrays of the right sizes: the started Operation that fills them.
-- False: an Operation with new outputs, which is yet to be launched.
+- None, or the caller's `out`: a lazy result, or a list of them. The call joins an open `batch()`.
+- An `Into`: the started Operation that fills those arrays.
+- An `Unstarted`: an Operation that is yet to be launched.
+- A `Binding`: finished results, which show what a bound call's wait will give.
 
 It is native, and for a call that has a plan it runs no Python. Inputs and arguments that it cannot
 read take the detour, which makes them plain and comes back.
@@ -15,26 +16,45 @@ read take the detour, which makes them plain and comes back.
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.adapters import as_array
-from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor
-from mpicoll._calls.collective import Inputs, Part
+from mpicoll._arrays.adapters import as_array, on_host
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result
+from mpicoll._calls import byte_order, outs
+from mpicoll._calls.collective import Inputs, OnHost, Part, Unstarted
 from mpicoll._calls.keys import key_functions
-from mpicoll._calls.planning import PARTS, check_options, make_plan, naming_array, without_factor
+from mpicoll._calls.planning import (
+    PARTS,
+    check_options,
+    describe_all,
+    make_plan,
+    naming_array,
+    result_specs,
+    without_factor,
+)
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp, premultiplied, with_factors
 from mpicoll._config import Config
+from mpicoll._engine.operation import Operation
+from mpicoll._engine.plan import Into
 from mpicoll._engine.runtime import launcher
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
+from mpicoll._model.pattern import Spec
 from mpicoll._native import capi, loader
 from mpicoll._native.records import runtime
+
+
+class Binding:
+    """Passed as `out`, it has a call checked and planned, and not sent."""
+
+    def __init__(self, out: Any) -> None:
+        self.out = out
+        #: Set if it reads and writes the caller's arrays themselves, and so can be repeated.
+        self.operation: Operation | None = None
 
 
 def _load_and_launch(*call: Any) -> Any:
@@ -47,8 +67,11 @@ launch = _load_and_launch
 
 def load() -> Any:
     global launch
-    launch = launcher()
-    capi.set_float_slot(AsyncCollectiveTensor, loader.load("operations.to_float").address)
+    native = launcher()
+    for kind in (AsyncCollectiveTensor, LazyOut):
+        capi.set_float_slot(kind, loader.load("operations.to_float").address)
+    capi.add_method(LazyOut, "__del__", loader.load("operations.drop").address)
+    launch = native
     return launch
 
 
@@ -60,24 +83,46 @@ def _as_numpy(subject: Any, value: Any) -> np.ndarray | None:
 def _detour(
     subject: Any, inputs: Any, outputs: Any, group: Any, tag: str, config: Any, *arguments: Any
 ) -> Any:
-    name, values = subject.name, inputs if type(inputs) is Inputs else (inputs,)
+    name, is_list = subject.name, type(inputs) is Inputs
+    values = inputs if is_list else (inputs,)
     parts, premultiplier = without_factor(subject.parts(len(values), *arguments))
     check_options(name, tag, config)
-    arrays, libraries = [], set()
+    arrays, libraries = [], []
     for value in values:
         array, library = (value, None) if type(value) is np.ndarray else as_array(name, value)
         arrays.append(array)
-        libraries.add(library)
-    if len(libraries) > 1:
+        libraries.append(library)
+    if len(set(libraries)) > 1 and not isinstance(subject, OnHost):
         raise TypeError(f"{name}: the inputs mix array types; pass each type in its own call")
-    group = resolve_group(name, group)
-    if not arrays:
+    options = premultiplier, resolve_group(name, group), tag, config
+    if type(outputs) in (Into, Unstarted):
+        return launch_parts(name, parts, arrays, *options, outputs)
+    binding = outputs if type(outputs) is Binding else None
+    out = binding.out if binding else outputs
+    given = [] if out is None else outs.listed(name, out, is_list)
+    if not arrays or (out is not None and not given):
+        outs.check_fit(name, [Spec((), x.dtype) for x in arrays], given, ())
         return []
-    if library:
-        results = library.launch(name, parts, arrays, premultiplier, group, tag, config)
+    library = libraries[0]
+    if library and outputs is None and not isinstance(subject, OnHost):
+        results = library.launch(name, parts, arrays, *options)
+        return results if is_list else results[0]
+
+    views = outs.writable(name, given or arrays[:1] * bool(library and binding), library)
+    views, host = views[: len(given)], [on_host(name, array) for array in arrays]
+    if binding:
+        results = _bind(binding, name, parts, values, host, views, *options)
+    elif views:
+        results = _launch_into(name, parts, host, views, *options)
     else:
-        results = launch_parts(name, parts, arrays, premultiplier, group, tag, config, outputs)
-    return results if outputs is not None or type(inputs) is Inputs else results[0]
+        results = launch_parts(name, parts, host, *options)
+    if library and given:
+        results = list(map(library.in_out, results, given))
+    elif library:
+        results = [library.from_host(result, arrays[0]) for result in results]
+    for result, own in zip(results, () if library else given, strict=False):
+        result._array = own  # which may be of a subclass
+    return results if is_list else results[0]
 
 
 def launch_parts(
@@ -95,8 +140,7 @@ def launch_parts(
         if array.dtype.hasobject:
             with naming_array(name, inner := parts[0].collective.name, index, len(parts)):
                 as_array(inner, array)
-    inputs = [x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("=")) for x in arrays]
-    any_swapped, given = any(map(operator.is_not, inputs, arrays)), parts
+    inputs, models = list(map(byte_order.native, arrays)), _models(parts, arrays)
     if premultiplier is not None:
         pairs, inner = [], parts[0].collective.name
         for index, array in enumerate(inputs):
@@ -108,17 +152,74 @@ def launch_parts(
         ]
         inputs = [array for pair in pairs for array in pair]
     results = launch(PARTS, Inputs(inputs), outputs, group, tag, config, name, parts)
-    if any_swapped:
-        return list(map(in_dtype_of, results, arrays[:: 1 + given[0].is_paired]))
+    if outputs is None:
+        results[: len(models)] = map(byte_order.in_dtype_of, results, models)
     return results
 
 
-def in_dtype_of(result: AsyncCollectiveTensor, array: np.ndarray) -> AsyncCollectiveTensor:
-    if array.dtype.isnative:
-        return result
-    converted = np.empty(result.shape, array.dtype)
-    swapping = Afterwards(result, functools.partial(np.copyto, converted))
-    return AsyncCollectiveTensor(converted, swapping)
+def _models(parts: Sequence[Part], arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """The inputs whose dtypes the first results have."""
+    return arrays[:: parts[0].input_count] if getattr(parts[0][0], "keeps_dtype", True) else ()
+
+
+def _native_outs(
+    name: str, parts: Sequence[Part], arrays: Sequence[np.ndarray], views: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    converted = list(views)
+    for at, (view, model) in enumerate(zip(views, _models(parts, arrays), strict=False)):
+        if not model.dtype.isnative:
+            if view.dtype != model.dtype:
+                raise outs.wrong_dtype(name, "out", view.dtype, model.dtype)
+            converted[at] = byte_order.native(view)
+    return converted
+
+
+def _launch_into(
+    name: str, parts: Sequence[Part], arrays: list[Any], views: list[Any], *options: Any
+) -> list[AsyncCollectiveTensor]:
+    targets = _native_outs(name, parts, arrays, views)
+    before = [None if x is view else x.copy() for x, view in zip(targets, views, strict=True)]
+    results = launch_parts(name, parts, arrays, *options, targets)  # type: ignore[call-arg]
+    return [
+        result if old is None else byte_order.copied_to(result, view, old)
+        for result, view, old in zip(results, views, before, strict=True)
+    ]
+
+
+def _bind(
+    binding: Binding,
+    name: str,
+    parts: Sequence[Part],
+    values: Sequence[Any],
+    arrays: list[np.ndarray],
+    views: list[np.ndarray],
+    *options: Any,
+) -> list[AsyncCollectiveTensor]:
+    premultiplier, group, *_ = options
+    if any(
+        isinstance(x, int | float | complex | np.generic) for x in values[:: parts[0].input_count]
+    ):
+        raise TypeError(
+            f"bind: the input of {name} is a number, which could never change; "
+            "pass an array, such as np.zeros(1), and write to it before each start"
+        )
+    targets = Unstarted(_native_outs(name, parts, arrays, views))
+    operation = launch_parts(name, parts, arrays, *options, targets)  # type: ignore[call-arg]
+    are_read_in_place = all(
+        isinstance(value, np.ndarray | int | np.integer) and array.dtype.isnative
+        for value, array in zip(values, arrays, strict=True)
+    )
+    is_constant = premultiplier is None or isinstance(
+        premultiplier._factor, int | float | np.number
+    )
+    if are_read_in_place and is_constant and not operation.plan.is_split:
+        binding.operation, views = operation, views or operation.outputs
+    elif not views:
+        specs = [Spec(x.shape, x.dtype.newbyteorder("=")) for x in arrays]
+        results = result_specs(describe_all(name, parts, specs, group)[0])
+        dtypes = dict(enumerate(model.dtype for model in _models(parts, arrays)))
+        views = [np.zeros(x.shape, dtypes.get(at, x.dtype)) for at, x in enumerate(results)]
+    return [lazy_result(view, None) for view in views]
 
 
 runtime.as_numpy, runtime.detour, runtime.make_plan = _as_numpy, _detour, make_plan
@@ -127,3 +228,4 @@ runtime.lazy_type, runtime.list_of_inputs_type = AsyncCollectiveTensor, Inputs
 runtime.premultiplier_type, runtime.with_factors = Premultiplier, with_factors
 runtime.float_slowly, runtime.group_type = AsyncCollectiveTensor.__float__, ProcessGroup
 runtime.mesh_type = DeviceMesh
+runtime.lazy_out_type, runtime.unstarted_type = LazyOut, Unstarted

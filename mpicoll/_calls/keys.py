@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from mpicoll import _mpi
-from mpicoll._calls.collective import Collective, FixedPart
+from mpicoll._calls.collective import Collective, FixedPart, OnHost, Shared
 from mpicoll._calls.fill import Fill
-from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
+from mpicoll._calls.reduce_op import CustomOp, Premultiplier, ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._model.arithmetic import Custom
 from mpicoll._model.lengths import Float
 from mpicoll._mpi import MPI
 
@@ -28,9 +29,10 @@ def _integers_of(array: np.ndarray) -> Any:
 
 def _way_to_read(kind: type) -> Any:
     # Such an object outlives its plans, so that no other can take its address.
-    if kind in (type(None), bool, type, Collective, FixedPart, ProcessGroup):
+    lasting = (type(None), bool, type, Collective, OnHost, Custom, FixedPart, ProcessGroup)
+    if kind in lasting or issubclass(kind, Shared):
         return _BY_IDENTITY
-    if kind in (ReduceOp, Premultiplier):  # the factor is an input
+    if kind in (ReduceOp, CustomOp, Premultiplier):  # the factor is an input
         return operator.attrgetter("_name")
     if kind in (Config, DeviceMesh, Fill):
         return operator.attrgetter("_key")

@@ -14,6 +14,7 @@ import numpy as np
 from mpicoll import _tuning
 from mpicoll._calls.collective import FixedPart, Part
 from mpicoll._calls.keys import with_operands
+from mpicoll._calls.outs import check_fit
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config, default_config
 from mpicoll._diagnosis import reports
@@ -25,12 +26,15 @@ from mpicoll._model import fusion
 from mpicoll._model.lengths import Formulas
 from mpicoll._model.pattern import Flow, Movement, Pattern, Shape, Spec
 from mpicoll._process import opening
+from mpicoll._transports.placement import Out
 from mpicoll._transports.steps import Steps
 
 #: The subject of a launch whose arguments are a name and a tuple of Parts.
 PARTS = object()
 #: The name under which even a single part is fused.
 BATCH = "batch"
+
+Arrays = tuple[np.ndarray, ...]
 
 
 class Piece(NamedTuple):
@@ -39,6 +43,26 @@ class Piece(NamedTuple):
     parts: tuple[Part, ...]
     inputs: list[int]
     outputs: list[int]
+
+
+class _Layouts(NamedTuple):
+    """The arrays of a call, without their data."""
+
+    inputs: list[Spec]
+    strides: list[Shape]
+    out_specs: list[Spec]
+    outs: list[Out]
+
+    @classmethod
+    def read(cls, inputs: Arrays, outs: Arrays, operands: Iterator[Any]) -> _Layouts:
+        """The operands come in the order in which `kernels.arrays` adds them."""
+        specs, strides = [], []
+        for array in (*inputs, *outs):
+            specs.append(Spec(tuple(itertools.islice(operands, array.ndim)), array.dtype))
+            strides.append(tuple(itertools.islice(operands, array.ndim)))
+        count = len(inputs)
+        placed = [Out(own, *itertools.islice(operands, 3)) for own in strides[count:]]
+        return cls(specs[:count], strides[:count], specs[count:], placed)
 
 
 class Notes(NamedTuple):
@@ -50,6 +74,7 @@ class Notes(NamedTuple):
     has_operands: bool  # whether their arguments may hold Lengths
     singles: list[Piece]
     buckets: list[Piece]
+    is_crossed: bool  # whether an `out` may overlap another part's input
 
 
 def check_options(call: str, tag: object, config: object) -> None:
@@ -60,7 +85,7 @@ def check_options(call: str, tag: object, config: object) -> None:
 
 
 def make_plan(
-    key: bytes, operands: bytes, inputs: tuple[np.ndarray, ...], *call: Any
+    key: bytes, operands: bytes, inputs: Arrays, outs: Arrays | None, *call: Any
 ) -> Plan | None:
     """`call` holds the arguments of `launch`. None sends it on the detour."""
     _, _, _, group, _, config, *_ = call
@@ -73,32 +98,27 @@ def make_plan(
     if key and not checks and len(plan_cache.variants(key)) >= _tuning.FIXED_VARIANTS:
         # A bad call is refused below, where its message has real numbers.
         with contextlib.suppress(TypeError, ValueError, IndexError):
-            plan = _plan_with_operands(Formulas(numbers), inputs, call)
+            plan = _plan_with_operands(Formulas(numbers), inputs, outs or (), call)
     if plan is None:
         formulas = Formulas(numbers)
         for operand in formulas.operands:
             operator.index(operand)
-        specs = [Spec(x.shape, x.dtype) for x in inputs]
-        plan = _plan(call, specs, [x.strides for x in inputs], formulas, False)
+        plan = _plan(call, _Layouts.read(inputs, outs or (), iter(numbers)), formulas, False)
     if key:
         plan_cache.add(key, plan)
     return plan
 
 
-def _plan_with_operands(formulas: Formulas, inputs: Sequence[np.ndarray], call: Any) -> Plan:
+def _plan_with_operands(formulas: Formulas, inputs: Arrays, outs: Arrays, call: Any) -> Plan:
     operands: Any = iter(formulas.operands)
-    specs, strides = [], []
-    for array in inputs:
-        specs.append(Spec(tuple(itertools.islice(operands, array.ndim)), array.dtype))
-        strides.append(tuple(itertools.islice(operands, array.ndim)))
+    layouts = _Layouts.read(inputs, outs, operands)
     in_lists = operator.length_hint(operands) > 0
     arguments = [with_operands(argument, operands) for argument in call[6:]]
-    return _plan((*call[:6], *arguments), specs, strides, formulas, in_lists)
+    return _plan((*call[:6], *arguments), layouts, formulas, in_lists)
 
 
-def _plan(
-    call: Any, specs: list[Spec], strides: list[Shape], formulas: Formulas, has_operands: bool
-) -> Plan:
+def _plan(call: Any, layouts: _Layouts, formulas: Formulas, has_operands: bool) -> Plan:
+    specs, strides, out_specs, outs = layouts
     subject, _, _, given_group, tag, config, *arguments = call
     if subject is PARTS:
         name, parts = arguments
@@ -110,10 +130,13 @@ def _plan(
     check_options(name, tag, config)
     group = resolve_group(name, given_group)
     patterns, places = describe_all(name, parts, specs, group)
+    if outs:
+        check_fit(name, result_specs(patterns), out_specs, [out.strides for out in outs])
     config, channel = open_group(group, patterns[0], tag, config), group._channel
     # A part without Lengths is known by its address from here on, while this plan keeps it.
-    parts = tuple(x if has_operands or type(x) is FixedPart else _fixed(x) for x in parts)
-    ends = itertools.accumulate((len(pattern.outputs) for pattern in patterns), initial=0)
+    is_sent_again = not has_operands and (len(parts) > 1 or patterns[0].uniform)
+    parts = tuple(_fixed(x) if is_sent_again and type(x) is not FixedPart else x for x in parts)
+    ends = itertools.accumulate((len(pattern.results) for pattern in patterns), initial=0)
     singles = [
         Piece((part,), [*range(place.start, place.stop)], [*range(*own)])
         for part, place, own in zip(parts, places, itertools.pairwise(ends), strict=True)
@@ -122,7 +145,7 @@ def _plan(
     for pattern, single in zip(patterns, singles, strict=True):
         buckets.setdefault(bucket_of(pattern, group, config), []).append(single)
     if len(buckets) == 1:
-        plan = Plan.lowered(channel, fused(name, patterns), strides, config)
+        plan = Plan.lowered(channel, fused(name, patterns), strides, config, outs)
         if config.check:
             from mpicoll._engine.check import precede_with_check  # most programs never need it
 
@@ -130,16 +153,21 @@ def _plan(
     else:
         nothing = Pattern(name=name, agreed="", rank=0, size=0, inputs=(), outputs=())
         plan = Plan(channel, Steps(nothing, ()), config, "none")
-        plan.is_split = True
+        plan.is_split, plan.has_outs = True, bool(outs)
     if len(patterns) == 1 and joins_batches(patterns[0]):
         (plan.bucket,) = buckets
-    plan.notes = Notes(name, group, parts, has_operands, singles, [*map(_joined, buckets.values())])
+    joined, is_crossed = [*map(_joined, buckets.values())], any(x.overlaps_others for x in outs)
+    plan.notes = Notes(name, group, parts, has_operands, singles, joined, is_crossed)
     likes = [
         place.start if specs[place.start].dtype == output.dtype else -1
         for place, pattern in zip(places, patterns, strict=True)
-        for output in pattern.outputs
+        for output in result_specs([pattern])
     ]
     return plan.seal(formulas, () if plan.is_split else likes)
+
+
+def result_specs(patterns: Sequence[Pattern]) -> list[Spec]:
+    return [pattern.outputs[index] for pattern in patterns for index in pattern.results]
 
 
 def _fixed(part: Part) -> FixedPart:
@@ -169,10 +197,13 @@ def describe_all(
     """Each part's pattern, and which of the inputs are its own. Nothing is communicated."""
     patterns: list[Pattern] = []
     places: list[slice] = []
-    for collective, arguments, is_paired, products_of in parts:
+    for part in parts:
+        collective, arguments, is_paired, products_of = part
         first = places[-1].stop if places else 0
-        places.append(slice(first, first + 1 + is_paired))
-        spec = Spec(specs[first].shape, np.dtype(products_of)) if products_of else specs[first]
+        places.append(slice(first, first + part.input_count))
+        spec: Any = Spec(specs[first].shape, np.dtype(products_of)) if products_of else specs[first]
+        if part.input_count > 1 + is_paired:
+            spec = tuple(specs[places[-1]])
         with naming_array(name, collective.name, len(patterns), len(parts)):
             pattern = collective.describe(spec, group, *arguments)
         if is_paired or products_of:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast
 
 import numpy as np
 
 from mpicoll import _mpi
+from mpicoll._arguments import broadcasts_to
 from mpicoll._arrays.lazy import wait_tensor
-from mpicoll._model.arithmetic import BITWISE_OPS, accumulation_dtype, is_half
+from mpicoll._model.arithmetic import BITWISE_OPS, LOGICAL_OPS, Custom, accumulation_dtype, is_half
 from mpicoll._mpi import MPI
+from mpicoll._native.loader import load
 from mpicoll._native.memory import pool
 
 #: A name, a ReduceOp, or an op of mpi4py.MPI.
@@ -36,6 +39,9 @@ class ReduceOp:
     BAND: ClassVar[ReduceOp]
     BOR: ClassVar[ReduceOp]
     BXOR: ClassVar[ReduceOp]
+    LAND: ClassVar[ReduceOp]
+    LOR: ClassVar[ReduceOp]
+    LXOR: ClassVar[ReduceOp]
 
     def __init__(self, _name: str, _factor: Any = None) -> None:
         self._name, self._factor = _name, _factor
@@ -54,6 +60,23 @@ class ReduceOp:
                 )
         return Premultiplier("premul_sum", factor)
 
+    @staticmethod
+    def custom(function: Callable[[Any, Any], Any]) -> ReduceOp:
+        """The reduction by an associative `function(a, b)` of two elements, in rank order.
+
+        Numba compiles it once for each dtype, in every run, so define it outside any loop.
+
+        >>> first_nonzero = ReduceOp.custom(lambda a, b: a if a else b)
+        >>> all_reduce([rank, 7 + rank], first_nonzero, WORLD).tolist()
+        [1, 7]
+        """
+        if not inspect.isfunction(getattr(function, "py_func", function)):
+            raise TypeError(
+                f"ReduceOp.custom: function={function!r} must be a Python or njit function; "
+                "wrap it, as in lambda a, b: function(a, b)"
+            )
+        return _custom_op(function)
+
     def __repr__(self) -> str:
         factor = "" if self._factor is None else f"({self._factor!r})"
         return f"ReduceOp.{self._name.upper()}{factor}"
@@ -70,10 +93,27 @@ class Premultiplier(ReduceOp):
     __slots__ = ()
 
 
+class CustomOp(ReduceOp):
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"ReduceOp.{self._name}"
+
+    def __reduce__(self) -> Any:
+        return ReduceOp.custom, (cast(Custom, self._name).function,)
+
+
+@functools.cache  # which also keeps its name alive, as the keys of plans need
+def _custom_op(function: Callable[[Any, Any], Any]) -> CustomOp:
+    name = Custom(f"custom({function.__name__})")
+    name.function = function
+    return CustomOp(name)
+
+
 _INEXACT = (np.float32, np.float64, np.complex64, np.complex128)
 _NUMBERS = (int, float, complex, np.number)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-CANONICAL_NAMES = ("sum", "avg", "product", "min", "max", *BITWISE_OPS)
+CANONICAL_NAMES = ("sum", "avg", "product", "min", "max", *BITWISE_OPS, *LOGICAL_OPS)
 _BY_NAME = {name: ReduceOp(name) for name in CANONICAL_NAMES}
 for _op in _BY_NAME.values():
     setattr(ReduceOp, _op._name.upper(), _op)
@@ -82,7 +122,7 @@ _BY_NAME |= {"prod": ReduceOp.PRODUCT, "mean": ReduceOp.AVG}
 
 @functools.cache
 def _by_mpi_handle() -> dict[int, ReduceOp]:
-    names = ("SUM", "PROD", "MIN", "MAX", "BAND", "BOR", "BXOR")
+    names = ("SUM", "PROD", "MIN", "MAX", "BAND", "BOR", "BXOR", "LAND", "LOR", "LXOR")
     return {getattr(MPI, name).handle: _BY_NAME[name.lower()] for name in names}
 
 
@@ -92,7 +132,7 @@ op_converters: list[Callable[[Any], ReduceOp | None]] = []
 
 def resolve_op(call: str, op: object) -> ReduceOp:
     if isinstance(op, str):
-        if found := _BY_NAME.get(op) or _BY_NAME.get(op.lower()):
+        if found := _BY_NAME.get(op) or _BY_NAME.get(op.strip().lower()):
             return found
         fix = f"use one of {', '.join(CANONICAL_NAMES)}, or ReduceOp.PREMUL_SUM(factor)"
         raise ValueError(f"{call}: reduceOp={op!r} is unknown; {fix}")
@@ -103,7 +143,7 @@ def resolve_op(call: str, op: object) -> ReduceOp:
             return found
         raise ValueError(
             f"{call}: reduceOp is an MPI op that has no counterpart here; use MPI.SUM, PROD, MIN, "
-            "MAX, BAND, BOR or BXOR (on bool arrays the last three are the logical ops)"
+            "MAX, BAND, BOR, BXOR, LAND, LOR or LXOR, or else ReduceOp.custom(function)"
         )
     for convert in op_converters:
         if found := convert(op):
@@ -130,17 +170,40 @@ def number_kind(dtype: np.dtype[Any]) -> str:
 
 def check_reducible(call: str, op: str, dtype: np.dtype[Any]) -> None:
     kind = number_kind(dtype)
-    if not kind:
+    if dtype.kind in "Mm" and op in ("min", "max"):
+        return
+    if dtype.kind in "Mm":
+        fix = "times have only min and max; view it as int64"
+    elif not kind:
         fix = "convert it to bool, an integer, float16/32/64, bfloat16 or complex64/128"
     elif op == "avg" and kind in "biu":
         fix = "convert it to a float dtype, or use 'sum' and divide"
     elif op in BITWISE_OPS and kind in "fc":
         fix = "bitwise ops take integers and bool; view it as an integer dtype"
+    elif op in LOGICAL_OPS and kind in "fc":
+        fix = "logical ops take bool and integers; pass x != 0"
     elif op in ("min", "max") and kind == "c":
         fix = "complex numbers have no order; reduce their absolute values or their parts"
-    else:
+    elif not (isinstance(op, Custom) and (fix := _why_not_compiled(op, dtype))):
         return
     raise TypeError(f"{call}: reduceOp={op!r} cannot reduce an input of dtype {dtype}; {fix}")
+
+
+def _why_not_compiled(op: Custom, dtype: np.dtype[Any]) -> str:
+    """Every rank compiles it, so that those that would not apply it refuse it too."""
+    try:
+        load("reduce.fold", op, dtype.name, dtype.name)
+    except TypeError as error:
+        return f"change its function, since {error}"
+    return ""
+
+
+def combining_op(call: str, given: object) -> str:
+    """An op that needs no count of its sources, and no factor."""
+    op = resolve_op(call, given)._name
+    if op in ("avg", "premul_sum"):
+        raise ValueError(f"{call}: reduceOp={given!r} is not offered here; use 'sum', and scale it")
+    return op
 
 
 def factor_for(call: str, op: ReduceOp, dtype: np.dtype[Any]) -> np.ndarray:
@@ -161,9 +224,7 @@ def factor_for(call: str, op: ReduceOp, dtype: np.dtype[Any]) -> np.ndarray:
 
 
 def check_factor_shape(call: str, factor: tuple[int, ...], shape: tuple[int, ...]) -> None:
-    if len(factor) > len(shape) or any(
-        k not in (1, n) for k, n in zip(factor[::-1], shape[::-1], strict=False)
-    ):
+    if not broadcasts_to(factor, shape):
         raise ValueError(
             f"{call}: the factor of PREMUL_SUM has shape {factor}, "
             f"but must broadcast to the input's shape {shape}"

@@ -14,6 +14,7 @@ from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
 from mpicoll._calls.count_round import Agreement, as_round, count_round
 from mpicoll._calls.describing import Lengths, as_written, common_fields, joined_shape
+from mpicoll._calls.outs import refuse_with
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
@@ -31,6 +32,7 @@ def all_gather_single(
     tag: str = "",
     *,
     sizes: Sizes = None,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Join the ranks' arrays along `gather_dim`, on every rank. A 0-d input counts as shape (1,).
@@ -42,12 +44,17 @@ def all_gather_single(
     [0, 1, 1]
     """
     if isinstance(sizes, str):
-        sizes = found_sizes(_CALL, self, gather_dim, group, tag, sizes, config)
-    return entry.launch(ALL_GATHER, self, None, group, tag, config, gather_dim, sizes)
+        sizes = found_sizes(_CALL, self, gather_dim, group, tag, sizes, out, config)
+    return entry.launch(ALL_GATHER, self, out, group, tag, config, gather_dim, sizes)
 
 
 def all_gather_single_coalesced(
-    self: Sequence[Any], group: GroupLike, tag: str = "", *, config: Config | None = None
+    self: Sequence[Any],
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Any = None,
+    config: Config | None = None,
 ) -> list[Any]:
     """`all_gather_single` of each array along dimension 0, as one operation for each dtype.
 
@@ -55,7 +62,7 @@ def all_gather_single_coalesced(
     [[0, 1], [[5, 6], [5, 6]]]
     """
     arrays = Inputs(array_list(_COALESCED.name, "self", self))
-    results: list[Any] = entry.launch(_COALESCED, arrays, None, group, tag, config)
+    results: list[Any] = entry.launch(_COALESCED, arrays, out, group, tag, config)
     return results
 
 
@@ -89,19 +96,27 @@ def _adjoint(shape: Shape, rank: int, size: int, dim: int, sizes: Lengths) -> Ad
 
 
 def found_sizes(
-    call: str, value: Any, dim: Any, group: GroupLike, tag: str, sizes: str, config: Config | None
+    call: str,
+    value: Any,
+    dim: Any,
+    group: GroupLike,
+    tag: str,
+    sizes: str,
+    out: Any,
+    config: Config | None,
 ) -> list[int]:
     """Those that `sizes="auto"` stands for."""
     dim = integer(call, "gather_dim", dim)
-    if sizes != "auto":
+    if sizes != "auto" and sizes.strip().lower() != "auto":
         raise ValueError(f"{call}: sizes={sizes!r} must be 'auto' or a list of lengths")
+    refuse_with(call, "sizes='auto'", out)
     array = as_array(call, value)[0]
     shape = array.shape or (1,)
     axis = axis_of(call, "gather_dim", dim, shape)
     agreement = _agreement(call, shape[:axis], shape[axis + 1 :], array.dtype)
     own_group, marked = resolve_group(call, group), shape[axis] | agreement.mark
     received = np.empty(own_group._channel.size, np.int64)
-    return count_round(_SIZE_ROUND, marked, received, agreement, own_group, tag, config)
+    return count_round(SIZE_ROUND, marked, received, agreement, own_group, tag, config)
 
 
 @functools.lru_cache
@@ -120,6 +135,6 @@ def _describe_round(spec: Spec, group: ProcessGroup, call: str, agreed: str) -> 
 
 ALL_GATHER = Collective(_CALL, _check, describe, joined_shape, _adjoint)
 _COALESCED = Coalesced(f"{_CALL}_coalesced", ALL_GATHER, lambda count: [(0, None)] * count)
-_SIZE_ROUND = Collective(
+SIZE_ROUND = Collective(
     "sizes='auto'", as_written, _describe_round, lambda shape, rank, size, *_: (size,), adjoint=None
 )

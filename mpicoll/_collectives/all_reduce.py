@@ -22,6 +22,7 @@ def all_reduce(
     group: GroupLike,
     tag: str = "",
     *,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Reduce elementwise over the group. Every rank gets the result, in the input's shape.
@@ -29,7 +30,7 @@ def all_reduce(
     >>> all_reduce(np.array([1, 2]) * (rank + 1), "sum", WORLD).tolist()
     [3, 6]
     """
-    return entry.launch(ALL_REDUCE, self, None, group, tag, config, reduceOp)
+    return entry.launch(ALL_REDUCE, self, out, group, tag, config, reduceOp)
 
 
 def all_reduce_coalesced(
@@ -38,6 +39,7 @@ def all_reduce_coalesced(
     group: GroupLike,
     tag: str = "",
     *,
+    out: Any = None,
     config: Config | None = None,
 ) -> list[Any]:
     """`all_reduce` of each array in a list, as one operation for each dtype.
@@ -46,7 +48,7 @@ def all_reduce_coalesced(
     [[1], [0.5, 1.0]]
     """
     arrays = Inputs(array_list(_COALESCED.name, "self", self))
-    results: list[Any] = entry.launch(_COALESCED, arrays, None, group, tag, config, reduceOp)
+    results: list[Any] = entry.launch(_COALESCED, arrays, out, group, tag, config, reduceOp)
     return results
 
 

@@ -24,6 +24,7 @@ def all_to_all(
     *,
     split_sizes: Sequence[int] | None = None,
     concat_sizes: Sequence[int] | None = None,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """The distributed transpose: get this rank's piece along `split_dim` from every rank,
@@ -37,7 +38,7 @@ def all_to_all(
     [[0, 1], [4, 5]]
     """
     arguments = split_dim, concat_dim, split_sizes, concat_sizes
-    return entry.launch(ALL_TO_ALL, self, None, group, tag, config, *arguments)
+    return entry.launch(ALL_TO_ALL, self, out, group, tag, config, *arguments)
 
 
 def _check(split_dim: Any, concat_dim: Any, split_sizes: Any, concat_sizes: Any) -> Arguments:

@@ -25,6 +25,7 @@ def all_to_all_single(
     group: GroupLike,
     tag: str = "",
     *,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Send `input_split_sizes[r]` rows to rank r, and get `output_split_sizes[r]` rows from it.
@@ -36,7 +37,7 @@ def all_to_all_single(
     [0, 1, 10, 11]
     """
     return entry.launch(
-        ALL_TO_ALL_SINGLE, self, None, group, tag, config, output_split_sizes, input_split_sizes
+        ALL_TO_ALL_SINGLE, self, out, group, tag, config, output_split_sizes, input_split_sizes
     )
 
 

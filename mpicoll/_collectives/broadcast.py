@@ -2,46 +2,60 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
-from mpicoll._arguments import check_group_rank, integer
+from mpicoll._arguments import flag, integer
+from mpicoll._arrays.adapters import like_input
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
-from mpicoll._calls.describing import common_fields, same_shape
+from mpicoll._calls.describing import from_root, same_shape
+from mpicoll._calls.outs import refuse_with
+from mpicoll._collectives.shape_round import announced
+from mpicoll._collectives.shared_table import check_sharable, shared_table
 from mpicoll._config import Config
-from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import Flow, Movement, Spec, whole
+
+_CALL = "broadcast"
 
 
 def broadcast(
-    self: Any, src: int, group: GroupLike, tag: str = "", *, config: Config | None = None
+    self: Any,
+    src: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    shape: Literal["auto"] | None = None,
+    shared: bool = False,
+    out: Any = None,
+    config: Config | None = None,
 ) -> Any:
     """Give every rank the array of group rank `src`. The others' give only shape and dtype.
 
+    With `shape="auto"` the others may pass None, and the call waits until it knows the shape.
+    With `shared=True` the result is read-only and exists once on each node, and the call blocks.
+
     >>> broadcast([rank, 7], 1, WORLD).tolist()
     [1, 7]
+    >>> broadcast([2.5] if rank == 0 else None, 0, WORLD, shape="auto").tolist()
+    [2.5]
     """
-    return entry.launch(BROADCAST, self, None, group, tag, config, src)
-
-
-def _describe(spec: Spec, group: ProcessGroup, src: int) -> Movement:
-    check_group_rank("broadcast", "src", src, group.size())
-    receivers = range(group.size() if group.rank() == src else 0)
-    return Movement(
-        **common_fields("broadcast", spec, group),
-        agreed=f"src={src}, {spec}",
-        outputs=(spec,),
-        flow=Flow.BROADCAST,
-        sends={rank: [whole(spec.shape)] for rank in receivers},
-        receives={src: [whole(spec.shape)]},
-    )
+    if shape is None and shared is False:
+        return entry.launch(BROADCAST, self, out, group, tag, config, src)
+    own = None
+    if is_shared := flag(_CALL, "shared", shared):
+        refuse_with(_CALL, "shared=True", out)
+        check_sharable(self)
+    if shape is not None:
+        self, own = announced(_CALL, self, src, group, tag, shape, out, config)
+    if is_shared:
+        return shared_table(BROADCAST, self, src, group, tag, config)
+    return like_input(entry.launch(BROADCAST, self, out, group, tag, config, src), own)
 
 
 BROADCAST = Collective(
-    "broadcast",
-    lambda src: (integer("broadcast", "src", src),),
-    _describe,
+    _CALL,
+    lambda src: (integer(_CALL, "src", src),),
+    lambda spec, group, src: from_root(_CALL, spec, group, src, str(spec)),
     same_shape,
     lambda shape, rank, size, src: Adjoint("reduce", ("sum", src), shape),
 )

@@ -2,79 +2,97 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.adapters import as_array, like_input
+from mpicoll._arguments import axis_of, integer, integers
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Collective, Inputs
-from mpicoll._calls.describing import as_written
+from mpicoll._calls.collective import Arguments, OnHost
 from mpicoll._calls.reduce_op import number_kind
-from mpicoll._collectives.all_reduce import ALL_REDUCE
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
-from mpicoll._model.pattern import Epilogue, Pattern, Spec
-from mpicoll._native import layout
-from mpicoll._native.loader import load
+from mpicoll._model.pattern import Epilogue, Prologue, Reduction, Shape, Spec, Spread, whole
+from mpicoll._native.layout import ACCUMULATOR_WORDS
 
 _CALL = "exact_sum"
-_FLOAT64 = np.dtype(np.float64)
-_LONGEST_RUN = 1 << 27  # well within the kernel's limit, and Ctrl-C is answered in between
-_CONVERTED_RUN = 1 << 15  # stays in L2
+_INT64 = np.dtype(np.int64)
 
 
-def exact_sum(self: Any, group: GroupLike, tag: str = "", *, config: Config | None = None) -> Any:
-    """The correctly rounded sum of all elements on all ranks, as a 0-d float64 result.
+def exact_sum(
+    self: Any,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    axis: int | Sequence[int] | None = None,
+    out: Any = None,
+    config: Config | None = None,
+) -> Any:
+    """The correctly rounded sum of all elements on all ranks, as float64 or complex128.
 
     It equals `math.fsum`, except that it never raises: a total beyond float64 is infinite, and
-    opposite infinities give NaN. The ranks' shapes and real dtypes may differ.
+    opposite infinities give NaN. With `axis` there is a sum for each position along the other
+    axes. The ranks' lengths along the summed axes may differ, and so may their real dtypes.
 
     >>> float(exact_sum([1e16, 1.0] if rank == 0 else [-1e16, 1.0], WORLD))
     2.0
+    >>> exact_sum(np.ones((rank + 1, 2)), WORLD, axis=0).tolist()
+    [3.0, 3.0]
     """
-    array, library = as_array(_CALL, self)
-    values = library.to_host(_CALL, array) if library else array
-    accumulator, add = (
-        np.zeros(layout.ACCUMULATOR_WORDS, np.int64),
-        load("exact_sum.accumulate").call,
-    )
-    for run in _float64_runs(values):
-        add((accumulator, run), run.size)
-    _, total = entry.launch(_DIGITS, Inputs((accumulator,)), None, group, tag, config)
-    return like_input(total, array)
+    return entry.launch(_EXACT_SUM, self, out, group, tag, config, axis)
 
 
-def _float64_runs(values: np.ndarray) -> Iterable[np.ndarray]:
-    """All the values as contiguous float64 arrays, without a copy of the whole."""
-    if values.dtype == _FLOAT64 and values.flags.forc:
-        if values.size <= _LONGEST_RUN:
-            return (values,)
-        flat = values.ravel("K")
-        return (flat[at : at + _LONGEST_RUN] for at in range(0, flat.size, _LONGEST_RUN))
-    if number_kind(values.dtype) in ("", "c"):
+def _check(axis: Any) -> Arguments:
+    if axis is None:
+        return (None,)
+    is_list = isinstance(axis, list | tuple)
+    return (integers(_CALL, "axis", axis) if is_list else (integer(_CALL, "axis", axis),),)
+
+
+def _summed(shape: Shape, axes: Shape | None) -> Sequence[int]:
+    if axes is None:
+        return range(len(shape))
+    summed = [axis_of(_CALL, "axis", int(axis), shape) for axis in axes]
+    if len(set(summed)) < len(summed):
+        raise ValueError(f"{_CALL}: axis={axes} names an axis twice; list each once")
+    return summed
+
+
+def _result_shape(shape: Shape, rank: int, size: int, axes: Shape | None) -> Shape:
+    summed = _summed(shape, axes)
+    return tuple(n for axis, n in enumerate(shape) if axis not in summed)
+
+
+def _describe(spec: Spec, group: ProcessGroup, axes: Shape | None) -> Reduction:
+    if not (kind := number_kind(spec.dtype)):
         raise TypeError(
-            f"{_CALL}: the input has dtype {values.dtype}, but must be real and no wider than "
-            "float64; sum the real and imaginary parts of complex numbers separately"
+            f"{_CALL}: the input has dtype {spec.dtype}, but must hold real or complex numbers "
+            "no wider than float64; convert it"
         )
-    flags: Any = ("buffered", "external_loop", "zerosize_ok")
-    runs: Any = np.nditer(
-        values, flags, None, np.float64, casting="unsafe", buffersize=_CONVERTED_RUN
+    parts, part_type = (
+        (2, f"float{4 * spec.dtype.itemsize}") if kind == "c" else (1, spec.dtype.name)
     )
-    return map(np.ascontiguousarray, runs)
-
-
-def _describe(spec: Spec, group: ProcessGroup) -> Pattern:
-    return dataclasses.replace(
-        ALL_REDUCE.describe(spec, group, "sum"),
+    shape = _result_shape(spec.shape, 0, 0, axes)
+    totals, count = Spec(shape, np.dtype("c16" if kind == "c" else "f8")), math.prod(shape) * parts
+    digits, summed = Spec((count, ACCUMULATOR_WORDS), _INT64), _summed(spec.shape, axes)
+    numbers = sum(1 << axis for axis in summed), parts
+    return Reduction(
         name=_CALL,
-        agreed="",
-        outputs=(spec, Spec((), _FLOAT64)),
-        epilogues=(Epilogue("exact_sum.round_to", (0, 1)),),
+        agreed=f"totals of {totals}" if shape or kind == "c" else "",
+        rank=group.rank(),
+        size=group.size(),
+        inputs=(spec, digits),
+        outputs=(digits, totals),
+        prologues=(Prologue(("exact_sum.accumulate", part_type), (0,), 1, numbers),),
+        epilogues=(Epilogue("exact_sum.round_all", (0, 1), (count,)),),
+        op="sum",
+        dtype=_INT64,
+        spread=Spread.ALL,
+        parts=([whole(digits.shape, 1)],),
     )
 
 
-_DIGITS = Collective(_CALL, as_written, _describe, lambda *_: (), adjoint=None)
+_EXACT_SUM = OnHost(_CALL, _check, _describe, _result_shape, adjoint=None, keeps_dtype=False)

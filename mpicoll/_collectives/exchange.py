@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mpicoll._calls.count_round import Agreement, as_round, count_round
 from mpicoll._calls.describing import Lengths, as_written, same_shape
 from mpicoll._collectives.all_to_all import transpose
 from mpicoll._collectives.all_to_all_single import rows_shape
+from mpicoll._collectives.neighbourhood import exchange_among
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
@@ -27,13 +29,20 @@ _LIST_NAMES = ("rows to each rank", "rows from each rank")
 
 
 def exchange(
-    self: Any, dest: Any, group: GroupLike, tag: str = "", *, config: Config | None = None
+    self: Any,
+    dest: Any,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    neighbours: Sequence[int] | None = None,
+    config: Config | None = None,
 ) -> tuple[Any, Any]:
     """Send row i to group rank `dest[i]`. Returns `(rows, counts)`.
 
     Rows arrive ordered by their source rank, then as they were ordered there. `counts[r]` of
     them came from rank r. A list of equally long arrays gives a list of results. The call waits
-    for its peers while they exchange the counts.
+    for its peers while they exchange the counts. With `neighbours`, a list of group ranks that
+    list each other, rows go only to them or stay, and only they wait for each other.
 
     >>> rows, counts = exchange(np.array([1, 2, 3]) + 10 * rank, [1, 0, 0], WORLD)
     >>> rows.tolist(), counts.tolist()  # on rank 0
@@ -41,7 +50,6 @@ def exchange(
     """
     own_group = resolve_group(_CALL, group)
     size, originals = own_group._channel.size, None
-    counts, marked = np.empty(size, _INT64), np.empty(size, _INT64)
     if type(self) is np.ndarray and type(dest) is np.ndarray and _is_plain(self, dest):
         inputs, agreement = Inputs((self, dest)), _agreement(self.dtype, self.shape[1:])
     else:
@@ -49,14 +57,20 @@ def exchange(
         originals = [as_array(_CALL, value)[0] for value in (self if is_list else [self])]
         inputs = _plain_inputs(originals, dest)
         agreement = _agreement(*(x for rows in inputs[::2] for x in (rows.dtype, rows.shape[1:])))
-    if (bad := load("routing.count_rows").call((inputs[1], counts, marked), agreement.mark)) >= 0:
-        raise ValueError(
-            f"{_CALL}: dest[{bad}]={on_host(_CALL, dest)[bad]} must be a rank "
-            f"within the group, 0 to {size - 1}"
-        )
-    sent = counts.tolist()
-    received = count_round(_COUNT_ROUND, marked, counts, agreement, own_group, tag, config)
-    results = entry.launch(_EACH, inputs, None, own_group, tag, config, received, sent)
+    if neighbours is not None:
+        results, counts = exchange_among(neighbours, inputs, agreement, own_group, tag, config)
+    else:
+        counts, marked = np.empty(size, _INT64), np.empty(size, _INT64)
+        if (
+            bad := load("routing.count_rows").call((inputs[1], counts, marked), agreement.mark)
+        ) >= 0:
+            raise ValueError(
+                f"{_CALL}: dest[{bad}]={on_host(_CALL, dest)[bad]} must be a rank "
+                f"within the group, 0 to {size - 1}"
+            )
+        sent = counts.tolist()
+        received = count_round(_COUNT_ROUND, marked, counts, agreement, own_group, tag, config)
+        results = entry.launch(_EACH, inputs, None, own_group, tag, config, received, sent)
     if originals is None:
         return results[0], lazy_result(counts, None)
     results = list(map(like_input, results, originals))

@@ -24,6 +24,7 @@ def gather(
     tag: str = "",
     *,
     sizes: all_gather.Sizes = None,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Like `all_gather_single`, for group rank `dst` alone. The others get shape (0,).
@@ -34,8 +35,8 @@ def gather(
     if isinstance(sizes, str):
         root = integer("gather", "dst", dst)
         check_group_rank("gather", "dst", root, resolve_group("gather", group).size())
-        sizes = all_gather.found_sizes("gather", self, gather_dim, group, tag, sizes, config)
-    return entry.launch(GATHER, self, None, group, tag, config, gather_dim, dst, sizes)
+        sizes = all_gather.found_sizes("gather", self, gather_dim, group, tag, sizes, out, config)
+    return entry.launch(GATHER, self, out, group, tag, config, gather_dim, dst, sizes)
 
 
 def _check(given_dim: Any, dst: Any, sizes: Any) -> Arguments:

@@ -2,89 +2,127 @@
 
 from __future__ import annotations
 
-import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from mpicoll._arguments import integer, integers
+from mpicoll._arguments import flag
+from mpicoll._arrays.adapters import array_list
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Arguments, Collective
+from mpicoll._calls.collective import Arguments, Coalesced, Collective, Inputs
 from mpicoll._calls.describing import common_fields
 from mpicoll._calls.fill import Fill
+from mpicoll._collectives.halo import MODES, Halo, Width, check_geometry, resized
 from mpicoll._config import Config
-from mpicoll._groups.mesh import DeviceMesh, neighbour
+from mpicoll._groups.mesh import MeshLike, as_mesh
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._groups.resolve import converted
-from mpicoll._model.pattern import Box, Flow, Messages, Movement, Shape, Spec
+from mpicoll._model.pattern import Flow, Messages, Movement, Shape, Spec
+
+_CALL = "halo_exchange"
 
 
 def halo_exchange(
     self: Any,
-    width: int | Sequence[int],
-    mesh: DeviceMesh,
+    width: Width,
+    mesh: MeshLike,
     tag: str = "",
     *,
     fill: Any = 0,
+    mode: str = "constant",
+    axes: Sequence[int] | None = None,
+    corners: bool = True,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """This rank's block with `width` ghost cells on each side, corners included.
+    """This rank's block with `width` ghost cells on each side.
 
-    Mesh dimension d splits array axis d, which grows by twice its width. Further axes are
-    carried along. Blocks may be uneven, but not thinner than the halo. Ghost cells wrap around
-    on a periodic dimension, and beyond any other edge they hold `fill`.
+    Mesh dimension d splits array axis `axes[d]`, by default d. Further axes are carried along.
+    Blocks may be uneven, but not thinner than the halo. Ghost cells wrap around on a periodic
+    dimension. Beyond any other edge `mode` rules them as in `np.pad`, or "keep" leaves them.
+    If `self` is the interior of `out`, only the faces are read and only ghost cells are written.
 
     >>> ring = init_device_mesh("cpu", (2,), periodic=True)
-    >>> halo_exchange(np.arange(3) + 3 * rank, 1, ring).tolist()  # on rank 0
-    [5, 0, 1, 2, 3]
+    >>> u = np.arange(5) + 10 * rank
+    >>> halo_exchange(u[1:-1], 1, ring, out=u).tolist()  # on rank 0
+    [13, 1, 2, 3, 11]
     """
-    return entry.launch(_HALO, self, None, mesh, tag, config, width, mesh, fill)
+    if type(self) in (list, tuple) and self and all(getattr(x, "ndim", 0) for x in self):
+        warnings.warn(
+            f"{_CALL}: the list of arrays is stacked, and the mesh splits that new axis; "
+            "for a list of fields, use halo_exchange_coalesced",
+            stacklevel=2,
+        )
+    return entry.launch(_HALO, self, out, mesh, tag, config, width, mesh, axes, mode, corners, fill)
 
 
-def _check(width: Any, mesh: Any, fill: Any) -> Arguments:
-    call = "halo_exchange"
-    if not isinstance(mesh, DeviceMesh) and not isinstance(mesh := converted(mesh), DeviceMesh):
-        raise TypeError(f"{call}: mesh={mesh!r} must be a DeviceMesh; see init_device_mesh")
-    if type(width) is int or not (isinstance(width, list | tuple) or np.ndim(width)):
-        widths = (integer(call, "width", width),) * mesh.ndim
-    else:
-        widths = integers(call, "width", width)
-    return widths, mesh.shape, mesh.periodic, Fill.of(call, fill)
+def halo_exchange_coalesced(
+    self: Sequence[Any],
+    width: Width,
+    mesh: MeshLike,
+    tag: str = "",
+    *,
+    fill: Any = 0,
+    mode: str = "constant",
+    axes: Sequence[int] | None = None,
+    corners: bool = True,
+    out: Any = None,
+    config: Config | None = None,
+) -> list[Any]:
+    """`halo_exchange` of each field in a list, with one message for each neighbour.
+
+    >>> line = init_device_mesh("cpu", (2,))
+    >>> fields = halo_exchange_coalesced([[rank], [0.5 + rank]], 1, line, mode="edge")
+    >>> [x.tolist() for x in fields]  # on rank 0
+    [[0, 0, 1], [0.5, 0.5, 1.5]]
+    """
+    arrays = Inputs(array_list(_COALESCED.name, "self", self))
+    results: list[Any] = entry.launch(
+        _COALESCED, arrays, out, mesh, tag, config, width, mesh, axes, mode, corners, fill
+    )
+    return results
 
 
-def _describe(
-    spec: Spec,
-    group: ProcessGroup,
-    widths: Shape,
-    grid: Shape,
-    periodic: tuple[bool, ...],
-    fill: Fill,
-) -> Movement:
-    _check_halo(spec.shape, widths, len(grid))
-    value = fill.as_array("halo_exchange", spec.dtype)
-    here = tuple(map(int, np.unravel_index(group.rank(), tuple(map(int, grid)))))
-    margins = widths + (0,) * (len(spec.shape) - len(grid))
+def _check(
+    call: str, width: Any, mesh: Any, axes: Any, mode: Any, corners: Any, fill: Any
+) -> Arguments:
+    geometry = check_geometry(call, width, as_mesh(call, mesh), axes)
+    if not isinstance(mode, str) or mode.strip().lower() not in MODES:
+        raise ValueError(
+            f"{call}: mode={mode!r} is unknown; use one of {', '.join(MODES)}, "
+            "or a periodic mesh to wrap around"
+        )
+    return *geometry, mode.strip().lower(), flag(call, "corners", corners), Fill.of(call, fill)
+
+
+def _describe(spec: Spec, group: ProcessGroup, *arguments: Any) -> Movement:
+    *geometry, mode, corners, fill = arguments
+    halo = Halo(_CALL, spec.shape, False, group.rank(), *geometry)
+    value, most_sides = fill.as_array(_CALL, spec.dtype), len(halo.axes) if corners else 1
     sends: Messages = {}
     receives: Messages = {}
-    fills = []
-    # Corners go straight to diagonal neighbours. Passing them on would need the peers' Python.
-    for step in itertools.product(*[(-1, 0, 1) if width else (0,) for width in widths]):
-        edge, ghost = _edge_and_ghost(spec.shape, margins, step)
-        if (target := neighbour(here, step, grid, periodic)) is not None:
-            sends.setdefault(target, []).append(edge)
-        if (source := neighbour(here, tuple(-move for move in step), grid, periodic)) is None:
-            fills.append((value, ghost))
+    fills, blanks = [], []
+    # Corners go straight to diagonal neighbours. Passing them on would take a second round.
+    for box, target, sides in halo.sources(mode):
+        if sides <= most_sides:
+            sends.setdefault(target, []).append(box)
+    for box, source, sides in halo.ghosts(mode):
+        if sides > most_sides or (source is None and mode == "keep"):
+            blanks.append((value, box))
+        elif source is None:
+            fills.append((value, box))
         else:
-            receives.setdefault(source, []).append(ghost)
-    padded = tuple(n + 2 * margin for n, margin in zip(spec.shape, margins, strict=True))
-    layout = spec.text(*range(len(grid)))
+            receives.setdefault(source, []).append(box)
+    # Ranks may differ in "constant" and "keep", which send the same.
+    options = f", mode={mode!r}" * (mode not in ("constant", "keep")) + ", corners=False" * (
+        not corners
+    )
     return Movement(
-        **common_fields("halo_exchange", spec, group),
-        agreed=f"width={widths}, mesh={grid}, periodic={periodic}, {layout}",
+        **common_fields(_CALL, spec, group),
+        agreed=f"{halo.text}{options}, {spec.text(*halo.axes)}",
         local=f"block={spec.shape}",
-        outputs=(Spec(padded, spec.dtype),),
+        outputs=(Spec(halo.padded, spec.dtype),),
         fills=tuple(fills),
+        blanks=tuple(blanks),
         uniform=False,
         flow=Flow.NEIGHBOURS,
         sends=sends,
@@ -92,40 +130,13 @@ def _describe(
     )
 
 
-def _edge_and_ghost(shape: Shape, margins: Shape, step: Shape) -> tuple[Box, Box]:
-    """What travels in the direction `step`: the cells that leave, and where the like arrive."""
-    edge, ghost, extents = [], [], []
-    for n, margin, move in itertools.zip_longest(shape, margins, step, fillvalue=0):
-        edge.append(n - margin if move > 0 else 0)
-        ghost.append({1: 0, 0: margin, -1: n + margin}[move])
-        extents.append(margin if move else n)
-    return Box(0, tuple(edge), tuple(extents)), Box(0, tuple(ghost), tuple(extents))
+def _result_shape(shape: Shape, rank: int, size: int, *arguments: Any) -> Shape:
+    return resized(shape, arguments[0], arguments[3], 1)
 
 
-def _check_halo(shape: Shape, widths: Shape, mesh_ndim: int) -> None:
-    if len(widths) != mesh_ndim or min(widths) < 0:
-        raise ValueError(
-            f"halo_exchange: width={widths} must be one number of 0 or more, "
-            f"or one for each of the mesh's {mesh_ndim} dimensions"
-        )
-    if len(shape) < mesh_ndim:
-        raise ValueError(
-            f"halo_exchange: the input has shape {shape}, but needs an axis "
-            f"for each of the mesh's {mesh_ndim} dimensions"
-        )
-    for axis, width in enumerate(widths):
-        if width > shape[axis]:
-            raise ValueError(
-                f"halo_exchange: width={width} is wider than this rank's block, which has length "
-                f"{shape[axis]} along axis {axis}; use a narrower halo or fewer ranks there"
-            )
-
-
-def _result_shape(shape: Shape, rank: int, size: int, widths: Shape, *_: Any) -> Shape:
-    return (
-        *[n + 2 * width for n, width in zip(shape, widths, strict=False)],
-        *shape[len(widths) :],
-    )
-
-
-_HALO = Collective("halo_exchange", _check, _describe, _result_shape, adjoint=None)
+_HALO = Collective(_CALL, lambda *given: _check(_CALL, *given), _describe, _result_shape, None)
+_COALESCED = Coalesced(
+    f"{_CALL}_coalesced",
+    _HALO,
+    lambda count, *given: [_check(f"{_CALL}_coalesced", *given)] * count,
+)

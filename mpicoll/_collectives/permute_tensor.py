@@ -21,6 +21,7 @@ def permute_tensor(
     group: GroupLike,
     tag: str = "",
     *,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Send the array of group rank m to group rank `src_dst[m]`. All have the same shape.
@@ -28,7 +29,7 @@ def permute_tensor(
     >>> permute_tensor([rank], [1, 0], WORLD).tolist()  # on rank 0
     [1]
     """
-    return entry.launch(PERMUTE, self, None, group, tag, config, src_dst)
+    return entry.launch(PERMUTE, self, out, group, tag, config, src_dst)
 
 
 def _describe(spec: Spec, group: ProcessGroup, src_dst: tuple[int, ...]) -> Movement:

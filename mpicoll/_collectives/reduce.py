@@ -22,6 +22,7 @@ def reduce(
     group: GroupLike,
     tag: str = "",
     *,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Reduce elementwise to group rank `dst`. The other ranks get an array of shape (0,).
@@ -29,7 +30,7 @@ def reduce(
     >>> reduce([1, 2], "sum", 0, WORLD).tolist()  # on rank 0
     [2, 4]
     """
-    return entry.launch(REDUCE, self, None, group, tag, config, reduceOp, dst)
+    return entry.launch(REDUCE, self, out, group, tag, config, reduceOp, dst)
 
 
 def _describe(spec: Spec, group: ProcessGroup, op: str, dst: int) -> Reduction:

@@ -27,6 +27,7 @@ def reduce_scatter_single(
     tag: str = "",
     *,
     sizes: Sequence[int] | None = None,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Reduce elementwise, and give rank r piece r of the result along `scatter_dim`.
@@ -36,9 +37,7 @@ def reduce_scatter_single(
     >>> reduce_scatter_single([1, 2, 3], "sum", 0, WORLD, sizes=[2, 1]).tolist()  # on rank 0
     [2, 4]
     """
-    return entry.launch(
-        REDUCE_SCATTER, self, None, group, tag, config, reduceOp, scatter_dim, sizes
-    )
+    return entry.launch(REDUCE_SCATTER, self, out, group, tag, config, reduceOp, scatter_dim, sizes)
 
 
 def reduce_scatter_single_coalesced(
@@ -48,6 +47,7 @@ def reduce_scatter_single_coalesced(
     group: GroupLike,
     tag: str = "",
     *,
+    out: Any = None,
     config: Config | None = None,
 ) -> list[Any]:
     """`reduce_scatter_single` of each array along its own dimension, one operation a dtype.
@@ -58,7 +58,7 @@ def reduce_scatter_single_coalesced(
     """
     arrays = Inputs(array_list(_COALESCED.name, "inputs", inputs))
     results: list[Any] = entry.launch(
-        _COALESCED, arrays, None, group, tag, config, reduceOp, scatter_dim
+        _COALESCED, arrays, out, group, tag, config, reduceOp, scatter_dim
     )
     return results
 

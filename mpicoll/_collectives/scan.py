@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mpicoll._arguments import flag
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Arguments, Collective
 from mpicoll._calls.describing import reduction, same_shape
@@ -13,6 +14,7 @@ from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, number_kind,
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._model.arithmetic import Custom
 from mpicoll._model.pattern import Box, Reduction, Spec, Spread, whole
 
 
@@ -23,6 +25,7 @@ def scan(
     tag: str = "",
     *,
     exclusive: bool = False,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Give rank r the elementwise reduction over ranks 0 to r, in the input's shape.
@@ -33,14 +36,11 @@ def scan(
     >>> all_gather_single(first_row, 0, WORLD).tolist()
     [0, 10]
     """
-    return entry.launch(SCAN, self, None, group, tag, config, reduceOp, exclusive)
+    return entry.launch(SCAN, self, out, group, tag, config, reduceOp, exclusive)
 
 
 def _check(given_op: Any, exclusive: Any) -> Arguments:
-    op = op_argument("scan", given_op)
-    if exclusive not in (True, False):
-        raise TypeError(f"scan: exclusive={exclusive!r} must be True or False")
-    return op, bool(exclusive)
+    return op_argument("scan", given_op), flag("scan", "exclusive", exclusive)
 
 
 def _describe(spec: Spec, group: ProcessGroup, op: str, exclusive: bool) -> Reduction:
@@ -49,6 +49,11 @@ def _describe(spec: Spec, group: ProcessGroup, op: str, exclusive: bool) -> Redu
         raise ValueError(
             "scan: reduceOp='avg' has no identity for rank 0 of an exclusive scan; "
             "scan the sum and divide"
+        )
+    if exclusive and isinstance(op, Custom):
+        raise ValueError(
+            f"scan: reduceOp={op} has no known identity for rank 0 of an exclusive scan; "
+            "shift an inclusive scan by one rank, with the identity as its fill"
         )
     fills: tuple[tuple[np.ndarray, Box], ...] = ()
     if exclusive and group.rank() == 0:
@@ -69,6 +74,8 @@ def _describe(spec: Spec, group: ProcessGroup, op: str, exclusive: bool) -> Redu
 def _identity(op: str, dtype: np.dtype[Any]) -> np.ndarray:
     kind = number_kind(dtype)
     if op in ("min", "max"):
+        if dtype.kind in "Mm":  # the lowest integer is NaT
+            return np.array(np.iinfo(np.int64).max * (1 if op == "min" else -1)).view(dtype)
         if kind in "iu":
             lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
             return np.array(highest if op == "min" else lowest, dtype)
@@ -76,7 +83,7 @@ def _identity(op: str, dtype: np.dtype[Any]) -> np.ndarray:
         return np.array(op == "min" if kind == "b" else extreme, dtype)
     if op == "band":
         return np.array(~np.zeros((), dtype))
-    return np.array(int(op == "product"), dtype)
+    return np.array(int(op in ("product", "land")), dtype)
 
 
 SCAN = Collective("scan", _check, _describe, same_shape, adjoint=None)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from mpicoll._arguments import axis_of, check_group_rank, integer, optional_integers, split_lengths
+from mpicoll._arrays.adapters import like_input
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import Lengths, common_fields, if_uneven, piece_shape
+from mpicoll._collectives.shape_round import announced
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
@@ -23,17 +25,24 @@ def scatter(
     tag: str = "",
     *,
     sizes: Sequence[int] | None = None,
+    shape: Literal["auto"] | None = None,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """Give rank r piece r, along `scatter_dim`, of the array of group rank `src`.
 
     The pieces are equal, unless `sizes` lists each rank's length. The other ranks pass an array
     of the same shape and dtype, which is not read: `np.broadcast_to` makes one for free.
+    With `shape="auto"` they may pass None, and the call waits until it knows the shape.
 
     >>> scatter(np.arange(4) * rank, 0, 1, WORLD).tolist()  # on rank 0
     [0, 1]
     """
-    return entry.launch(SCATTER, self, None, group, tag, config, scatter_dim, src, sizes)
+    if shape is None:
+        return entry.launch(SCATTER, self, out, group, tag, config, scatter_dim, src, sizes)
+    arguments = _check(scatter_dim, src, sizes)
+    array, own = announced("scatter", self, src, group, tag, shape, out, config)
+    return like_input(entry.launch(SCATTER, array, None, group, tag, config, *arguments), own)
 
 
 def _check(given_dim: Any, src: Any, sizes: Any) -> Arguments:

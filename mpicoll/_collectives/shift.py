@@ -23,6 +23,7 @@ def shift(
     tag: str = "",
     *,
     fill: Any = 0,
+    out: Any = None,
     config: Config | None = None,
 ) -> Any:
     """The array of the rank `offset` places before this one. All have the same shape.
@@ -32,7 +33,7 @@ def shift(
     >>> all_gather_single(shift([rank + 1], 1, WORLD, fill=-1), 0, WORLD).tolist()
     [-1, 1]
     """
-    return entry.launch(SHIFT, self, None, group, tag, config, offset, fill)
+    return entry.launch(SHIFT, self, out, group, tag, config, offset, fill)
 
 
 def _describe(spec: Spec, group: ProcessGroup, offset: int, fill: Fill) -> Movement:

@@ -11,9 +11,8 @@ from array import array
 from typing import NamedTuple
 
 from mpicoll._mpi import MPI
+from mpicoll._transports import tags
 
-FAREWELL_TAG = 1
-_ALARM_TAG = 3
 _NEAR_RANKS = 32
 
 
@@ -40,21 +39,21 @@ class Farewells:
         """Only the first call counts."""
         if self._sending is None:
             self._message = array("q", farewell)
-            self._sending = self._tell_peers(self._message, FAREWELL_TAG)
+            self._sending = self._tell_peers(self._message, tags.FAREWELL)
 
     def raise_alarm(self) -> None:
         """Tell the peers that the job is about to be aborted. Nobody receives these messages."""
-        self._alarms += self._tell_peers(b"", _ALARM_TAG)
+        self._alarms += self._tell_peers(b"", tags.ALARM)
 
     def hears_alarm(self) -> bool:
-        return self._comm.Iprobe(MPI.ANY_SOURCE, _ALARM_TAG)
+        return self._comm.Iprobe(MPI.ANY_SOURCE, tags.ALARM)
 
     def collect(self) -> dict[int, Farewell]:
         """Those that have come so far, by group rank."""
         status, message = MPI.Status(), array("q", (0, 0))
         with self._lock:
-            while self._comm.Iprobe(MPI.ANY_SOURCE, FAREWELL_TAG, status):
-                self._comm.Recv(message, status.source, FAREWELL_TAG)
+            while self._comm.Iprobe(MPI.ANY_SOURCE, tags.FAREWELL, status):
+                self._comm.Recv(message, status.source, tags.FAREWELL)
                 self.received[status.source] = Farewell(*message)
             return dict(self.received)
 

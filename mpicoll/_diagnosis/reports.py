@@ -13,9 +13,9 @@ from mpicoll._diagnosis import threads
 from mpicoll._diagnosis.views import Channel, Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._mpi import MPI
-from mpicoll._tuning import MAX_OUTSTANDING
+from mpicoll._transports import tags
+from mpicoll._tuning import HISTORY_LENGTH, MAX_OUTSTANDING
 
-_UNUSED_TAG = 2  # a probe that finds a message returns without making progress
 _STRAGGLER_SECONDS = 1.0
 _EXIT_NAP_SECONDS = 0.0005
 
@@ -103,7 +103,7 @@ class _OnChannel:
 
     def keep_mpi_moving(self) -> None:
         if threads.may_call_mpi():
-            self._channel.comm.Iprobe(MPI.ANY_SOURCE, _UNUSED_TAG)
+            self._channel.comm.Iprobe(MPI.ANY_SOURCE, tags.UNUSED)
 
     def check_peers(self) -> None:
         if not threads.may_call_mpi():
@@ -138,6 +138,7 @@ class PendingOperation(_OnChannel):
             f"started by {name_ranks(self._channel, [self._channel.rank])} "
             f"at {operation.call_site}, on transport {operation.transport!r}",
             *super().details(),
+            *["each of these neighbours must list this rank too"] * _is_roll_call(operation),
         ]
 
 
@@ -184,9 +185,14 @@ def mismatch(
     return CollectiveMismatch("\n  ".join((*lines, here)))
 
 
-def window_mismatch(operation: Operation) -> CollectiveMismatch:
-    """Read each rank's call from the window. Peers of a neighbour exchange may be late."""
+def window_mismatch(operation: Operation, peer: int | None) -> CollectiveMismatch:
+    """Read each rank's call from the window. Peers of a neighbour exchange may be late.
+
+    `peer` is the rank whose message was not as expected, if that is how it was found.
+    """
     channel, sequence = operation.channel, operation.sequence
+    if peer is not None and _is_roll_call(operation):
+        return not_mutual(PendingOperation(operation).headline(), channel, channel.rank, peer)
     window, deadline = channel.window, time.monotonic() + _STRAGGLER_SECONDS
     assert window is not None
     ranks = range(channel.size)
@@ -199,6 +205,33 @@ def window_mismatch(operation: Operation) -> CollectiveMismatch:
         for rank in ranks
     }
     return mismatch(PendingOperation(operation).headline(), channel, calls, operation.call_site)
+
+
+def _is_roll_call(operation: Operation) -> bool:
+    return getattr(operation.pattern, "roll_call", None) is not None
+
+
+def not_mutual(subject: str, channel: Channel, lister: int, listed: int) -> CollectiveMismatch:
+    first, second = name_ranks(channel, [lister]), name_ranks(channel, [listed])
+    return CollectiveMismatch(
+        f"{subject}: {first} lists {second} among its neighbours, but {second} does not list "
+        f"{first}; make the lists mutual"
+    )
+
+
+def check_roll_calls(channel: Channel) -> None:
+    """Across nodes, only a rank that is listed in vain can know it: by the count that it got."""
+    status = MPI.Status()
+    if not (channel.roll_calls and threads.may_call_mpi() and channel.comm.Iprobe(status=status)):
+        return
+    # The first message in the queue may hide others, so the latest roll calls are tried too.
+    ages = [(channel.roll_calls - 1 + tags.FIRST_ROLL_CALL - status.tag) % tags.ROLL_CALLS]
+    for age in (*ages, *range(HISTORY_LENGTH)):
+        tag = tags.FIRST_ROLL_CALL + (channel.roll_calls - 1 - age) % tags.ROLL_CALLS
+        is_past = age < min(channel.roll_calls, tags.ROLL_CALLS // 2)
+        if is_past and channel.comm.Iprobe(MPI.ANY_SOURCE, tag, status):
+            subject = f"exchange on group {channel.name!r}"
+            raise not_mutual(subject, channel, status.source, channel.rank)
 
 
 def _calls(channel: Channel, calls: Mapping[int, str]) -> list[str]:

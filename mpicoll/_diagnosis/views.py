@@ -16,6 +16,7 @@ class Channel(Link, Protocol):
     size: int
     world_ranks: tuple[int, ...]
     farewells: Farewells
+    roll_calls: int  # how many it has made through MPI
 
     @property
     def pending(self) -> Sequence[Operation]: ...

@@ -16,7 +16,7 @@ from mpicoll._native.layout import OPERATION_PLACES
 from mpicoll._native.memory import pool
 from mpicoll._native.records import ChannelRecord
 from mpicoll._transports import device_routes, payloads
-from mpicoll._transports.window import SPANS_NODES, Window, open_window
+from mpicoll._transports.window import SPANS_NODES, Window, find_nodes, open_window
 from mpicoll._tuning import CHECKPOINT_INTERVAL, HISTORY_LENGTH, MAX_OUTSTANDING, REAP_BACKLOG
 
 
@@ -32,6 +32,7 @@ class Channel(ChannelRecord):
     comm: MPI.Intracomm
     cuda_policy: device_routes.Policy
     farewells: Farewells
+    nodes: list[list[int]]  # the group ranks on each
 
     def __init__(
         self,
@@ -48,6 +49,7 @@ class Channel(ChannelRecord):
         self.why_no_window = ""
         self.next_checkpoint = CHECKPOINT_INTERVAL
         self.next_peer_check = 0.0
+        self.roll_calls = 0
         self.buckets: dict[Hashable, object] = {}
         self._why_unusable = ""
 
@@ -58,7 +60,8 @@ class Channel(ChannelRecord):
     def connect(self, comm: MPI.Intracomm) -> None:
         """Take over a new communicator of the group. Collective and blocking."""
         comm.Set_errhandler(MPI.ERRORS_RETURN)
-        window = open_window(comm)
+        self.nodes = find_nodes(comm)
+        window = open_window(comm) if len(self.nodes) == 1 else SPANS_NODES
         if isinstance(window, str):
             self.why_no_window = window
         else:

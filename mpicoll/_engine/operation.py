@@ -21,6 +21,7 @@ from mpicoll._mpi import MPI
 from mpicoll._native.layout import DONE, MISMATCH, ONCE, PATIENTLY, PENDING
 from mpicoll._native.loader import load
 from mpicoll._native.records import OperationRecord
+from mpicoll._transports.window import opened_peer
 from mpicoll._tuning import PEER_CHECK_SECONDS
 
 #: Operations that failed while nobody was waiting for them. They are reported at exit.
@@ -144,7 +145,7 @@ class Operation(OperationRecord):
     def wait_slowly(self, timeout: float | None) -> None:
         self.complete(timeout)
         if self.is_watched and (error := self._watch.error):
-            unreported_failures.pop(self, None)
+            error._is_known = unreported_failures.pop(self, True) is True
             raise error.with_traceback(None)
 
     def make_room(self) -> None:
@@ -156,8 +157,8 @@ class Operation(OperationRecord):
 
     def _explain(self, status: int) -> CollectiveError:
         if status == MISMATCH:
-            return reports.window_mismatch(self)
-        arrays = self.inputs, self.outputs, self.send, self.receive
+            return reports.window_mismatch(self, opened_peer(self.step))
+        arrays = self.inputs, self.outputs, self.send, self.receive, self.scratch
         _abandoned.append((self.memory, self.table, arrays, self.watch.epilogue))
         subject = reports.PendingOperation(self)
         lines = (

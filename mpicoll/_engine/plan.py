@@ -19,9 +19,16 @@ from mpicoll._model.pattern import Pattern
 from mpicoll._native.layout import Words
 from mpicoll._native.records import PlanRecord, runtime
 from mpicoll._transports import mpi_lowering, window_lowering
-from mpicoll._transports.steps import Steps, Strides
+from mpicoll._transports.placement import Out, Strides
+from mpicoll._transports.steps import Steps
 
 Starter = Callable[[Operation], Operation]
+
+
+class Into(tuple[Any, ...]):
+    """Outputs that are known to be C-ordered, of the right sizes, and apart from the inputs."""
+
+    __slots__ = ()
 
 
 def choose_transport(channel: Channel, config: Config, call: str) -> str:
@@ -46,14 +53,16 @@ class Plan(PlanRecord):
         self.channel, self.config, self.transport = channel, config, transport
         self.pattern = pattern = steps.pattern
         self._steps = steps  # the owner of its MPI datatypes
-        self.dtypes, self.keeps_inputs = tuple(x.dtype for x in pattern.outputs), steps.keeps_inputs
+        self.dtypes = tuple(pattern.outputs[index].dtype for index in pattern.results)
+        self.keeps_inputs, self.has_outs = steps.keeps_inputs, steps.arrays.has_outs
         self.readers = wrapped(sum({1 << int(peer) % 64 for peer in pattern.peers}))
         # MPI may wait for a lock that another thread holds while it wants the GIL.
-        self.is_lengthy = transport != "shm" or bool(pattern.nbytes >= _tuning.LENGTHY_BYTES)
+        read = sum(pattern.inputs[at].nbytes for x in pattern.prologues for at in x.sources)
+        self.is_lengthy = transport != "shm" or bool(steps.nbytes + read >= _tuning.LENGTHY_BYTES)
         self.streams, self.next_trial = True, 2
 
         start: Starter = Operation.start
-        if pattern.nbytes >= _tuning.BACKGROUND_BYTES and transport in ("shm", "mpi"):
+        if steps.nbytes >= _tuning.BACKGROUND_BYTES and transport in ("shm", "mpi"):
             start = _start_with_errand
         if trace.is_enabled():
             start = functools.partial(_start_traced, start)
@@ -61,9 +70,19 @@ class Plan(PlanRecord):
             self.starter = start
 
     @classmethod
-    def lowered(cls, channel: Channel, pattern: Pattern, strides: Strides, config: Config) -> Plan:
+    def lowered(
+        cls,
+        channel: Channel,
+        pattern: Pattern,
+        strides: Strides,
+        config: Config,
+        outs: Sequence[Out] = (),
+    ) -> Plan:
         channel.check_usable()
-        steps, transport = Steps(pattern, strides), choose_transport(channel, config, pattern.name)
+        steps, transport = (
+            Steps(pattern, strides, outs),
+            choose_transport(channel, config, pattern.name),
+        )
         if transport == "shm":
             window_lowering.lower(steps)
         else:
@@ -91,11 +110,11 @@ class Plan(PlanRecord):
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], tag: str) -> Operation:
         """An operation that is yet to be launched. The plan must have no operands."""
         given = runtime.list_of_inputs_type(inputs)
-        operation: Operation = launcher()(self, given, tuple(outputs), None, tag, None)
+        operation: Operation = launcher()(self, given, Into(outputs), None, tag, None)
         return operation
 
 
-runtime.plan_type = Plan
+runtime.plan_type, runtime.into_type = Plan, Into
 
 
 def _needed(lines: list[tuple[int, int, int, int]], wanted: set[int]) -> list[tuple[int, ...]]:

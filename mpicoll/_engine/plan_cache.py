@@ -35,9 +35,9 @@ def remembered(key: Hashable, make: Callable[[], Planned]) -> Planned:
     return planned
 
 
-def forget(channel: object) -> None:
+def forget(is_stale: Callable[[Plan], bool]) -> None:
     for index in itertools.compress(itertools.count(), runtime.plans):
-        runtime.plans[index] = tuple(x for x in runtime.plans[index] if x.channel is not channel)
+        runtime.plans[index] = tuple(itertools.filterfalse(is_stale, runtime.plans[index]))
 
 
 def clear() -> None:

@@ -12,6 +12,9 @@ from mpicoll._diagnosis.views import Subject
 from mpicoll._errors import CollectiveTimeout
 from mpicoll._mpi import MPI
 
+#: Each raises if it finds that some other rank can never go on.
+lookouts: list[Callable[[], None]] = []
+
 
 @functools.cache
 def warn_after_seconds() -> float:
@@ -45,7 +48,8 @@ def block(
                 if waited >= next_look:
                     next_look = waited + _tuning.PEER_CHECK_SECONDS
                     history_requests.relay_alarm()
-                    subject.check_peers()
+                    for look in (*lookouts, subject.check_peers):
+                        look()
                 if timeout is not None and waited >= timeout:
                     state = f"timed out after {float(timeout):g} s"
                     note = history.write_on_timeout(subject)

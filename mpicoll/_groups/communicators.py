@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import threading
+from typing import Any
 
 from mpicoll._engine import plan_cache
 from mpicoll._engine.channel import Channel
@@ -17,6 +18,8 @@ from mpicoll._mpi import MPI
 from mpicoll._process import session
 
 _seen: collections.Counter[Ranks] = collections.Counter()
+#: The mesh of each Cartesian communicator's group that has served as one.
+meshes: dict[ProcessGroup, Any] = {}
 _lock = threading.Lock()
 
 
@@ -30,8 +33,9 @@ def _on_free(comm: MPI.Comm, keyval: int, group: ProcessGroup) -> None:
     if comm == MPI.COMM_SELF:
         return  # MPI is finalizing
     del by_name[group.group_name]
-    plan_cache.forget(group._channel)  # they know it by a handle that MPI will reuse
-    channel = group._channel
+    # Plans know it by a handle that MPI will reuse. So do those along a Cartesian one's dimensions.
+    channel, is_grid = group._channel, meshes.pop(group, None) is not None
+    plan_cache.forget(lambda plan: is_grid or plan.channel is channel)
     channel.refuse_calls("its communicator has been freed")
     if channel.is_open:
         session.freed_channels.append(channel)

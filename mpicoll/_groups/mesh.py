@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from mpicoll import _mpi
 from mpicoll._arguments import integer, integers
 from mpicoll._groups import cartesian, communicators
-from mpicoll._groups.process_group import WORLD, ProcessGroup, checked_ranks, group_of_ranks
-from mpicoll._groups.resolve import Grid, resolve_group
+from mpicoll._groups.process_group import (
+    WORLD,
+    ProcessGroup,
+    callers_comm,
+    checked_ranks,
+    group_of_ranks,
+)
+from mpicoll._groups.resolve import Grid, converted, converters, resolve_group
 from mpicoll._model.pattern import Shape
 from mpicoll._mpi import MPI
 
@@ -59,6 +67,7 @@ class DeviceMesh(Grid):
         self._whole = group_of_ranks(members, self._periodic == (True,))
         self._coordinate: tuple[int, ...] | None = None
         self._groups: list[ProcessGroup] = []
+        self._neighbours: list[int] | None = None
         self._parts: dict[tuple[str, ...], DeviceMesh] = {}
         if self._whole.rank() >= 0:
             self._coordinate = tuple(map(int, np.unravel_index(self._whole.rank(), grid.shape)))
@@ -144,6 +153,33 @@ class DeviceMesh(Grid):
     @property
     def ndim(self) -> int:
         return self._ranks.ndim
+
+    @property
+    def comm(self) -> MPI.Cartcomm:
+        """A Cartesian communicator for the caller's own use. All members make the first access.
+
+        >>> init_device_mesh("cpu", (1, 2), periodic=(False, True)).comm.periods
+        [0, 1]
+        """
+        grid: MPI.Cartcomm = callers_comm(self._whole, self.shape, self._periodic)
+        return grid
+
+    def neighbours(self) -> list[int]:
+        """The other ranks within the mesh that touch this one, corners included, in order.
+
+        >>> init_device_mesh("cpu", (2,), periodic=True).neighbours()  # on rank 0
+        [1]
+        """
+        if self._neighbours is None:
+            here, steps = (
+                self._position("neighbours"),
+                [(-1, 0, 1) if n > 1 else (0,) for n in self.shape],
+            )
+            near = {
+                neighbour(here, x, self.shape, self._periodic) for x in itertools.product(*steps)
+            }
+            self._neighbours = sorted(x for x in near if x is not None and x != self._whole.rank())
+        return list(self._neighbours)
 
     def size(self, mesh_dim: Dimension | None = None) -> int:
         """The number of ranks along a dimension, or in the whole mesh."""
@@ -239,9 +275,40 @@ class DeviceMesh(Grid):
         return f"DeviceMesh({self._device_type!r}, {self._ranks.tolist()}{names}{periodic})"
 
 
+MeshLike: TypeAlias = "DeviceMesh | MPI.Cartcomm"
+
+
 def sub_mesh(mesh: DeviceMesh, names: str | tuple[str, ...]) -> DeviceMesh:
     """A function, because torch.compile guards on a function's arguments but not on `self`."""
     return mesh._sub_mesh(names)
+
+
+def _of_cartesian(value: Any) -> Any:
+    """A Cartesian communicator as a mesh. The groups along its dimensions open at first use."""
+    if not (_mpi.is_imported() and isinstance(value, MPI.Comm)):
+        return value
+    if value == MPI.COMM_NULL or value.topology != MPI.CART or not MPI.Cartcomm(value).ndim:
+        return value
+    whole = communicators.group_of_communicator("mesh", value)
+    if whole not in communicators.meshes:
+        (shape, periods, _), mesh = MPI.Cartcomm(value).Get_topo(), DeviceMesh.__new__(DeviceMesh)
+        mesh._describe("mesh", "cpu", np.reshape(whole._channel.world_ranks, shape), None, periods)
+        mesh._use_groups(whole, [whole] if mesh.ndim == 1 else mesh._groups)
+        communicators.meshes[whole] = mesh
+    return communicators.meshes[whole]
+
+
+converters.append(_of_cartesian)
+
+
+def as_mesh(call: str, given: Any) -> DeviceMesh:
+    mesh = given if isinstance(given, DeviceMesh) else converted(given)
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(
+            f"{call}: mesh={given!r} must be a DeviceMesh or a Cartesian communicator; "
+            "see init_device_mesh"
+        )
+    return mesh
 
 
 def neighbour(here: Shape, step: Shape, grid: Shape, periodic: tuple[bool, ...]) -> int | None:

@@ -7,7 +7,7 @@ import hashlib
 import operator
 import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from mpicoll._config import default_config
@@ -15,12 +15,11 @@ from mpicoll._diagnosis.reports import format_ranks
 from mpicoll._engine.channel import Channel
 from mpicoll._mpi import MPI
 from mpicoll._process import opening, session
+from mpicoll._transports import tags
 
 Ranks = tuple[int, ...]
 
 _LONGEST_RANK_TEXT = 48
-# Open MPI makes a group with ordinary messages under the tag that it is given.
-_FIRST_CREATION_TAG, _CREATION_TAGS = 16, 32_000
 
 
 class ProcessGroup:
@@ -49,6 +48,16 @@ class ProcessGroup:
         return self._name
 
     @property
+    def comm(self) -> MPI.Intracomm:
+        """An mpi4py communicator for the caller's own use. All members make the first access.
+
+        >>> WORLD.comm.allreduce(1)
+        2
+        """
+        plain: MPI.Intracomm = callers_comm(self)
+        return plain
+
+    @property
     def _channel(self) -> Channel:
         """It may not be open yet. Asking for it communicates with nobody."""
         return self._known_channel or _world_channel()
@@ -65,6 +74,7 @@ WORLD = ProcessGroup("world", None)
 
 by_name: dict[str, ProcessGroup] = {WORLD.group_name: WORLD}
 _by_ranks: dict[Ranks, ProcessGroup] = {}
+_callers_comms: dict[Hashable, MPI.Intracomm] = {}
 _lock = threading.RLock()
 
 
@@ -110,14 +120,56 @@ def _create_comm(name: str, ranks: Ranks) -> MPI.Intracomm:
     if parent is MPI.COMM_WORLD and len(ranks) == parent.size:
         # Open MPI's Create_group sends ordinary messages, which the caller might receive.
         return MPI.Intracomm(parent.Split(0, ranks.index(parent.rank)))
+    return _comm_within(parent, name, ranks)
+
+
+def _comm_within(parent: MPI.Intracomm, name: str, ranks: Sequence[int]) -> MPI.Intracomm:
+    """Only `ranks` take part, and it need not keep its place among the parent's collectives."""
     everyone = parent.Get_group()
     members = everyone.Incl(ranks)
     try:
-        tag = _FIRST_CREATION_TAG + zlib.crc32(name.encode()) % _CREATION_TAGS
+        tag = tags.FIRST_CREATION + zlib.crc32(name.encode()) % tags.CREATIONS
         return parent.Create_group(members, tag)
     finally:
         members.Free()
         everyone.Free()
+
+
+def subgroup(parent: ProcessGroup, ranks: Sequence[int], timeout: float | None) -> ProcessGroup:
+    """The open group of some ranks of an open group. They all call this, and wait."""
+    within = parent._channel
+    name = f"split[{within.name}: {rank_text(tuple(ranks))}]"
+    with _lock:
+        if name not in by_name:
+            members = tuple(within.world_ranks[rank] for rank in ranks)
+            make_comm = functools.partial(_comm_within, within.comm, name, ranks)
+            channel = Channel(name, members, ranks.index(within.rank), make_comm)
+            by_name[name] = ProcessGroup(name, channel)
+    opening.open_channel(by_name[name]._channel, timeout)
+    return by_name[name]
+
+
+def callers_comm(group: ProcessGroup, grid: Ranks = (), periodic: Sequence[bool] = ()) -> Any:
+    """It is Cartesian if there is a grid. One that the caller has freed is made anew."""
+    channel, timeout = group._channel, default_config().timeout
+    key, what = (channel, grid, tuple(periodic)), f"making a communicator of group {channel.name!r}"
+    if channel.rank < 0:
+        raise ValueError(
+            f"comm: rank {WORLD.rank()} is no member of group {channel.name!r}; "
+            "only its members may ask for its communicator"
+        )
+
+    def make() -> None:
+        plain = _comm_within(channel.comm, what, range(channel.size))
+        _callers_comms[key] = plain.Create_cart(grid, periodic, reorder=False) if grid else plain
+        if grid:
+            plain.Free()
+
+    if not _callers_comms.get(key):
+        channel.check_usable()
+        opening.open_channel(channel, timeout, what)
+        opening.run_collectively(key, what, channel.world_ranks, make, timeout)
+    return _callers_comms[key]
 
 
 def _register(name: str, ranks: Ranks) -> ProcessGroup:
@@ -158,7 +210,7 @@ def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
             group = group_of_ranks(members)
         elif name in by_name:
             group = by_name[name]
-        elif not name or name.startswith(("ranks[", "periodic[", "comm[")):
+        elif not name or name.startswith(("ranks[", "periodic[", "comm[", "split[")):
             raise ValueError(f"new_group: name={name!r} is reserved; choose another")
         else:
             group = _register(name, members)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,22 @@ import numpy as np
 LOCATED = np.dtype([("key", np.int64), ("index", np.int64), ("bits", np.uint64)])
 
 BITWISE_OPS = ("band", "bor", "bxor")
-_BOOL_OPS = {"sum": "bor", "max": "bor", "product": "band", "min": "band"}
+#: Each is a bitwise op on truth values.
+LOGICAL_OPS = {"land": "band", "lor": "bor", "lxor": "bxor"}
+_BOOL_OPS = {"sum": "bor", "max": "bor", "product": "band", "min": "band", **LOGICAL_OPS}
+
+
+class Custom(str):
+    """The name of a caller's op. Ranks compare its text, but here it equals only itself."""
+
+    function: Callable[[Any, Any], Any]
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
 
 
 def is_half(dtype: np.dtype[Any]) -> bool:
@@ -25,11 +41,18 @@ class Arithmetic(NamedTuple):
     """A reduction in its plainest form, so that similar ones share a compiled kernel."""
 
     op: str
-    element: str  # a dtype's name, or "located"
+    #: A dtype's name, or "located", or "time", or "truth_of_" and an integer dtype's name.
+    element: str
 
     @property
     def itemsize(self) -> int:
-        return LOCATED.itemsize if self.element == "located" else np.dtype(self.element).itemsize
+        special = {"located": LOCATED.itemsize, "time": 8}.get(self.element)
+        return special or np.dtype(self.element.removeprefix("truth_of_")).itemsize
+
+    @property
+    def is_on_truths(self) -> bool:
+        """If so, even a single source is changed, to 0 or 1."""
+        return self.element == "bool" or self.element.startswith("truth_of_")
 
 
 def simplify(op: str, dtype: np.dtype[Any]) -> Arithmetic:
@@ -38,6 +61,10 @@ def simplify(op: str, dtype: np.dtype[Any]) -> Arithmetic:
         return Arithmetic(op, "located")
     if dtype.kind == "b":
         return Arithmetic(_BOOL_OPS.get(op, op), "bool")
+    if dtype.kind in "Mm":
+        return Arithmetic(op, "time")
+    if op in LOGICAL_OPS:
+        return Arithmetic(LOGICAL_OPS[op], f"truth_of_uint{8 * dtype.itemsize}")
     if op in BITWISE_OPS:
         return Arithmetic(op, "uint8")
     if dtype.kind == "i" and op in ("sum", "product"):

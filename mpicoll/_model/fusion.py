@@ -18,6 +18,8 @@ def kinship(pattern: Pattern) -> Hashable:
         occupied = tuple(bool(part) for part in pattern.parts)
         return pattern.op, pattern.dtype, pattern.spread, occupied
     movement = cast(Movement, pattern)
+    if movement.flow is Flow.NEIGHBOURS:
+        return movement.flow
     root = tuple(map(int, movement.receives)) if movement.flow is Flow.BROADCAST else None
     return movement.flow, movement.outputs[0].dtype, root
 
@@ -40,17 +42,26 @@ def fuse(name: str, members: Sequence[Pattern]) -> Pattern:
             for member, shift in zip(members, first_input, strict=True)
             for index in member.paired
         ),
+        "prologues": tuple(
+            prologue._replace(
+                sources=tuple(index + shift for index in prologue.sources),
+                target=prologue.target + shift,
+            )
+            for member, shift in zip(members, first_input, strict=True)
+            for prologue in member.prologues
+        ),
         "epilogues": tuple(
             epilogue._replace(outputs=tuple(index + shift for index in epilogue.outputs))
             for member, shift in zip(members, first_output, strict=True)
             for epilogue in member.epilogues
         ),
-        "fills": tuple(
+    }
+    for field in ("fills", "blanks"):
+        changes[field] = tuple(
             (value, *_renumber([box], shift))
             for member, shift in zip(members, first_output, strict=True)
-            for value, box in member.fills
-        ),
-    }
+            for value, box in getattr(member, field)
+        )
     if isinstance(members[0], Reduction):
         reductions = cast(Sequence[Reduction], members)
         parts = _join((dict(enumerate(member.parts)) for member in reductions), first_input)
@@ -68,7 +79,7 @@ def fuse(name: str, members: Sequence[Pattern]) -> Pattern:
 
 
 def _renumber(boxes: list[Box], shift: int) -> list[Box]:
-    return [Box(box.array + shift, box.start, box.shape) for box in boxes]
+    return [box._replace(array=box.array + shift) for box in boxes]
 
 
 def _join(messages: Iterable[Messages], shifts: list[int]) -> Messages:

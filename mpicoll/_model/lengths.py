@@ -206,7 +206,7 @@ def pieces_of(text: str) -> list[Any]:
 
 def resolved(value: Any, values: Sequence[int]) -> Any:
     """A number, text or tuple as it is in the call whose Formulas have these values."""
-    if isinstance(value, str):
+    if type(value) is str:
         return _MARKER.sub(lambda marker: str(values[int(marker[2])]), value)
     if type(value) is Float:
         return Float(*resolved(tuple(value), values)).pinned()

@@ -47,6 +47,14 @@ class Box(NamedTuple):
     array: int
     start: Shape
     shape: Shape
+    #: If given, how it runs along each axis: 1, or -1 backwards, or 0 to repeat one cell.
+    steps: Shape = ()
+    #: If given, its rows lie at these int64 indices along axis 0, where `start` is 0.
+    rows: np.ndarray | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.steps and self.rows is None
 
     @property
     def size(self) -> int:
@@ -54,11 +62,18 @@ class Box(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(at, at + n) for at, n in zip(self.start, self.shape, strict=True))
+        """A repeated cell appears once, to be broadcast."""
+        axes = zip(self.start, self.shape, self.steps or (1,) * len(self.shape), strict=True)
+        return tuple(
+            slice(at, at - n if at >= n else None, -1)
+            if step < 0
+            else slice(at, at + (n if step else 1))
+            for at, n, step in axes
+        )
 
 
-def whole(shape: Shape) -> Box:
-    return Box(0, (0,) * len(shape), shape)
+def whole(shape: Shape, array: int = 0) -> Box:
+    return Box(array, (0,) * len(shape), shape)
 
 
 def cut(shape: Shape, axis: int, lengths: Sequence[int]) -> list[Box]:
@@ -93,6 +108,19 @@ class Bits(NamedTuple):
     itemsize: int
 
 
+class Prologue(NamedTuple):
+    """A kernel that makes a temporary input from others, whatever their layout.
+
+    It gets its target, then the address and the layout of each source, then some numbers. A layout
+    is the number of axes, their lengths and their strides.
+    """
+
+    kernel: tuple[str, ...]
+    sources: tuple[int, ...]
+    target: int
+    numbers: tuple[int, ...] = ()
+
+
 class Epilogue(NamedTuple):
     """A kernel that runs once the data has arrived. It gets some outputs, then some numbers."""
 
@@ -113,13 +141,34 @@ class Pattern:
     outputs: tuple[Spec, ...]
     #: Parts of the outputs that are set to a 0-d array, or to Bits.
     fills: tuple[tuple[Any, Box], ...] = ()
+    #: Likewise, unless the outputs are the caller's, which keep their values there.
+    blanks: tuple[tuple[Any, Box], ...] = ()
     #: Whether the input has the same size on all ranks, so that all would batch it alike.
     uniform: bool = True
     #: The inputs that are read with the next one. In a Reduction that is their factor, a 0-d
-    #: array of the accumulation dtype. In a Movement it holds a rank for each row, as int64, and
-    #: the boxes refer to the rows in the order of those ranks. Both are then C-ordered.
+    #: array of the accumulation dtype. In a Movement it holds for each row, as int64, the place of
+    #: its rank among `sends`, and the boxes refer to the rows in that order. Both are C-ordered.
     paired: frozenset[int] = frozenset()
+    prologues: tuple[Prologue, ...] = ()
+    #: The first output of each is a temporary, unless it is the only one.
     epilogues: tuple[Epilogue, ...] = ()
+
+    @functools.cached_property
+    def given(self) -> list[int]:
+        """The inputs that the caller passes."""
+        made = {prologue.target for prologue in self.prologues}
+        return [index for index in range(len(self.inputs)) if index not in made]
+
+    @functools.cached_property
+    def results(self) -> list[int]:
+        """The outputs that the caller gets."""
+        raw = {epilogue.outputs[0] for epilogue in self.epilogues if epilogue.outputs[1:]}
+        return [index for index in range(len(self.outputs)) if index not in raw]
+
+    @functools.cached_property
+    def own_copies(self) -> Sequence[tuple[Box, Box]]:
+        """The input boxes that this rank's outputs begin as, each with its place there."""
+        return ()
 
     @property
     def description(self) -> str:
@@ -142,13 +191,15 @@ class Pattern:
 
     @property
     def batch_bytes(self) -> int:
-        """The size of its first input, as all ranks count it if the pattern is uniform."""
-        return Spec(self.inputs[0].shape, self.outputs[0].dtype).nbytes if self.inputs else 0
+        """The size of what it sends first, as all ranks count it if the pattern is uniform."""
+        first = self.prologues[0].target if self.prologues else 0
+        return Spec(self.inputs[first].shape, self.outputs[0].dtype).nbytes if self.inputs else 0
 
     @functools.cached_property
     def nbytes(self) -> int:
         """The larger of this rank's inputs and outputs, without those that only steer or finish."""
         steering = {index + 1 for index in self.paired}
+        steering |= {index for prologue in self.prologues for index in prologue.sources}
         finished = {index for epilogue in self.epilogues for index in epilogue.outputs[1:]}
         read = sum(x.nbytes for at, x in enumerate(self.inputs) if at not in steering)
         return larger(
@@ -174,14 +225,31 @@ class Movement(Pattern):
     flow: Flow
     sends: Messages
     receives: Messages
+    #: If given, what arrives is combined with what lies there, in the order of the senders' ranks.
+    op: str = ""
+    #: With an op: what lies there at first.
+    initial: tuple[tuple[Box, Box], ...] = ()
+    #: For the round in which ranks name their neighbours themselves: a number to tell it by.
+    roll_call: int | None = None
+
+    @functools.cached_property
+    def own_copies(self) -> Sequence[tuple[Box, Box]]:
+        if self.op:
+            return self.initial
+        sides = self.sends.get(self.rank, ()), self.receives.get(self.rank, ())
+        return list(zip(*sides, strict=True))
 
     @property
     def is_multicast(self) -> bool:
         return self.flow in (Flow.ALL_GATHER, Flow.BROADCAST)
 
     @property
+    def is_among_neighbours(self) -> bool:
+        return self.flow is Flow.NEIGHBOURS
+
+    @property
     def peers(self) -> Sequence[int]:
-        if self.flow is Flow.NEIGHBOURS:
+        if self.is_among_neighbours:
             return sorted(map(int, {self.rank, *self.sends, *self.receives}))
         return range(self.size)
 
@@ -189,13 +257,18 @@ class Movement(Pattern):
     def balance(self) -> int:
         if self.is_multicast:
             return 0  # the signature covers every size
-        ends = [((self.rank, int(peer)), boxes) for peer, boxes in self.sends.items()]
-        ends += [((int(peer), self.rank), boxes) for peer, boxes in self.receives.items()]
         balance = 0
-        for route, boxes in ends:
-            extents = [n * (box.size != 0) for box in boxes for n in box.shape or (1,)]
-            balance ^= weighted_sum(str(route), extents)
+        for peer, boxes in self.sends.items():
+            balance ^= message_digest(self.rank, peer, boxes)
+        for peer, boxes in self.receives.items():
+            balance ^= message_digest(peer, self.rank, boxes)
         return balance
+
+
+def message_digest(source: int, target: int, boxes: Sequence[Box]) -> int:
+    """Equal at both ends of a message if they agree on the shapes of its boxes."""
+    extents = [n * (box.size != 0) for box in boxes for n in box.shape or (1,)]
+    return weighted_sum(str((int(source), int(target))), [1, *extents])
 
 
 class Spread(enum.Enum):
@@ -211,7 +284,7 @@ class Spread(enum.Enum):
 class Reduction(Pattern):
     """Box i of this rank's part is reduced into output `targets[i]`, which has as many elements."""
 
-    op: str  # sum, avg, product, min, max, band, bor, bxor or premul_sum
+    op: str  # a canonical name, premul_sum, or a Custom
     dtype: np.dtype[Any]  # of the outputs; a premul_sum's input may be widened already
     spread: Spread
     parts: tuple[list[Box], ...]
@@ -220,6 +293,11 @@ class Reduction(Pattern):
     @property
     def own_part(self) -> int:
         return self.rank if self.spread is Spread.SCATTER else 0
+
+    @functools.cached_property
+    def own_copies(self) -> Sequence[tuple[Box, Box]]:
+        places = zip(self.parts[self.own_part], self.targets, strict=False)
+        return [(box, whole(box.shape, target)) for box, target in places]
 
     @property
     def source_count(self) -> int:

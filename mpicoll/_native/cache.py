@@ -22,7 +22,7 @@ from mpicoll import _environment
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _LOCK_PATIENCE_SECONDS = 60
-_ALSO_COMPILED = ("_tuning.py", "_model/lengths.py")
+_ALSO_COMPILED = ("_tuning.py", "_model/arithmetic.py", "_model/lengths.py")
 
 
 def fetch(symbol: str, target: str, build: Callable[[], bytes]) -> bytes:

@@ -13,13 +13,14 @@ import llvmlite.binding as llvm
 import numba
 
 
-def compile_kernel(function: Callable[..., int], symbol: str, machine: Any) -> bytes:
+def compile_kernel(
+    function: Callable[..., int], symbol: str, machine: Any, is_custom: bool
+) -> bytes:
     """Object code that exports `symbol` to C, and `symbol_python` as a METH_FASTCALL function."""
     parameters = inspect.signature(function).parameters.values()
     is_object = [parameter.annotation == "Arrays" for parameter in parameters]
     signature = numba.int64(*[numba.int64] * len(is_object))
-    with _plain_numba():
-        compiled = numba.cfunc(signature, error_model="numpy")(function)
+    compiled = numba.cfunc(signature, error_model="numpy")(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     entries = llvm.parse_assembly(_entry_points(symbol, compiled.native_name, is_object))
     entries.triple, entries.data_layout = module.triple, module.data_layout
@@ -29,13 +30,13 @@ def compile_kernel(function: Callable[..., int], symbol: str, machine: Any) -> b
             value.linkage = "internal"
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
-    _check_self_contained(module, symbol)
+    _check_self_contained(module, symbol, is_custom)
     code: bytes = machine.emit_object(module)
     return code
 
 
 @contextlib.contextmanager
-def _plain_numba() -> Iterator[None]:
+def plain_numba() -> Iterator[None]:
     """Set aside the debugging switches that users set for their own functions."""
     numba.config.reload_config()
     saved = numba.config.DISABLE_JIT, numba.config.BOUNDSCHECK
@@ -85,7 +86,7 @@ def _entry_points(symbol: str, body: str, is_object: list[bool]) -> str:
     """
 
 
-def _check_self_contained(module: Any, symbol: str) -> None:
+def _check_self_contained(module: Any, symbol: str, is_custom: bool) -> None:
     """A kernel that can raise or allocate needs Numba's runtime, and would crash the loader."""
     process = ctypes.CDLL(None)
     missing = [
@@ -95,5 +96,8 @@ def _check_self_contained(module: Any, symbol: str) -> None:
         and not function.name.startswith("llvm.")
         and not hasattr(process, function.name)
     ]
-    if missing:
+    # A custom op is never stored, so it may use Numba's mathematics.
+    if is_custom and any(name.startswith(("NRT_", "numba_gil_")) for name in missing):
+        raise TypeError("it can raise an exception or allocate memory")
+    if missing and not is_custom:
         raise RuntimeError(f"the kernel {symbol} depends on Numba's runtime: {missing}")

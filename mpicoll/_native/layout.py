@@ -23,6 +23,10 @@ BRIEFLY = 1  # for a punctual peer
 PATIENTLY = 2  # and it offers its core to other processes
 STARTING = 3  # once, by the call, which holds the operation's lock already
 
+# What is done with a bound call, as bits.
+START = 1
+WAIT = 2
+
 
 class Words:
     """Integers at a fixed address, for as long as this object lives."""
@@ -57,7 +61,8 @@ RECEIVE = 3  # on the window, the message that was last opened
 REQUESTS = 4
 BASES = 5
 SLOT = 6  # the room after the header of this rank's slot, where a small payload lies
-FIRST_ARRAY = 7  # the inputs follow, and then the outputs
+SCRATCH = 7  # the operation's temporaries
+FIRST_ARRAY = 8  # the inputs follow, and then the outputs
 
 
 class Needs(NamedTuple):
@@ -66,6 +71,7 @@ class Needs(NamedTuple):
     payload_bytes: int
     send_bytes: int
     receive_bytes: int
+    scratch_bytes: int
     requests: int
     batch_bytes: int  # what it adds to a bucket
     outputs: int  # offset of an Output for each
@@ -122,6 +128,15 @@ class Loop(NamedTuple):
     target_stride: int
 
 
+class Walk(NamedTuple):
+    """What the kernels of `walking` do. It is followed by its Loops, as a Copy is."""
+
+    item_bytes: int
+    source_rows: int  # the address of the indices that the outermost loop takes, or 0
+    target_rows: int
+    loop_count: int
+
+
 class Publish(NamedTuple):
     """Show the payload to the peers."""
 
@@ -140,9 +155,14 @@ class Open(NamedTuple):
     """Make RECEIVE the message that a peer's payload holds for this rank."""
 
     peer: int
-    entry: int  # which Parcel of its directory
+    entry: int  # which Parcel of its directory, or SEARCHED
     in_slot: int  # whether that lies in its slot, wherever the payload does
-    nbytes: int
+    label: int  # the Parcel must have it
+
+
+#: Among neighbours a directory lists only the messages that there are. The slot has their number,
+#: and then their Parcels if those fit.
+SEARCHED = -1
 
 
 class Fold(NamedTuple):
@@ -156,6 +176,7 @@ class Fold(NamedTuple):
     items: int
     item_bytes: int
     target: int
+    target_offset: int
     target_item_bytes: int
     divisor: int
     stores: int
@@ -207,7 +228,7 @@ class Parcel(NamedTuple):
     """An entry of the directory with which the payload of a Movement begins."""
 
     offset: int
-    nbytes: int
+    label: int  # its size, or among neighbours a digest of its route and shapes
 
 
 INLINE_OFFSET = size_of(Header)
@@ -215,6 +236,7 @@ DESCRIPTION_OFFSET = 256
 #: The word there is sequence + 1 once the slot's owner no longer reads its peers' payloads.
 FINISHED_OFFSET = SLOT_BYTES - WORD
 INLINE_BYTES = DESCRIPTION_OFFSET - INLINE_OFFSET
+SEARCHED_IN_SLOT = (INLINE_BYTES - WORD) // size_of(Parcel)
 DESCRIPTION_WORDS = (FINISHED_OFFSET - DESCRIPTION_OFFSET) // WORD
 
 # Background progress

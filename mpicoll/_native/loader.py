@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mpicoll._model.arithmetic import Custom
 from mpicoll._native import cache, capi, records
 
 _lock = threading.RLock()
@@ -29,18 +30,21 @@ def load(name: str, *parameters: str) -> Kernel:
 def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
     import llvmlite.binding as llvm
 
-    symbol = "_".join(("mpicoll", *name.split("."), *parameters))
+    is_custom = any(isinstance(word, Custom) for word in parameters)
+    words = [f"custom{id(word)}" if isinstance(word, Custom) else word for word in parameters]
+    symbol = "_".join(("mpicoll", *name.split("."), *words))
 
     def build() -> bytes:
         from mpicoll._native import compiler
 
         module, attribute = name.split(".")
         function = getattr(importlib.import_module(f"mpicoll._native.kernels.{module}"), attribute)
-        kernel = function(*parameters) if parameters else function
-        return compiler.compile_kernel(kernel, symbol, _target_machine())
+        with compiler.plain_numba():
+            kernel = function(*parameters) if parameters else function
+            return compiler.compile_kernel(kernel, symbol, _target_machine(), is_custom)
 
     engine = _engine()
-    code = cache.fetch(symbol, _target_name(), build)
+    code = build() if is_custom else cache.fetch(symbol, _target_name(), build)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = engine.get_function_address(f"{symbol}_python")

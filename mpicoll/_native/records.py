@@ -55,6 +55,7 @@ class PlanRecord:
     is_lengthy: int  # whether its steps run without the GIL
     keeps_inputs: int  # whether they are read after the call has returned
     is_split: int  # whether other plans do its work, a part each
+    has_outs: int  # whether its outputs are the caller's
     # Formulas. Each patch is the index of a word of the table, and of the value that it gets.
     values: int
     lines: int
@@ -97,6 +98,7 @@ class OperationRecord:
     outputs: tuple[Any, ...]
     plan: Any
     receive: Any
+    scratch: Any
     send: Any
     table: bytes
     tag: str
@@ -105,8 +107,22 @@ class OperationRecord:
 @_shared
 class BucketRecord:
     nbytes: int
+    has_outs: int
     config: Any
     operations: list[Any]  # none of which starts
+
+
+@_shared
+class BoundRecord:
+    """Its fields are private, since a public class inherits them."""
+
+    _has_result: int
+    _pending: Any  # from its start until its wait
+    _result: Any
+    #: The Operation whose plan and buffers each start borrows. Without one, `_restart` gives an
+    #: object to wait on.
+    _template: Any
+    _restart: Any
 
 
 @_shared
@@ -128,6 +144,7 @@ class Runtime:
     add_to_key: int
     advance: int
     start: int
+    use_bound_call: int
     array_from_any: int
     new_array: int
     copy_array: int
@@ -149,11 +166,13 @@ class Runtime:
     lease_block: Any
     loans: list[Loan]
     make_plan: Any
+    refuse_bound_call: Any
     make_room: Any
     open_scopes: dict[int, Any]
     plans: list[tuple[Any, ...]]
     tend_bucket: Any
     float_slowly: Any
+    wait_for_dropped: Any
     wait_slowly: Any
     with_factors: Any
     # Constants
@@ -161,6 +180,8 @@ class Runtime:
     float64_type: type
     group_type: type
     mesh_type: type
+    into_type: type
+    lazy_out_type: type
     lazy_type: type
     list_of_inputs_type: type
     module_name: str
@@ -170,6 +191,8 @@ class Runtime:
     plan_type: type
     premultiplier_type: type
     scalar_type: type
+    unstarted_type: type
+    wait_name: str
 
 
 #: The layers above fill it in. Kernels find it at this symbol.

@@ -54,6 +54,7 @@ def start() -> None:
         default_config(), free_list.cap_bytes(), waiting.warn_after_seconds()
         background.is_enabled()
         trace.start()
+        waiting.lookouts.append(_check_roll_calls)
         history.start(channels)
         history_requests.start()
         failure.watch_mpi4py_abort()
@@ -76,6 +77,11 @@ def progress() -> None:
     for channel in list(channels):
         for operation in channel.pending:
             operation.test()
+
+
+def _check_roll_calls() -> None:
+    for channel in list(channels):
+        reports.check_roll_calls(channel)
 
 
 def exited_world_ranks() -> set[int]:

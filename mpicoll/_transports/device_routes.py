@@ -79,6 +79,8 @@ class Policy(NamedTuple):
             operation = "reduce_scatter" if all(pattern.parts) else "reduce"
         else:
             operation = "all_reduce" if pattern.spread is Spread.ALL else "scan"
+        if isinstance(pattern.op, arithmetic.Custom) or pattern.op in arithmetic.LOGICAL_OPS:
+            return "staged"  # the device has no kernel for it
         plain = arithmetic.simplify(pattern.op, arithmetic.accumulation_dtype(pattern.dtype))
         return self.route(operation, pattern.size, mpi_ops.is_built_in(plain))
 

@@ -16,11 +16,9 @@ from mpicoll._model.lengths import all_equal, any_of, wrapped
 from mpicoll._model.pattern import Spread
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
-from mpicoll._transports import mpi_ops
-from mpicoll._transports.steps import Place, Steps
-
-#: Point-to-point messages of a group share a tag: MPI keeps them in the order of the calls.
-DATA_TAG = 0
+from mpicoll._transports import mpi_ops, tags
+from mpicoll._transports.placement import Place
+from mpicoll._transports.steps import Steps
 
 _ELEMENTWISE = {Spread.ALL: "Iallreduce", Spread.SCAN: "Iscan", Spread.EXCLUSIVE_SCAN: "Iexscan"}
 
@@ -80,10 +78,12 @@ class MpiCalls:
             arguments += buffer, self._ints(counts), self._ints(offsets), as_array(handles)
         self._call("Ialltoallw", *arguments)
 
-    def point_to_point(self, sends: dict[int, Span], receives: dict[int, Span]) -> None:
+    def point_to_point(
+        self, sends: dict[int, Span], receives: dict[int, Span], tag: int = tags.DATA
+    ) -> None:
         for name, buffer, spans in ("Irecv", self._receive, receives), ("Isend", self._send, sends):
             for peer, span in spans.items():
-                self._call(name, *self._message(buffer, span), peer, DATA_TAG)
+                self._call(name, *self._message(buffer, span), peer, tag)
 
     def reduce(
         self,
@@ -115,7 +115,7 @@ class MpiCalls:
         for piece in range(pieces):
             at = piece * step
             count = (step if piece < pieces - 1 else span.nbytes - at) // datatype.size
-            in_place = self._send.base == self._receive.base
+            in_place = self._send is self._receive
             send = int(MPI.IN_PLACE) if in_place else self._send.plus(span.offset + at)
             self._call(name, send, self._receive.plus(at), count, datatype, op, *root)
 

@@ -7,7 +7,7 @@ import functools
 import weakref
 
 from mpicoll import _mpi, _tuning
-from mpicoll._model.arithmetic import Arithmetic
+from mpicoll._model.arithmetic import Arithmetic, Custom
 from mpicoll._mpi import MPI
 from mpicoll._native.loader import load
 
@@ -30,7 +30,7 @@ _FLOATS = {"float32": "FLOAT", "float64": "DOUBLE"}
 
 
 def is_built_in(arithmetic: Arithmetic) -> bool:
-    return arithmetic.element in _BUILT_IN[arithmetic.op][1]
+    return arithmetic.op in _BUILT_IN and arithmetic.element in _BUILT_IN[arithmetic.op][1]
 
 
 def leaves_nans_unequal(arithmetic: Arithmetic) -> bool:
@@ -46,7 +46,8 @@ def op_and_datatype(arithmetic: Arithmetic) -> tuple[MPI.Op, MPI.Datatype]:
     # MPI.Op.Create would call back into Python, and allows only 32 ops.
     op, kernel = MPI.Op(), load("reduce.mpi_op", *arithmetic)
     handle = ctypes.c_void_p(MPI._addressof(op))
-    if error := _mpi.library().MPI_Op_create(ctypes.c_void_p(kernel.address), 1, handle):
+    commutes = not isinstance(arithmetic.op, Custom)
+    if error := _mpi.library().MPI_Op_create(ctypes.c_void_p(kernel.address), commutes, handle):
         raise MPI.Exception(error)
     return op, _opaque_datatype(arithmetic.itemsize)
 

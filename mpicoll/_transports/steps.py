@@ -4,48 +4,24 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import simplify
-from mpicoll._model.lengths import is_always, round_up, wrapped
-from mpicoll._model.pattern import Bits, Box, Movement, Pattern, Shape, Spec, c_strides
+from mpicoll._model.lengths import is_always, larger, round_up, wrapped
+from mpicoll._model.pattern import Bits, Box, Movement, Pattern, Shape, Spec
 from mpicoll._native import layout
-from mpicoll._native.layout import FIRST_ARRAY, NOWHERE, RECEIVE, TABLE, WORD, Copy, Loop
+from mpicoll._native.layout import NOWHERE, RECEIVE, TABLE, WORD, Copy, Loop
 from mpicoll._native.loader import load
-
-#: The strides in bytes of each input. Outputs are always in C order.
-Strides = Sequence[Shape]
+from mpicoll._transports.placement import Grid, Out, Place, Placement, Strides
 
 _NEEDS_BYTES = layout.size_of(layout.Needs)
 
 
-class Place(NamedTuple):
-    """An address, as an offset from one of the operation's bases."""
-
-    base: int
-    offset: int = 0
-
-    def plus(self, nbytes: int) -> Place:
-        return Place(self.base, self.offset + nbytes)
-
-
-class _Grid(NamedTuple):
-    """Where the elements of a box lie."""
-
-    base: int
-    offset: int
-    strides: Shape
-
-
 def message_bytes(boxes: Sequence[Box], arrays: Sequence[Spec]) -> int:
     return sum(box.size * arrays[box.array].dtype.itemsize for box in boxes)
-
-
-def offset_of(box: Box, strides: Shape) -> int:
-    return sum(at * stride for at, stride in zip(box.start, strides, strict=True))
 
 
 def stores_for(nbytes: int) -> int:
@@ -63,21 +39,30 @@ def fold_kernel(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> int:
 class Steps:
     """One rank's steps for a pattern. Any of their numbers may be a Length."""
 
-    def __init__(self, pattern: Pattern, strides: Strides) -> None:
-        self.pattern, self.strides, self.stores = pattern, strides, stores_for(pattern.nbytes)
+    def __init__(self, pattern: Pattern, strides: Strides, outs: Sequence[Out] = ()) -> None:
+        self.pattern, self.arrays = pattern, Placement(pattern, strides, outs)
+        self.nbytes = self._bytes_moved()
+        self.stores = stores_for(self.nbytes)
         self.payload_bytes = self.send_bytes = self.receive_bytes = self.requests = 0
         #: Whether a step after the PAUSE, or MPI, reads the inputs.
         self.keeps_inputs = False
         self._constants: list[int] = []
         self._steps: list[tuple[int, Sequence[int]]] = []
         self._routes: dict[int, list[tuple[Box, Place]]] = {}
+        self._set_aside: list[tuple[Grid, Box]] = []
         self._last_copy: tuple[Copy, list[Loop]] | None = None
 
-    def input(self, index: int) -> int:
-        return FIRST_ARRAY + index
-
-    def output(self, index: int) -> int:
-        return FIRST_ARRAY + len(self.pattern.inputs) + index
+    def _bytes_moved(self) -> int:
+        """A halo in place, or a few ghost rows, are small however large their array is."""
+        pattern, in_place = self.pattern, self.arrays.in_place
+        if not isinstance(pattern, Movement) or not pattern.is_among_neighbours:
+            return pattern.nbytes
+        sent = [boxes for peer, boxes in pattern.sends.items() if peer != pattern.rank]
+        arriving = [box for boxes in pattern.receives.values() for box in boxes]
+        arriving += [target for _, target in pattern.initial]
+        written = [box for box in arriving if in_place.get(box.array) is not box]
+        read = sum(message_bytes(boxes, pattern.inputs) for boxes in sent)
+        return larger(read, message_bytes(written, pattern.outputs))
 
     def constant(self, words: Iterable[int]) -> Place:
         place = Place(TABLE, _NEEDS_BYTES + len(self._constants) * WORD)
@@ -92,19 +77,34 @@ class Steps:
         places = [x if isinstance(x, Place) else Place(NOWHERE, wrapped(x)) for x in arguments]
         self.add(layout.CALL, [function, *(word for place in places for word in place)])
 
+    def add_prologues(self) -> None:
+        for kernel, sources, target, numbers in self.pattern.prologues:
+            arguments = [self.arrays.inputs[target].place]
+            for source in sources:
+                shape, grid = self.pattern.inputs[source].shape, self.arrays.inputs[source]
+                arguments += grid.place, self.constant([len(shape), *shape, *grid.strides])
+            self.call(load(*kernel).address, *arguments, *numbers)
+
     def add_epilogues(self) -> None:
+        formed = self.arrays.outputs
         for kernel, outputs, numbers in self.pattern.epilogues:
-            self.call(load(kernel).address, *(Place(self.output(at)) for at in outputs), *numbers)
+            self.call(load(kernel).address, *(formed[at].place for at in outputs), *numbers)
+        for index, result in self.arrays.results.items():
+            if formed[index] is not result:
+                shape, dtype = self.pattern.outputs[index]
+                self._copy(formed[index], result, shape, dtype.itemsize)
 
     def table(self, likes: Sequence[int]) -> list[int]:
-        """`likes` gives, for each output, the input whose dtype it has, or -1."""
+        """`likes` gives, for each result, the input whose dtype it has, or -1."""
         outputs: list[int] = []
-        for like, spec in zip(likes, self.pattern.outputs, strict=True):
+        for like, index in zip(likes, self.pattern.results, strict=True):
+            spec = self.pattern.outputs[index]
             outputs += (*layout.Output(like, spec.nbytes, len(spec.shape)), *spec.shape)
         first_output = _NEEDS_BYTES + len(self._constants) * WORD
-        buffers = self.payload_bytes, self.send_bytes, self.receive_bytes, self.requests
         needs = layout.Needs(
-            *buffers, self.pattern.batch_bytes, first_output, first_output + len(outputs) * WORD
+            *(self.payload_bytes, self.send_bytes, self.receive_bytes, self.arrays.scratch_bytes),
+            *(self.requests, self.pattern.batch_bytes),
+            *(first_output, first_output + len(outputs) * WORD),
         )
         words = [*needs, *self._constants, *outputs]
         for kind, fields in (*self._steps, (layout.END, ())):
@@ -117,72 +117,92 @@ class Steps:
         """Copy input boxes to a flat buffer, as `wire` if given."""
         for box in boxes:
             dtype = self.pattern.inputs[box.array].dtype if wire is None else wire
-            self._read(box, _Grid(*to, c_strides(box.shape, dtype.itemsize)), dtype)
+            self._read(box, Grid.packed(to, box.shape, dtype.itemsize), dtype)
             to = to.plus(box.size * dtype.itemsize)
 
     def unpack(self, boxes: Sequence[Box], offset: int = 0) -> None:
         for box in boxes:
             itemsize = self.pattern.outputs[box.array].dtype.itemsize
-            source = _Grid(RECEIVE, offset, c_strides(box.shape, itemsize))
-            self._copy(source, self._in_output(box), box.shape, itemsize)
+            source = Grid.packed(Place(RECEIVE, offset), box.shape, itemsize)
+            self._copy(source, self.in_output(box), box.shape, itemsize)
             offset += box.size * itemsize
 
-    def keep(self, sources: Sequence[Box], targets: Sequence[Box]) -> None:
-        """Copy from the inputs straight to the outputs."""
-        for source, target in zip(sources, targets, strict=True):
-            grid = self._in_output(target)
+    def keep(self, copies: Iterable[tuple[Box, Box]]) -> None:
+        """Copy from the inputs to the outputs. What might spoil an input is left to `settle`."""
+        for source, target in copies:
+            index, dtype = target.array, self.pattern.outputs[target.array].dtype
+            if self.arrays.in_place.get(index) is target:
+                continue
+            grid = self.in_output(target)
+            if index in self.arrays.tangled and isinstance(self.pattern, Movement):
+                grid = self.arrays.temporary(Spec(target.shape, dtype))
+                self._set_aside.append((grid, target))
             if not source.shape:  # a gathered 0-d input lands in a 1-d output
                 grid = grid._replace(strides=())
-            self._read(source, grid, self.pattern.outputs[target.array].dtype)
+            self._read(source, grid, dtype)
 
-    def fill(self) -> None:
-        for value, box in self.pattern.fills:
+    def settle(self) -> None:
+        """Write what needs no peer. All inputs must have been read."""
+        for grid, box in self._set_aside:
+            itemsize = self.pattern.outputs[box.array].dtype.itemsize
+            self._copy(grid, self.in_output(box), box.shape, itemsize)
+        blanks = () if self.arrays.has_outs else self.pattern.blanks
+        for value, box in (*self.pattern.fills, *blanks):
             if isinstance(value, Bits):
                 place = self.constant([value.word])
             else:
                 padded = value.tobytes().ljust(round_up(value.itemsize, WORD), b"\0")
                 place = self.constant(array("q", padded))
-            source = _Grid(*place, (0,) * len(box.shape))
-            self._copy(source, self._in_output(box), box.shape, value.itemsize)
+            source = Grid(*place, (0,) * len(box.shape))
+            self._copy(source, self.in_output(box), box.shape, value.itemsize)
 
     def write(self, words: Sequence[int], to: Place, times: int = 1, stride: int = 0) -> None:
-        source = _Grid(*self.constant(words), (0,))
-        self._copy(source, _Grid(*to, (stride,)), (times,), len(words) * WORD)
+        source = Grid(*self.constant(words), (0,))
+        self._copy(source, Grid(*to, (stride,)), (times,), len(words) * WORD)
 
-    def _in_output(self, box: Box) -> _Grid:
-        shape, dtype = self.pattern.outputs[box.array]
-        strides = c_strides(shape, dtype.itemsize)
-        return _Grid(self.output(box.array), offset_of(box, strides), strides)
+    def in_output(self, box: Box) -> Grid:
+        return self.arrays.outputs[box.array].of(box)
 
-    def _read(self, box: Box, target: _Grid, wire: np.dtype[Any]) -> None:
+    def walk(self, kernel: int, source: Grid, target: Grid, shape: Shape, moved: int = 0) -> None:
+        """Run a kernel of `walking`. If that only moves items, `moved` is their size."""
+        first = 1 if source.rows or target.rows else 0
+        loops = _merged_loops(shape[first:], source.strides[first:], target.strides[first:])
+        if moved and loops and loops[0][1:] == (moved, moved):
+            moved *= loops.pop(0).extent
+        if first:
+            loops.append(Loop(shape[0], source.strides[0], target.strides[0]))
+        loops = loops or [Loop(1, 0, 0)]
+        head = layout.Walk(moved, source.rows, target.rows, len(loops))
+        self.call(kernel, target.place, source.place, self.constant(_words(head, loops)))
+
+    def _read(self, box: Box, target: Grid, wire: np.dtype[Any]) -> None:
         pattern, dtype = self.pattern, self.pattern.inputs[box.array].dtype
-        scaled = box.array in pattern.paired
+        scaled, inputs = box.array in pattern.paired, self.arrays.inputs
         if scaled and isinstance(pattern, Movement):
-            return self._route(pattern, box, Place(*target[:2]))
+            return self._route(pattern, box, target.place)
         convert = 0
         if scaled or wire != dtype:
             convert = load("reduce.convert", "u" * (dtype.kind == "i") + dtype.name).address
-        strides, factor = self.strides[box.array], self.input(box.array + 1) if scaled else NOWHERE
-        source = _Grid(self.input(box.array), offset_of(box, strides), strides)
-        self._copy(source, target, box.shape, dtype.itemsize, convert, factor)
+        factor = inputs[box.array + 1].base if scaled else NOWHERE
+        self._copy(inputs[box.array].of(box), target, box.shape, dtype.itemsize, convert, factor)
 
     def _route(self, pattern: Movement, box: Box, target: Place) -> None:
         """One pass moves the rows of all ranks, once each has been given its place."""
-        places = self._routes.setdefault(box.array, [])
+        places, ranks = self._routes.setdefault(box.array, []), list(pattern.sends)
         places.append((box, target))
-        if len(places) == pattern.size:
+        if len(places) == len(ranks):
             by_box = {id(box): place for box, place in places}
-            sent = [box for peer in range(pattern.size) for box in pattern.sends[peer]]
+            sent = [box for boxes in pattern.sends.values() for box in boxes]
             table = self.constant(word for box in sent for word in by_box.get(id(box), ()))
             (rows, *row), dtype = pattern.inputs[box.array]
-            arrays = Place(self.input(box.array)), Place(self.input(box.array + 1))
-            sizes = rows, Spec(tuple(row), dtype).nbytes, pattern.rank, pattern.size
+            arrays = (grid.place for grid in self.arrays.inputs[box.array : box.array + 2])
+            sizes = rows, Spec(tuple(row), dtype).nbytes, ranks.index(pattern.rank), len(ranks)
             self.call(load("routing.route").address, *arrays, *sizes, table, Place(layout.BASES))
 
     def _copy(
         self,
-        source: _Grid,
-        target: _Grid,
+        source: Grid,
+        target: Grid,
         shape: Shape,
         item_bytes: int,
         convert: int = 0,
@@ -190,12 +210,14 @@ class Steps:
     ) -> None:
         if not item_bytes or any(is_always(extent == 0) for extent in shape):
             return
+        if source.rows or target.rows:
+            return self.walk(load("walking.move").address, source, target, shape, item_bytes)
         loops = _merged_loops(shape, source.strides, target.strides)
         if not convert and loops and loops[0][1:] == (item_bytes, item_bytes):
             item_bytes *= loops.pop(0).extent
         loops = loops or [Loop(1, item_bytes, item_bytes)]
         options = (self.stores, convert, factor, False, len(loops))
-        copy = Copy(*source[:2], *target[:2], item_bytes, *options)
+        copy = Copy(*source.place, *target.place, item_bytes, *options)
         earlier = self._last_copy
         self.add(layout.COPY, _words(copy, loops))
         if earlier and _can_pair(*earlier, copy, loops):
@@ -204,8 +226,8 @@ class Steps:
             self._last_copy = copy, loops
 
 
-def _words(copy: Copy, loops: list[Loop]) -> list[int]:
-    return [*copy, *(word for loop in loops for word in loop)]
+def _words(head: Sequence[int], loops: list[Loop]) -> list[int]:
+    return [*head, *(word for loop in loops for word in loop)]
 
 
 def _can_pair(first: Copy, first_loops: list[Loop], second: Copy, loops: list[Loop]) -> bool:

@@ -67,13 +67,30 @@ def _populate(table: int, first: int, entry_bytes: int) -> None:
     libc.advise(start, nbytes, libc.MADV_POPULATE_WRITE)
 
 
-def open_window(comm: MPI.Intracomm) -> Window | str:
-    """Collectively make a window. If there can be none, every rank gets the same reason."""
+def opened_peer(step: int) -> int | None:
+    """The rank whose message the step at this address opens, if it does."""
+    if _WORD.from_address(step).value != layout.OPEN:
+        return None
+    return _WORD.from_address(step + layout.size_of(layout.Step)).value
+
+
+def find_nodes(comm: MPI.Intracomm) -> list[list[int]]:
+    """The ranks on each node, in order. Collective."""
     node = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    on_one_node = node.Get_size() == comm.Get_size()
+    on_one_node, first = node.size == comm.size, node.bcast(comm.rank)
     node.Free()
-    if not on_one_node:
-        return SPANS_NODES
+    if on_one_node:
+        return [list(range(comm.size))]
+    firsts = array("i", [first]) * comm.size
+    comm.Allgather(MPI.IN_PLACE, firsts)
+    nodes: dict[int, list[int]] = {}
+    for rank, own_first in enumerate(firsts):
+        nodes.setdefault(own_first, []).append(rank)
+    return list(nodes.values())
+
+
+def open_window(comm: MPI.Intracomm) -> Window | str:
+    """Collectively make a window on one node. If there can be none, all get the same reason."""
     own, ring, offer = None, 0, None
     try:
         own = arena.own_arena()

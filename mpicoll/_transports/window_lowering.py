@@ -5,10 +5,12 @@ from __future__ import annotations
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.lengths import larger, round_up
-from mpicoll._model.pattern import Movement, Reduction, Spread, whole
+from mpicoll._model.pattern import Movement, Reduction, Spread, message_digest
 from mpicoll._native import layout
-from mpicoll._native.layout import CACHE_LINE, SEND, SLOT
-from mpicoll._transports.steps import Place, Steps, fold_kernel, message_bytes
+from mpicoll._native.layout import CACHE_LINE, SEND, SLOT, WORD
+from mpicoll._transports.delivery import Delivery
+from mpicoll._transports.placement import Place
+from mpicoll._transports.steps import Steps, fold_kernel, message_bytes
 from mpicoll._transports.window import description_words
 
 _PARCEL_BYTES = layout.size_of(layout.Parcel)
@@ -17,7 +19,7 @@ _PARCEL_BYTES = layout.size_of(layout.Parcel)
 def lower(steps: Steps) -> None:
     # First, since a waiting peer takes the header's line away between stores that lie apart.
     steps.add(layout.DESCRIBE, description_words(steps.pattern.description))
-    steps.fill()
+    steps.add_prologues()
     if isinstance(steps.pattern, Reduction):
         _lower_reduction(steps, steps.pattern)
     else:
@@ -36,7 +38,12 @@ def announce(steps: Steps, transport: str) -> None:
 
 def _meet_peers(steps: Steps) -> None:
     pattern = steps.pattern
-    steps.add(layout.PUBLISH, layout.Publish(pattern.signature, pattern.balance))
+    # Neighbours compare each message, which tells which two of them differ.
+    balance = (
+        0 if isinstance(pattern, Movement) and pattern.is_among_neighbours else pattern.balance
+    )
+    steps.add(layout.PUBLISH, layout.Publish(pattern.signature, balance))
+    steps.settle()
     steps.add(layout.PAUSE)
     steps.add(layout.AWAIT, [*layout.Await(pattern.signature, len(pattern.peers)), *pattern.peers])
 
@@ -48,36 +55,41 @@ def _aligned(offset: int, nbytes: int) -> int:
 
 def _lower_movement(steps: Steps, pattern: Movement) -> None:
     """The payload is a directory, then the messages. Peers copy theirs out of it."""
-    rank = pattern.rank
+    rank, has_one, is_searched = pattern.rank, pattern.is_multicast, pattern.is_among_neighbours
     messages = {int(peer): boxes for peer, boxes in pattern.sends.items() if peer != rank}
-    if pattern.is_multicast and messages:
+    if has_one and messages:
         messages = {0: pattern.sends[rank]}
-    # The directory has an entry for each other rank, or one for all.
-    has_one = pattern.is_multicast
-    directory = [layout.Parcel(0, 0)] * (1 if has_one else pattern.size - 1)
-    offset = len(directory) * _PARCEL_BYTES
-    steps.keep(pattern.sends.get(rank, ()), pattern.receives.get(rank, ()))
-    for peer, boxes in messages.items():
-        nbytes = message_bytes(boxes, pattern.inputs)
+    # The directory has an entry for each other rank, or for each neighbour, or one for all.
+    entries = len(messages) if is_searched else 1 if has_one else pattern.size - 1
+    directory, head = [layout.Parcel(0, 0)] * entries, [entries] * is_searched
+    offset = directory_bytes = len(head) * WORD + entries * _PARCEL_BYTES
+    delivery = Delivery(steps, pattern)
+    for index, (peer, boxes) in enumerate(messages.items()):
+        label = nbytes = message_bytes(boxes, pattern.inputs)
+        if is_searched:
+            label = message_digest(rank, peer, boxes)
         offset = _aligned(offset, nbytes)
-        directory[0 if has_one else peer - (peer > rank)] = layout.Parcel(offset, nbytes)
+        entry = index if is_searched or has_one else peer - (peer > rank)
+        directory[entry] = layout.Parcel(offset, label)
         steps.pack(boxes, Place(SEND, offset))
         offset += nbytes
     # In the slot, it saves a reader one trip to this rank's cache.
-    in_slot = len(directory) * _PARCEL_BYTES <= layout.INLINE_BYTES
-    steps.write([word for parcel in directory for word in parcel], Place(SLOT if in_slot else SEND))
+    in_slot = directory_bytes <= layout.INLINE_BYTES
+    words = [word for parcel in directory for word in parcel]
+    steps.write(head + words * in_slot, Place(SLOT))
+    steps.write(words * (not in_slot), Place(SEND))
     steps.payload_bytes = offset
     _meet_peers(steps)
 
-    # Each rank begins after itself, so that they do not all read from one peer at once.
-    for source in sorted(map(int, pattern.receives), key=lambda peer: (peer - rank) % pattern.size):
-        if source != rank:
-            boxes, entry = pattern.receives[source], 0 if has_one else rank - (rank > source)
-            steps.add(
-                layout.OPEN,
-                layout.Open(source, entry, in_slot, message_bytes(boxes, pattern.outputs)),
-            )
-            steps.unpack(boxes)
+    def open_message(source: int) -> int:
+        boxes, entry = pattern.receives[source], 0 if has_one else rank - (rank > source)
+        label = message_bytes(boxes, pattern.outputs)
+        if is_searched:
+            entry, label = layout.SEARCHED, message_digest(source, rank, boxes)
+        steps.add(layout.OPEN, layout.Open(source, entry, in_slot, label))
+        return 0
+
+    delivery.finish(open_message)
 
 
 def _lower_reduction(steps: Steps, pattern: Reduction) -> None:
@@ -96,8 +108,7 @@ def _lower_reduction(steps: Steps, pattern: Reduction) -> None:
     for index, (part, nbytes) in enumerate(zip(pattern.parts, part_bytes, strict=True)):
         starts.append(offset := _aligned(offset, nbytes))
         if index == pattern.own_part and in_place:
-            targets = zip(pattern.targets, part, strict=False)
-            steps.keep(part, [whole(box.shape)._replace(array=at) for at, box in targets])
+            steps.keep(pattern.own_copies)
         if index != pattern.own_part or not private:
             steps.pack(part, Place(SEND, offset), wire)
         offset += nbytes
@@ -113,7 +124,8 @@ def _lower_reduction(steps: Steps, pattern: Reduction) -> None:
             offset=start,
             items=box.size,
             item_bytes=wire.itemsize,
-            target=steps.output(output),
+            target=steps.arrays.outputs[output].base,
+            target_offset=steps.arrays.outputs[output].offset,
             target_item_bytes=pattern.dtype.itemsize,
             divisor=pattern.divisor,
             stores=layout.CACHED if reads_target else steps.stores,

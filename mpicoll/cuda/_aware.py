@@ -9,11 +9,12 @@ from mpicoll._engine import background
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.plan import Plan
 from mpicoll._model import arithmetic
-from mpicoll._model.pattern import Movement, Pattern, Reduction, Spread
+from mpicoll._model.pattern import Movement, Pattern, Reduction, Spread, c_strides
 from mpicoll._native.layout import FIRST_ARRAY
 from mpicoll._transports import mpi_lowering, mpi_ops
 from mpicoll._transports.mpi_calls import MpiCalls, Span
-from mpicoll._transports.steps import Place, Steps
+from mpicoll._transports.placement import Place
+from mpicoll._transports.steps import Steps
 from mpicoll.cuda import _device, _kernels
 from mpicoll.cuda._device import Buffers, DeviceArray
 from mpicoll.cuda._launching import launcher
@@ -32,7 +33,7 @@ class _OnDeviceBuffers(DeviceSchedule):
         self._fills, self._channel, self._steps = (
             Fills(pattern, device),
             channel,
-            Steps(pattern, ()),
+            Steps(pattern, [c_strides(x.shape, x.dtype.itemsize) for x in pattern.inputs]),
         )
         self._calls = MpiCalls(
             self._steps, channel.comm, Place(FIRST_ARRAY), Place(FIRST_ARRAY + 1)

@@ -23,7 +23,7 @@ from mpicoll.cuda._device import DeviceArray, as_array
 from mpicoll.cuda._plan import schedule_for
 from mpicoll.cuda._tensor import AsyncCudaTensor
 
-__all__ = ["as_array", "from_host", "launch", "to_host"]
+__all__ = ["as_array", "from_host", "in_out", "launch", "to_host", "writable"]
 
 
 def to_host(call: str, array: DeviceArray) -> np.ndarray:
@@ -35,6 +35,14 @@ def from_host(result: AsyncCollectiveTensor, like: DeviceArray) -> AsyncCudaTens
     with _device.drained(like.device):
         output = _device.empty(result.shape, result.dtype)
     return AsyncCudaTensor(output, Afterwards(result, functools.partial(_deliver, output)))
+
+
+def writable(call: str, out: DeviceArray) -> np.ndarray:
+    raise TypeError(f"{call}: out= and bind do not take device arrays; use the call's own result")
+
+
+def in_out(result: AsyncCollectiveTensor, out: DeviceArray) -> AsyncCudaTensor:
+    raise AssertionError("`writable` has refused it")
 
 
 def _deliver(output: DeviceArray, values: np.ndarray) -> None:
@@ -76,7 +84,7 @@ def launch(
                 results[at] = _join_host_batch(name, *call)
             else:
                 kind = planning.bucket_of(pattern, group, config) if scope is None else at
-                buckets.setdefault(kind, []).append(at)
+                buckets.setdefault((kind, specs[at].dtype), []).append(at)
         for members in buckets.values():
             own = [patterns[at] for at in members]
             schedule = plan_cache.remembered(

@@ -62,7 +62,9 @@ class Fills:
 
     def __init__(self, pattern: Pattern, device: Any) -> None:
         with _device.drained(device):  # later calls may come on other streams
-            self._fills = [(_device.uploaded(value), box) for value, box in pattern.fills]
+            self._fills = [
+                (_device.uploaded(value), box) for value, box in pattern.fills + pattern.blanks
+            ]
 
     def apply(self, outputs: Buffers) -> None:
         for value, box in self._fills:
@@ -70,8 +72,7 @@ class Fills:
 
 
 def keep_own_message(pattern: Movement, inputs: Buffers, outputs: Buffers) -> None:
-    sources, targets = (side.get(pattern.rank, ()) for side in (pattern.sends, pattern.receives))
-    for source, target in zip(sources, targets, strict=True):
+    for source, target in pattern.own_copies:
         _device.copy(
             _device.window(outputs[target.array], target),
             _device.window(inputs[source.array], source),

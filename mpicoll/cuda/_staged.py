@@ -13,7 +13,7 @@ from mpicoll._config import Config
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.plan import Plan
 from mpicoll._model.pattern import Messages, Movement, Pattern, Spec, c_strides, whole
-from mpicoll._transports.steps import Strides
+from mpicoll._transports.placement import Strides
 from mpicoll.cuda import _device
 from mpicoll.cuda._device import Buffers
 from mpicoll.cuda._packing import Fills, Layout, keep_own_message, without_own
@@ -82,7 +82,13 @@ class StagedEdges(_OnHostTransport):
         )
         (inputs, sends), (outputs, receives) = map(_as_arrays, (self._sends, self._receives))
         on_host = dataclasses.replace(
-            pattern, inputs=inputs, outputs=outputs, sends=sends, receives=receives, fills=()
+            pattern,
+            inputs=inputs,
+            outputs=outputs,
+            sends=sends,
+            receives=receives,
+            fills=(),
+            blanks=(),
         )
         super().__init__(device, channel, on_host, _c_strides(inputs), config)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mpicoll._calls import entry
 from mpicoll._calls.batch import outside_batch
-from mpicoll._calls.collective import Collective, Part
+from mpicoll._calls.collective import NEW_OUTPUTS, Collective, Part
 from mpicoll._calls.reduce_op import ReduceOp, resolve_op
 from mpicoll._collectives.all_gather import ALL_GATHER
 from mpicoll._collectives.all_reduce import ALL_REDUCE
@@ -29,6 +29,7 @@ from mpicoll._collectives.reduce_scatter import REDUCE_SCATTER
 from mpicoll._collectives.scatter import SCATTER
 from mpicoll._config import Config, default_config
 from mpicoll._engine.operation import Operation
+from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, new_group, rank_text
 from mpicoll._model.pattern import Spec
 from mpicoll.torch._memory import NUMPY_DTYPES, finished, from_numpy, is_literal, to_numpy
@@ -216,12 +217,12 @@ class Backend(dist.ProcessGroup):
         if output is tensor and collective in _WORK_IN_PLACE:
             target, operation, is_safe = array, None, True
         else:
-            operation = _check_outputs(call, [output], call_on(False))
+            operation = _check_outputs(call, [output], call_on(NEW_OUTPUTS))
             target = to_numpy(call, output)
             is_safe = not np.may_share_memory(target, array)
         if is_safe and target.flags.c_contiguous and is_literal(output):
-            return Work(self._backlog, [output], (call_on((target,)),))
-        operation = operation or call_on(False)
+            return Work(self._backlog, [output], (call_on(Into((target,))),))
+        operation = operation or call_on(NEW_OUTPUTS)
         copies = [(output, from_numpy(operation.outputs[0]).view(output.shape))]
         return Work(self._backlog, [output], (operation.launch(),), copies)
 
@@ -235,7 +236,7 @@ class Backend(dist.ProcessGroup):
         call, part = collective.name, Part(collective, arguments)
         array = to_numpy(call, tensor).reshape(-1)
         operation = _check_outputs(
-            call, pieces, self._launch(part, array, None, self._config, False)
+            call, pieces, self._launch(part, array, None, self._config, NEW_OUTPUTS)
         )
         (whole,) = operation.outputs
         sources = from_numpy(whole).split(_sizes(pieces)) if pieces else ()
@@ -255,7 +256,7 @@ class Backend(dist.ProcessGroup):
         call = f"{collective.name}_coalesced"
         part, arrays = Part(collective, arguments), [to_numpy(call, x) for x in tensors]
         for array, output in zip(arrays, outputs, strict=True):
-            _check_outputs(call, [output], self._launch(part, array, op, self._config, False))
+            _check_outputs(call, [output], self._launch(part, array, op, self._config, NEW_OUTPUTS))
         options = _premultiplier(call, op), self.collectives, _TAG, self._config
         with outside_batch():
             results = entry.launch_parts(call, [part] * len(arrays), arrays, *options)

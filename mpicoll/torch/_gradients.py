@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from mpicoll._calls.collective import by_name
+from mpicoll._model.arithmetic import Custom
 from mpicoll.torch._call import Call, Part
 
 #: Makes a call on tensors, and returns its finished results.
@@ -28,7 +29,7 @@ def no_gradient(call: str) -> TypeError:
 
 
 def check_differentiable(call: Call) -> None:
-    if call.parts[0].collective.adjoint is None:
+    if call.parts[0].collective.adjoint is None or isinstance(_op(call.parts[0]), Custom):
         raise no_gradient(call.name)
 
 

@@ -82,14 +82,14 @@ class LazyTensor(functional.AsyncCollectiveTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_lazy_view(func) and isinstance(base := args[0], cls):
+        if _is_lazy_view(func) and isinstance(base := args[0], LazyTensor):
             source = base._source
             with _in_mode_of(base):
                 views = func(base._buffer, *args[1:], **kwargs)
                 # nn.Parameter insists that detach keeps the type.
                 if source is None and func is not _aten.detach.default:
                     return views
-                return tree_map_only(torch.Tensor, lambda view: cls(view, source), views)
+                return tree_map_only(torch.Tensor, lambda view: LazyTensor(view, source), views)
         if torch.Tag.inplace_view in func.tags and func is not _aten.detach_.default:
             raise TypeError(
                 f"{func.__name__} would change the shape of a lazy result in place; "
@@ -124,6 +124,15 @@ class LazyTensor(functional.AsyncCollectiveTensor):
         if self._source is None:
             return f"LazyTensor({self._buffer!r})"
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, not yet awaited)"
+
+
+class LazyOutTensor(LazyTensor):
+    """A result in the caller's tensor."""
+
+    __slots__: list[str] = []
+
+    def wait(self, timeout: float | None = None) -> torch.Tensor:
+        return self._values(timeout)
 
 
 def _in_mode_of(base: torch.Tensor) -> contextlib.AbstractContextManager[Any]:

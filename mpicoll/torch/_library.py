@@ -14,11 +14,12 @@ from mpicoll._calls import collective
 from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._model.arithmetic import Custom
 from mpicoll.torch import _eager, _operators
 from mpicoll.torch._call import Call, Part
 from mpicoll.torch._gradients import no_gradient
-from mpicoll.torch._lazy import LazyTensor
-from mpicoll.torch._memory import check_tensor, to_numpy
+from mpicoll.torch._lazy import LazyOutTensor, LazyTensor
+from mpicoll.torch._memory import check_tensor, is_literal, to_numpy
 
 
 def as_array(value: torch.Tensor) -> torch.Tensor:
@@ -41,6 +42,10 @@ def launch(
     call = Call(name, group, tag, config, tuple(shaped))
     factor = None if premultiplier is None else premultiplier._factor
     if _is_traced(name):
+        if any(isinstance(argument, Custom) for argument in parts[0].arguments):
+            raise TypeError(
+                f"{name}: a custom op cannot be traced; call it outside the traced code"
+            )
         return _operators.run(call, tensors, factor)
     return _eager.start(call, tensors, factor)
 
@@ -62,3 +67,20 @@ def to_host(call: str, array: torch.Tensor) -> np.ndarray:
 
 def from_host(result: AsyncCollectiveTensor, like: torch.Tensor) -> LazyTensor:
     return LazyTensor.of(result)
+
+
+def writable(call: str, out: torch.Tensor) -> np.ndarray:
+    if _eager.needs_gradient(call, [out]):
+        raise TypeError(
+            f"{call}: out is a tensor that requires a gradient, which autograd could not follow; "
+            "use the call's own result, or call it under torch.no_grad()"
+        )
+    if not is_literal(out):
+        raise ValueError(f"{call}: out is a conjugated or negated view; pass out.resolve_conj()")
+    return to_host(call, out)
+
+
+def in_out(result: AsyncCollectiveTensor, out: torch.Tensor) -> LazyTensor:
+    if not out.is_inference():
+        torch.autograd.graph.increment_version(out)  # so that autograd notices the change
+    return LazyOutTensor(out, result)

@@ -21,8 +21,9 @@ from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs
 from mpicoll._calls.fill import exact_text
 from mpicoll._calls.planning import check_options, without_factor
-from mpicoll._calls.reduce_op import Premultiplier, ReduceOp, resolve_op
+from mpicoll._calls.reduce_op import CustomOp, Premultiplier, ReduceOp, resolve_op
 from mpicoll._collectives.all_gather import found_sizes
+from mpicoll._collectives.shape_round import announced
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
 from mpicoll.torch import _encoding, _operators
@@ -36,6 +37,8 @@ def _launch(
     subject: Any, inputs: Any, outputs: Any, group: Any, tag: str, config: Any, *arguments: Any
 ) -> Any:
     name, is_list = subject.name, isinstance(inputs, Inputs)
+    if outputs is not None:
+        _leave_graph("out= is not traced")
     values = list(inputs) if is_list else [inputs]
     parts, premultiplier = without_factor(subject.parts(len(values), *arguments))
     check_options(name, tag, config)
@@ -72,6 +75,8 @@ def _group_name(call: str, group: Any) -> str:
 
 
 def _resolve_op(call: str, op: Any) -> ReduceOp:
+    if isinstance(op, CustomOp):
+        _leave_graph("a custom op is not traced")
     if isinstance(op, ReduceOp):
         return op
     if (name := _op_name(call, op)) == "premul_sum":
@@ -128,12 +133,14 @@ def register() -> None:
     stand_ins: dict[Any, Any] = {
         entry.load(): _launch,
         found_sizes: _untraced("sizes='auto' is not traced; pass the sizes"),
+        announced: _untraced("shape='auto' is not traced; pass an array of the shape"),
         mpicoll.batch: _batch,
         resolve_op: _resolve_op,
         exact_text: _exact_text,
         ReduceOp.PREMUL_SUM: _premul_sum,
     }
-    for name in ("exchange", "exact_sum", "all_reduce_loc", "barrier", "progress"):
+    on_host = ("exchange", "exact_sum", "all_reduce_loc", "halo_reduce", "ghost_gather")
+    for name in (*on_host, "ghost_reduce", "barrier", "bind", "progress", "split"):
         stand_ins[getattr(mpicoll, name)] = _untraced(f"{name} is not traced")
     for original, stand_in in stand_ins.items():
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(stand_in)

@@ -21,6 +21,7 @@ class Ranks(NamedTuple):
     rank: int
     size: int
     scale: int = 1  # the length of one more dimension, if above 1
+    may_block: bool = True
 
 
 class Trial(NamedTuple):
@@ -105,7 +106,7 @@ def _pieces_to_gather(rng, ranks):
     (shape, axis), (lengths, sizes) = _shape_and_axis(rng, ranks), _lengths(rng, ranks)
     dtype = pick(rng, arrays.MOVABLE)
     inputs = [arrays.values(rng, with_length(shape, axis, n), dtype) for n in lengths]
-    return inputs, axis, "auto" if rng.random() < 0.25 else sizes
+    return inputs, axis, "auto" if rng.random() < 0.25 and ranks.may_block else sizes
 
 
 def all_gather_single(rng, ranks):
@@ -152,7 +153,7 @@ def scatter(rng, ranks):
 
 
 def all_to_all_single(rng, ranks):
-    rank, size, _ = ranks
+    rank, size = ranks[:2]
     row, dtype, even = _shape(rng, ranks)[1:], pick(rng, arrays.MOVABLE), rng.random() < 0.3
     counts = np.array(
         [[2] * size if even else arrays.random_lengths(rng, size) for _ in range(size)]

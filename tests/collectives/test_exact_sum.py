@@ -59,3 +59,28 @@ def test_other_dtypes_and_layouts(rng, rank, size):
         own = arrays.in_some_layout(rng, inputs[rank], rank)
         expected = math.fsum(np.ravel(inputs).astype(np.float64).tolist())
         assert mpicoll.exact_sum(own, mpicoll.WORLD) == expected
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "c16", "c8", ">f8"])
+def test_along_axes(dtype, rng, rank, size, config):
+    for shape, axis in (
+        ((4, 3, 2), 0),
+        ((3, 1500), -1),
+        ((30, 2, 41), (2, 0)),
+        ((0, 2), 0),
+        ((5, 2), None),
+    ):
+        parts = rng.standard_normal((2, size, *shape)) * 10.0 ** rng.integers(-20, 20, shape)
+        inputs = (parts[0] + 1j * parts[1] if "c" in dtype else parts[0]).astype(dtype)
+        summed = [0, *(1 + np.arange(len(shape))[np.s_[:] if axis is None else np.ravel(axis)])]
+        lines = np.moveaxis(inputs, summed, range(len(summed)))
+        kept = lines.shape[len(summed) :]
+        lines = lines.reshape(math.prod(lines.shape[: len(summed)]), math.prod(kept)).T
+        sums = np.array([complex(math.fsum(x.real), math.fsum(x.imag)) for x in lines]).reshape(
+            kept
+        )
+        own = arrays.in_some_layout(rng, inputs[rank], rank)
+        result = mpicoll.exact_sum(own, mpicoll.WORLD, axis=axis, config=config)
+        arrays.assert_same(result, sums if "c" in dtype else sums.real)
+    with pytest.raises(ValueError, match="names an axis twice"):
+        mpicoll.exact_sum(own, mpicoll.WORLD, axis=(0, -2))

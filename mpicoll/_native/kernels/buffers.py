@@ -12,6 +12,7 @@ from mpicoll._native.layout import (
     NOWHERE,
     RECEIVE,
     REQUESTS,
+    SCRATCH,
     SEND,
     TABLE,
     WORD,
@@ -21,7 +22,6 @@ from mpicoll._tuning import POOLED_BYTES
 _needs_at = record_at(layout.Needs)
 _output_at, _OUTPUT_BYTES = record_at(layout.Output), layout.size_of(layout.Output)
 _call_set_base, _call_new_array = indirect_call(2), indirect_call(8)
-_WRITEABLE = 0x400
 
 
 @helper
@@ -46,7 +46,7 @@ def make_outputs(address: int) -> bool:
             if not lease:
                 return False
             data = py.array_data(lease)
-        shape, flags = place + _OUTPUT_BYTES, _WRITEABLE if lease else 0
+        shape, flags = place + _OUTPUT_BYTES, py.WRITEABLE if lease else 0
         array = _call_new_array(
             runtime.new_array,
             runtime.array_type,
@@ -81,15 +81,23 @@ def give_memory(address: int) -> bool:
     needs, inputs = _needs_at(table), py.size_of(operation.inputs)
     base_bytes = (FIRST_ARRAY + inputs + py.size_of(operation.outputs)) * WORD
     head_bytes, send_room = base_bytes + needs.requests * WORD, _small_room(needs.send_bytes)
-    operation.memory = py.new_bytes(0, head_bytes + send_room + _small_room(needs.receive_bytes))
+    scratch_at = head_bytes + send_room + _small_room(needs.receive_bytes)
+    operation.memory = py.new_bytes(0, scratch_at + _small_room(needs.scratch_bytes))
     if not operation.memory:
         return False
     start = py.content_of(operation.memory)
     operation.bases, operation.step, bases = start, table + needs.steps, words(start)
     bases[NOWHERE], bases[TABLE] = 0, table
     bases[BASES], bases[REQUESTS] = start, start + base_bytes
-    bases[SEND] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE
+    # An empty one stays apart too, since Open MPI takes two equal buffers for MPI_IN_PLACE.
+    bases[SEND] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE if send_room else start
     bases[RECEIVE] = (start + head_bytes + send_room + CACHE_LINE - 1) & -CACHE_LINE
+    bases[SCRATCH] = (start + scratch_at + CACHE_LINE - 1) & -CACHE_LINE
+    if needs.scratch_bytes >= POOLED_BYTES:
+        operation.scratch = _lease(needs.scratch_bytes)
+        if not operation.scratch:
+            return False
+        bases[SCRATCH] = py.array_data(operation.scratch)
     if needs.send_bytes >= POOLED_BYTES:
         operation.send = _lease(needs.send_bytes)
         if not operation.send:

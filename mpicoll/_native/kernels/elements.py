@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numba
 from numba import float32, int32, types, uint16, uint32
 
+from mpicoll._model.arithmetic import Custom
 from mpicoll._native.kernels.intrinsics import float16_instructions, helper, reinterpret
 
 _bits_of = reinterpret(float32, uint32)
 _float_of = reinterpret(uint32, float32)
+NOT_A_TIME = -(2**63)
 
 
 class Element(NamedTuple):
@@ -21,6 +24,7 @@ class Element(NamedTuple):
     working_bytes: int
     widen: Any
     narrow: Any
+    name: str
 
 
 @helper
@@ -74,23 +78,34 @@ def _narrow_bfloat16(value: Any) -> Any:
 
 
 def element(name: str) -> Element:
+    return Element(*_storage(name), name)
+
+
+def _storage(name: str) -> tuple[Any, int, Any, int, Any, Any]:
     if name == "float16" and (instructions := float16_instructions()):
-        return Element(uint16, 2, float32, 4, *instructions)
+        return uint16, 2, float32, 4, *instructions
     if name in ("float16", "portable_float16"):
-        return Element(uint16, 2, float32, 4, _widen_float16, _narrow_float16)
+        return uint16, 2, float32, 4, _widen_float16, _narrow_float16
     if name == "bfloat16":
-        return Element(uint16, 2, float32, 4, _widen_bfloat16, _narrow_bfloat16)
+        return uint16, 2, float32, 4, _widen_bfloat16, _narrow_bfloat16
     if name == "bool":
-        return Element(types.uint8, 1, types.uint8, 1, _truth, _same)
+        return types.uint8, 1, types.uint8, 1, _truth, _same
     if name == "located":  # an ordering key, an index, and the bits of the value
         triple = types.UniTuple(types.int64, 3)
-        return Element(triple, 24, triple, 24, _same, _same)
-    kind = getattr(types, name)
-    return Element(kind, kind.bitwidth // 8, kind, kind.bitwidth // 8, _same, _same)
+        return triple, 24, triple, 24, _same, _same
+    kind = types.int64 if name == "time" else getattr(types, name.removeprefix("truth_of_"))
+    widen = helper(lambda value: kind(value != 0)) if name.startswith("truth_of_") else _same
+    return kind, kind.bitwidth // 8, kind, kind.bitwidth // 8, widen, _same
 
 
-def combiner(op: str, working: Any) -> Any:
-    """The binary function of `op`. It commutes to the bit, except for the payload of a NaN."""
+def combiner(op: str, kind: Element) -> Any:
+    """The binary function of `op`. Ours commute to the bit, except for the payload of a NaN."""
+    working = kind.working
+    if isinstance(op, Custom):
+        function, seen_as = compiled_op(op, kind)
+        return helper(lambda a, b: working(seen_as(function(seen_as(a), seen_as(b)))))
+    if kind.name == "time" and op == "max":  # NaT is the lowest integer, so `min` needs no care
+        return helper(lambda a, b: NOT_A_TIME if min(a, b) == NOT_A_TIME else max(a, b))
     if isinstance(working, types.UniTuple):
         return helper(lambda a, b: a if a[0] < b[0] or (a[0] == b[0] and a[1] <= b[1]) else b)
     if isinstance(working, types.Float) and op in ("min", "max"):
@@ -104,8 +119,28 @@ def combiner(op: str, working: Any) -> Any:
             "band": lambda a, b: working(a & b),
             "bor": lambda a, b: working(a | b),
             "bxor": lambda a, b: working(a ^ b),
+            "last": lambda a, b: b,
         }[op]
     )
+
+
+def compiled_op(op: Custom, kind: Element) -> tuple[Any, Any]:
+    """The caller's function, and the type that it takes. Raises TypeError with the reason."""
+    seen_as = types.boolean if kind.name == "bool" else kind.working
+    plain = getattr(op.function, "py_func", op.function)
+    try:
+        function = numba.njit((seen_as, seen_as), error_model="numpy")(plain)
+    except Exception as error:  # Numba has many kinds
+        raise TypeError(f"Numba cannot compile it: {error}") from None
+    result = function.nopython_signatures[0].return_type
+    families = (types.Boolean, types.Integer, types.Float, types.Complex)
+    ranks = [
+        next((at for at, x in enumerate(families) if isinstance(t, x)), 4)
+        for t in (result, seen_as)
+    ]
+    if ranks[0] > max(ranks[1], 1):
+        raise TypeError(f"it returns {result}, which an element cannot hold")
+    return function, seen_as
 
 
 def _float_extreme(lowest: bool, working: Any) -> Any:

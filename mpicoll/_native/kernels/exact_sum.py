@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from mpicoll._native.kernels.intrinsics import helper, stack_bytes, words
-from mpicoll._native.kernels.objects import data_of
+from collections.abc import Callable
+
+from numba import float64
+
+from mpicoll._native.kernels.elements import element
+from mpicoll._native.kernels.intrinsics import helper, pointer_to, stack_bytes, words
 from mpicoll._native.layout import (
+    ACCUMULATOR_WORDS,
     DIGIT_BITS,
     DIGITS,
     NANS,
     NEGATIVE_INFINITIES,
     POSITIVE_INFINITIES,
     WORD,
-    Arrays,
 )
 
 _FRACTION_BITS = 52
@@ -20,7 +24,9 @@ _MAGNITUDE = (1 << 63) - 1
 _NON_FINITE = 0x7FF
 _DIGIT = (1 << DIGIT_BITS) - 1
 _BLOCK = 1024  # so many 53-bit numbers add up within an int64
-_FEW = 512
+_FEW = 512  # clearing and reading the bins would take longer than adding so many
+_BLOCKS_PER_FLUSH = 1 << 19  # which keeps the bins from overflowing
+_doubles = pointer_to(float64)
 _INFINITY, _NAN = _NON_FINITE << _FRACTION_BITS, 0xFFF << (_FRACTION_BITS - 1)
 _BIN_WORDS = 2 * _NON_FINITE  # the low and the high half of the sum, for each exponent
 
@@ -83,19 +89,11 @@ def _add_to_digits(accumulator: int, position: int, value: int) -> None:
 
 
 @helper
-def _add_many(values: int, count: int, accumulator: int) -> None:
-    bins = stack_bytes(_BIN_WORDS * WORD)
-    for index in range(_BIN_WORDS):
-        words(bins)[index] = 0
-    done = 0
-    while done < count:
-        length = min(_BLOCK, count - done)
-        if not _add_similar(bins, values + done * WORD, length):
-            _add_each(bins, values + done * WORD, length, accumulator)
-        done += length
+def _flush(bins: int, accumulator: int) -> None:
     for index in range(2, _BIN_WORDS):
         if words(bins)[index]:
             _add_to_digits(accumulator, index // 2 - 1 + index % 2 * DIGIT_BITS, words(bins)[index])
+            words(bins)[index] = 0
 
 
 @helper
@@ -107,15 +105,97 @@ def _carry(accumulator: int) -> None:
         digits[index] &= _DIGIT
 
 
-def accumulate(arrays: Arrays, count: int) -> int:
-    """Add `count` < 2**30 contiguous values of `arrays[1]` to the accumulator `arrays[0]`."""
-    accumulator, values = data_of(arrays, 0), data_of(arrays, 1)
-    if count <= _FEW:  # clearing and reading the bins would take longer
-        _add_each(0, values, count, accumulator)
-    else:
-        _add_many(values, count, accumulator)
-    _carry(accumulator)
-    return 0
+@helper
+def _loops(layout: int, axes: int, extents: int, strides: int, in_any_order: bool) -> int:
+    """List the axes that have a bit in `axes`, innermost first. Returns how many loops they are."""
+    ndim, n, step, count = words(layout)[0], words(extents), words(strides), 0
+    for axis in range(ndim - 1, -1, -1):
+        extent, stride, at = words(layout)[1 + axis], words(layout)[1 + ndim + axis], count
+        if axes >> axis & 1 and extent != 1:
+            while in_any_order and at and abs(step[at - 1]) > abs(stride):
+                n[at], step[at], at = n[at - 1], step[at - 1], at - 1
+            n[at], step[at], count = extent, stride, count + 1
+    if not count:
+        n[0], step[0] = 1, 0
+    last = 0
+    for at in range(1, count):
+        if step[at] == n[last] * step[last]:
+            n[last] *= n[at]
+        else:
+            last += 1
+            n[last], step[last] = n[at], step[at]
+    return last + 1
+
+
+@helper
+def _product(extents: int, count: int) -> int:
+    total = 1
+    for level in range(count):
+        total *= words(extents)[level]
+    return total
+
+
+@helper
+def _offset(position: int, extents: int, strides: int, count: int) -> int:
+    offset = 0
+    for level in range(count):
+        position, index = divmod(position, words(extents)[level])
+        offset += index * words(strides)[level]
+    return offset
+
+
+def accumulate(part_type: str) -> Callable[..., int]:
+    """A Prologue that fills an accumulator for each of `parts` of each position that is kept."""
+    kind = element(part_type)
+    read, widen, part_bytes, is_plain = (
+        pointer_to(kind.stored),
+        kind.widen,
+        kind.nbytes,
+        part_type == "float64",
+    )
+
+    @helper
+    def add_all(source: int, extents: int, strides: int, levels: int, bins: int, to: int) -> None:
+        extent, stride, buffer = words(extents)[0], words(strides)[0], stack_bytes(_BLOCK * WORD)
+        lines, held, blocks = _product(extents + WORD, levels - 1), 0, 0
+        for line in range(lines if extent else 0):
+            start, done = source + _offset(line, extents + WORD, strides + WORD, levels - 1), 0
+            while done < extent:
+                length, block = min(_BLOCK - held, extent - done), start + done * stride
+                done += length
+                is_last = done == extent and line == lines - 1
+                if held or not (is_plain and stride == WORD and (length == _BLOCK or is_last)):
+                    for at in range(length):
+                        _doubles(buffer)[held + at] = widen(read(block + at * stride)[0])
+                    block = buffer
+                held += length
+                if held == _BLOCK or is_last:
+                    if not (bins and _add_similar(bins, block, held)):
+                        _add_each(bins, block, held, to)
+                    held, blocks = 0, blocks + 1
+                    if bins and (is_last or not blocks % _BLOCKS_PER_FLUSH):
+                        _flush(bins, to)
+        _carry(to)
+
+    def kernel(target: int, source: int, layout: int, summed_axes: int, parts: int) -> int:
+        room = (words(layout)[0] + 1) * WORD
+        extents, strides = stack_bytes(room), stack_bytes(room)
+        kept_extents, kept_strides = stack_bytes(room), stack_bytes(room)
+        levels = _loops(layout, summed_axes, extents, strides, True)
+        kept_levels = _loops(layout, ~summed_axes, kept_extents, kept_strides, False)
+        bins = stack_bytes(_BIN_WORDS * WORD) if _product(extents, levels) > _FEW else 0
+        for index in range(_BIN_WORDS if bins else 0):
+            words(bins)[index] = 0
+        for position in range(_product(kept_extents, kept_levels)):
+            first = source + _offset(position, kept_extents, kept_strides, kept_levels)
+            for part in range(parts):
+                for index in range(ACCUMULATOR_WORDS):
+                    words(target)[index] = 0
+                add_all(first + part * part_bytes, extents, strides, levels, bins, target)
+                target += ACCUMULATOR_WORDS * WORD
+        return 0
+
+    return kernel
 
 
 @helper
@@ -142,7 +222,8 @@ def _rounded_magnitude(accumulator: int) -> int:
     return (dropped << _FRACTION_BITS) + (kept >> 1) + (1 if is_rounded_up else 0)
 
 
-def round_to(accumulator: int, target: int) -> int:
+@helper
+def _round_to(accumulator: int, target: int) -> None:
     """Set a float64 from the accumulator, whose digits are changed."""
     digits, total = words(accumulator), words(target)
     up, down = digits[POSITIVE_INFINITIES], digits[NEGATIVE_INFINITIES]
@@ -153,4 +234,9 @@ def round_to(accumulator: int, target: int) -> int:
     _carry(accumulator)
     bits = _INFINITY if up or down else _rounded_magnitude(accumulator)
     total[0] = _NAN if digits[NANS] or (up and down) else bits | (~_MAGNITUDE if is_negative else 0)
+
+
+def round_all(accumulators: int, totals: int, count: int) -> int:
+    for index in range(count):
+        _round_to(accumulators + index * ACCUMULATOR_WORDS * WORD, totals + index * WORD)
     return 0

@@ -31,7 +31,8 @@ def _fold_range(address: int, fields: int, first: int, items: int) -> int:
     """Returns where the result lies."""
     step, bases = _fold_at(fields), words(operation_at(address).bases)
     count, offset = max(step.peers, 1), step.offset + first * step.item_bytes
-    sources, target = stack_bytes(count * WORD), bases[step.target] + first * step.target_item_bytes
+    sources = stack_bytes(count * WORD)
+    target = bases[step.target] + step.target_offset + first * step.target_item_bytes
     for rank in range(count):
         words(sources)[rank] = offset + (
             payload_of(address, rank) if step.peers else bases[RECEIVE]
@@ -74,6 +75,7 @@ def collect(address: int, fields: int) -> int:
     """Copy the other chunks from the ranks that claimed them."""
     step, operation = _fold_at(fields), operation_at(address)
     rank, claims = channel_at(channel_of(address)).rank, payload_of(address, 0) + step.claims
+    target = words(operation.bases)[step.target] + step.target_offset
     while operation.progress * step.chunk_items < step.items:
         holder = load_acquire(claims + operation.progress * CACHE_LINE) - _REDUCED
         if holder < 0:
@@ -81,7 +83,7 @@ def collect(address: int, fields: int) -> int:
         if holder != rank:
             first = operation.progress * step.chunk_items
             copy_bytes(
-                words(operation.bases)[step.target] + first * step.target_item_bytes,
+                target + first * step.target_item_bytes,
                 payload_of(address, holder) + step.offset + first * step.item_bytes,
                 min(step.chunk_items, step.items - first) * step.target_item_bytes,
             )

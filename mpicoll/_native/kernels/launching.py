@@ -5,12 +5,12 @@ Whatever is new or rare goes to the Python functions of the Runtime.
 
 from __future__ import annotations
 
-from mpicoll._native.kernels import buffers, keys, results
+from mpicoll._native.kernels import arrays, buffers, keys, results
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import helper, indirect_call, stack_bytes, words
 from mpicoll._native.layout import WORD
 
-_call_add, _call_from_any = indirect_call(4), indirect_call(6)
+_call_add = indirect_call(4)
 
 # The arguments of `launch`. The collective's own follow.
 _SUBJECT, _INPUTS, _OUTPUTS, _GROUP, _TAG, _CONFIG, _OWN = range(7)
@@ -18,53 +18,18 @@ _USUAL_KEY_WORDS = 128
 
 
 @helper
-def _as_arrays(subject: int, given: int) -> int:
-    """A new tuple of ndarrays, or None if another library serves one of the inputs."""
-    runtime = py.runtime()
-    is_list = py.type_of(given) == runtime.list_of_inputs_type
-    arrays = py.new_tuple(py.size_of(given) if is_list else 1)
-    for index in range(py.size_of(arrays) if arrays else 0):
-        value = py.items_of(given)[index] if is_list else given
-        kind = py.type_of(value)
-        if kind == runtime.array_type:
-            array = py.retained(value)
-        elif kind in (py.float_type(), runtime.float64_type) and py.is_unshared(runtime.number):
-            array = py.retained(runtime.number)
-            words(py.array_data(array))[0] = py.body_of(value)[0]
-        elif kind in (py.float_type(), py.int_type()) or py.is_subtype(kind, runtime.scalar_type):
-            array = _call_from_any(runtime.array_from_any, value, 0, 0, 0, 0, 0)
-        else:
-            array = py.call_with(runtime.as_numpy, 2, subject, value)
-        if not array or array == py.none():
-            py.release(arrays)
-            return array
-        py.items_of(arrays)[index] = array
-    return arrays
-
-
-@helper
-def _read_call(address: int, arguments: int, count: int, inputs: int) -> None:
+def _read_call(address: int, arguments: int, count: int, inputs: int, outs: int) -> None:
     key, given = keys.key_at(address), words(arguments)
     runtime = py.runtime()
     add = runtime.add_to_key
     key.word_count, key.operand_count, key.state = 1, 0, keys.WHOLE
     keys.add_word(address, given[_SUBJECT])
-    keys.add_word(address, py.size_of(inputs))
-    for position in range(py.size_of(inputs)):
-        array = py.items_of(inputs)[position]
-        dtype = py.array_dtype(array)
-        if dtype != runtime.last_dtype:
-            dtype = py.set_default(runtime.dtypes, dtype, dtype)
-            if not dtype:
-                key.state = keys.FAILED
-                return
-            runtime.last_dtype = dtype
-        keys.add_word(address, dtype)
-        keys.add_word(address, py.array_ndim(array))
-        for axis in range(py.array_ndim(array)):
-            keys.add_operand(address, py.array_shape(array)[axis])
-        for axis in range(py.array_ndim(array)):
-            keys.add_operand(address, py.array_strides(array)[axis])
+    arrays.add_arrays(address, inputs)
+    if outs:
+        arrays.add_arrays(address, outs)
+        arrays.add_overlaps(address, inputs, outs)
+    else:
+        keys.add_word(address, 0)
     if py.type_of(given[_GROUP]) == runtime.group_type:
         keys.add_word(address, given[_GROUP])
     elif py.type_of(given[_GROUP]) == runtime.mesh_type:
@@ -79,17 +44,16 @@ def _read_call(address: int, arguments: int, count: int, inputs: int) -> None:
 
 
 @helper
-def _make_plan(address: int, arguments: int, count: int, inputs: int) -> int:
-    key, passed = keys.key_at(address), stack_bytes((3 + count) * WORD)
-    length = WORD if key.state == keys.WHOLE else 0
-    words(passed)[0] = py.new_bytes(key.words, key.word_count * length)
-    words(passed)[1] = py.new_bytes(key.operands, key.operand_count * length)
-    words(passed)[2] = inputs
+def _make_plan(address: int, arguments: int, count: int, inputs: int, outs: int) -> int:
+    key, passed = keys.key_at(address), stack_bytes((4 + count) * WORD)
+    words(passed)[0] = py.new_bytes(key.words, key.word_count * WORD * (key.state == keys.WHOLE))
+    words(passed)[1] = py.new_bytes(key.operands, key.operand_count * WORD)
+    words(passed)[2], words(passed)[3] = inputs, outs if outs else py.none()
     for index in range(count):
-        words(passed)[3 + index] = words(arguments)[index]
+        words(passed)[4 + index] = words(arguments)[index]
     plan = 0
     if words(passed)[0] and words(passed)[1]:
-        plan = py.call(py.runtime().make_plan, passed, 3 + count, 0)
+        plan = py.call(py.runtime().make_plan, passed, 4 + count, 0)
     py.release(words(passed)[0])
     py.release(words(passed)[1])
     return plan
@@ -104,8 +68,8 @@ def _choose_plan(address: int, arguments: int, count: int) -> bool:
     key.capacity, key.words = _USUAL_KEY_WORDS, here + keys.KEY_BYTES
     while True:
         key.operands = key.words + key.capacity * WORD
-        _read_call(here, arguments, count, operation.inputs)
-        if max(key.word_count, key.operand_count) <= key.capacity or key.state != keys.WHOLE:
+        _read_call(here, arguments, count, operation.inputs, operation.outputs)
+        if max(key.word_count, key.operand_count) <= key.capacity or key.state == keys.FAILED:
             break
         py.release(spill)
         key.capacity = max(key.word_count, key.operand_count)
@@ -120,10 +84,10 @@ def _choose_plan(address: int, arguments: int, count: int) -> bool:
     # The detour comes back with parts, which are planned even if they cannot be read.
     is_final = words(arguments)[_SUBJECT] == runtime.parts_subject
     if not plan and (key.state == keys.WHOLE or (is_sound and is_final)):
-        plan = _make_plan(here, arguments, count, operation.inputs)
+        plan = _make_plan(here, arguments, count, operation.inputs, operation.outputs)
         is_sound = plan != 0
         if is_sound and plan != py.none():
-            keys.serves(plan, key.operands, key.operand_count * (key.state == keys.WHOLE))
+            keys.serves(plan, key.operands, key.operand_count)
     if plan == py.none():
         py.release(plan)
     elif plan:
@@ -137,13 +101,19 @@ def _choose_plan(address: int, arguments: int, count: int) -> bool:
 
 
 @helper
-def _note_caller(address: int) -> bool:
-    """The innermost frame of the user's own code. Its line is worked out only for a report."""
-    runtime, operation = py.runtime(), py.operation_at(address)
+def _callers_frame() -> int:
+    runtime = py.runtime()
     frame = py.call_with(runtime.get_frame, 1, runtime.one, 0)  # it makes no object of this frame
     if not frame:  # a thread runs the public function itself
         py.clear_error()
         frame = py.retained(py.current_frame())
+    return frame
+
+
+@helper
+def note_caller(address: int, frame: int) -> bool:
+    """Find the user's own code from `frame`, which it releases. Only a report needs the line."""
+    runtime, operation = py.runtime(), py.operation_at(address)
     while True:
         py.release(operation.code)
         operation.code, operation.instruction = py.frame_code(frame), py.frame_instruction(frame)
@@ -173,42 +143,54 @@ def _launch(address: int, arguments: int, count: int) -> int:
     runtime, operation = py.runtime(), py.operation_at(address)
     given = words(arguments)
     operation.tag = py.retained(given[_TAG])
-    operation.inputs = _as_arrays(given[_SUBJECT], given[_INPUTS])
+    operation.inputs = arrays.as_inputs(given[_SUBJECT], given[_INPUTS])
     has_factor = count > _OWN and py.type_of(given[_OWN]) == runtime.premultiplier_type
     if has_factor and operation.inputs and operation.inputs != py.none():
-        arrays = operation.inputs
-        operation.inputs = py.call_with(runtime.with_factors, 2, given[_OWN], arrays)
-        py.release(arrays)
+        plain = operation.inputs
+        operation.inputs = py.call_with(runtime.with_factors, 2, given[_OWN], plain)
+        py.release(plain)
     if not operation.inputs:
         return 0
+    is_list = py.type_of(given[_INPUTS]) == runtime.list_of_inputs_type
+    is_into = py.type_of(given[_OUTPUTS]) == runtime.into_type
+    is_unstarted = py.type_of(given[_OUTPUTS]) == runtime.unstarted_type
+    has_outs = py.size_of(given[_OUTPUTS]) > 0 if is_unstarted else given[_OUTPUTS] != py.none()
+    if has_outs and not is_into:
+        operation.outputs = arrays.as_outs(given[_OUTPUTS], is_list)
+        if not operation.outputs:
+            return 0
     if py.type_of(given[_SUBJECT]) == runtime.plan_type:
         operation.plan = py.retained(given[_SUBJECT])
         operation.table = keys.table_for(operation.plan)
-    elif operation.inputs != py.none() and py.is_text(given[_TAG]):
+    elif py.none() not in (operation.inputs, operation.outputs) and py.is_text(given[_TAG]):
         is_sound = _choose_plan(address, arguments, count)
         if not is_sound:
             return 0
     if not operation.plan:
         return py.call(runtime.detour, arguments, count, 0)
-    if py.type_of(given[_OUTPUTS]) == py.tuple_type():
+    if is_into:
         operation.outputs = py.retained(given[_OUTPUTS])
-    elif not buffers.make_outputs(address):
+    elif not has_outs and not buffers.make_outputs(address):
         return 0
-    if not (buffers.give_memory(address) and _note_caller(address)):
+    if not (buffers.give_memory(address) and note_caller(address, _callers_frame())):
         return 0
-    if given[_OUTPUTS] == py.false() or operation.plan == given[_SUBJECT]:
+    if is_unstarted or operation.plan == given[_SUBJECT]:
         return py.retained(address)
-    if given[_OUTPUTS] != py.none():
+    if is_into:
         return results.start(address)
-    is_list = py.type_of(given[_INPUTS]) == runtime.list_of_inputs_type
     return results.lazy_results(address, is_list)
+
+
+@helper
+def new_operation() -> int:
+    runtime = py.runtime()
+    operation, runtime.spare = runtime.spare, 0
+    return operation if operation else py.new_instance(runtime.operation_type, 0)
 
 
 def launch(unused: int, arguments: int, count: int) -> int:
     """`_calls.entry.launch` describes it."""
-    shared = py.runtime()
-    operation, shared.spare = shared.spare, 0
-    operation = operation if operation else py.new_instance(shared.operation_type, 0)
+    operation = new_operation()
     result = _launch(operation, arguments, count) if operation else 0
     py.release(operation)
     return result

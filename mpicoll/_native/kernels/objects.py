@@ -37,7 +37,8 @@ dict_item, dict_size = _api("PyDict_GetItem", 2), _api("PyDict_Size", 1)
 clear_error, as_float = _api("PyErr_Clear", 0, types.void), _api("PyNumber_Float", 1)
 new_float = c_function("PyFloat_FromDouble", types.int64, types.float64)
 append, thread_id = _api("PyList_Append", 2, types.int32), _api("PyThread_get_thread_ident", 0)
-set_default = _api("PyDict_SetDefault", 3)
+set_default, as_tuple = _api("PyDict_SetDefault", 3), _api("PySequence_Tuple", 1)
+call_method = _api("PyObject_VectorcallMethod", 4)
 int_value, hash_of = _api("PyLong_AsLongLongAndOverflow", 2), _api("PyObject_Hash", 1)
 is_subtype = _api("PyType_IsSubtype", 2, types.int32)
 current_frame, frame_before = _api("PyEval_GetFrame", 0), _api("PyFrame_GetBack", 1)
@@ -48,12 +49,13 @@ none, true, false = map(symbol_address, ("_Py_NoneStruct", "_Py_TrueStruct", "_P
 int_type, float_type, str_type = map(
     symbol_address, ("PyLong_Type", "PyFloat_Type", "PyUnicode_Type")
 )
-tuple_type = symbol_address("PyTuple_Type")
+tuple_type, list_type = symbol_address("PyTuple_Type"), symbol_address("PyList_Type")
 
 _runtime_at, _runtime_address = record_at(records.Runtime), symbol_address(records.RUNTIME_SYMBOL)
 channel_at = record_at(records.ChannelRecord)
 plan_at, operation_at = record_at(records.PlanRecord), record_at(records.OperationRecord)
 
+WRITEABLE = 0x400
 _HEAD_BYTES, _TUPLE_BYTES, _BYTES_BYTES = (
     object.__basicsize__,
     tuple.__basicsize__,
@@ -139,6 +141,16 @@ def array_strides(array: int) -> Any:
 @helper
 def array_dtype(array: int) -> int:
     return body_of(array)[5]
+
+
+@helper
+def item_bytes(array: int) -> int:
+    return body_of(array_dtype(array))[3]
+
+
+@helper
+def is_writable(array: int) -> bool:
+    return c_ints(array + _HEAD_BYTES + 6 * WORD)[0] & WRITEABLE != 0
 
 
 @helper

@@ -181,9 +181,9 @@ def _retire(address: int) -> int:
                 break
             channel.first_pending += 1
         held = (operation.memory, operation.table, operation.inputs, operation.outputs)
-        buffers = (operation.send, operation.receive)
+        buffers = (operation.send, operation.receive, operation.scratch)
         operation.memory = operation.table = operation.inputs = operation.outputs = 0
-        operation.send = operation.receive = 0
+        operation.send = operation.receive = operation.scratch = 0
         for reference in held + buffers:
             py.release(reference)
     return py.retained(py.none())
@@ -195,23 +195,39 @@ def retire(address: int, arguments: int, count: int) -> int:
 
 
 @helper
-def _wait(address: int, timeout: int) -> int:
-    operation = py.operation_at(address)
-    plan = py.plan_at(operation.plan)
-    runtime = py.runtime()
-    if not operation.is_watched:
-        status = PENDING if plan.is_lengthy else _call_advance(runtime.advance, address, BRIEFLY)
-        if status == PENDING:
-            thread = py.release_gil()
-            status = _call_advance(runtime.advance, address, PATIENTLY)
-            py.take_gil(thread)
-        if status == DONE:
-            return _retire(address)
-    return py.call_with(runtime.wait_slowly, 2, address, timeout)
+def _ends_soon(address: int) -> bool:
+    """Whether it is done within a few microseconds, with nothing for Python to do."""
+    operation, advance = py.operation_at(address), py.runtime().advance
+    if operation.is_watched:
+        return False
+    is_lengthy = py.plan_at(operation.plan).is_lengthy
+    status = PENDING if is_lengthy else _call_advance(advance, address, BRIEFLY)
+    if status == PENDING:
+        thread = py.release_gil()
+        status = _call_advance(advance, address, PATIENTLY)
+        py.take_gil(thread)
+    return status == DONE
+
+
+@helper
+def finish(address: int, timeout: int) -> int:
+    if _ends_soon(address):
+        return _retire(address)
+    return py.call_with(py.runtime().wait_slowly, 2, address, timeout)
 
 
 def wait(address: int, arguments: int, count: int) -> int:
-    return _wait(address, words(arguments)[0] if count else py.none())
+    return finish(address, words(arguments)[0] if count else py.none())
+
+
+def drop(lazy: int, arguments: int, count: int) -> int:
+    """The finaliser of a result in the caller's array."""
+    runtime, pending = py.runtime(), py.body_of(lazy)[1]
+    if not pending or pending == py.none():
+        return py.retained(py.none())
+    if py.type_of(pending) == runtime.operation_type and _ends_soon(pending):
+        return _retire(pending)
+    return py.call_with(runtime.wait_for_dropped, 1, pending, 0)
 
 
 def to_float(lazy: int) -> int:
@@ -220,7 +236,7 @@ def to_float(lazy: int) -> int:
     array, pending = slots[0], slots[1]
     if not (array and pending and py.type_of(pending) == runtime.operation_type):
         return py.call_with(runtime.float_slowly, 1, lazy, 0)
-    outcome = _wait(py.retained(pending), py.none())
+    outcome = finish(py.retained(pending), py.none())
     py.release(pending)
     if not outcome:
         return 0

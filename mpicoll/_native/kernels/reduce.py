@@ -40,7 +40,7 @@ def _fetch_ahead(start: int, nbytes: int) -> None:
 def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
     """Reduce one range of several buffers in order, divide, and round once."""
     source, result = element(source_type), element(target_type)
-    combine, divide = combiner(op, source.working), divider(source.working)
+    combine, divide = combiner(op, source), divider(source.working)
     widen, narrow = source.widen, result.narrow
     read, work = pointer_to(source.stored), pointer_to(source.working)
     write = pointer_to(result.stored)
@@ -109,7 +109,7 @@ def unify_nans(float_type: str) -> Callable[..., int]:
 def convert(source_type: str) -> Callable[..., int]:
     """Copy a strided row in its working type, times `*factor` unless that address is 0."""
     source = element(source_type)
-    multiply, widen = combiner("product", source.working), source.widen
+    multiply, widen = combiner("product", source), source.widen
     read, work = pointer_to(source.stored), pointer_to(source.working)
     source_bytes, target_bytes = source.nbytes, source.working_bytes
     block_items = BLOCK_BYTES // target_bytes
@@ -135,7 +135,7 @@ def convert(source_type: str) -> Callable[..., int]:
 def mpi_op(op: str, wire_type: str) -> Callable[..., int]:
     """An MPI_User_function. Its `datatype` argument must describe one `wire_type`."""
     wire = element(wire_type)
-    combine, unify, widen = combiner(op, wire.working), nan_unifier(wire.working), wire.widen
+    combine, unify, widen = combiner(op, wire), nan_unifier(wire.working), wire.widen
     values_at = pointer_to(wire.stored)
 
     def kernel(incoming: int, accumulated: int, length: int, datatype: int) -> int:

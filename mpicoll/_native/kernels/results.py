@@ -21,22 +21,36 @@ def start(operation: int) -> int:
 
 
 @helper
-def _lazy(array: int, pending: int) -> int:
-    lazy = py.new_instance(py.runtime().lazy_type, 0)
+def _lazy(kind: int, array: int, pending: int) -> int:
+    lazy = py.new_instance(kind, 0)
     if lazy:
         py.body_of(lazy)[0], py.body_of(lazy)[1] = py.retained(array), py.retained(pending)
     return lazy
 
 
 @helper
-def _wrap(outputs: int, pending: int, is_list: bool) -> int:
+def _discard(results: int, is_list: bool) -> None:
+    """Those of an operation that did not start must not wait for it as they are dropped."""
+    for index in range((py.size_of(results) if is_list else 1) if results else 0):
+        lazy = py.list_item(results, index) if is_list else results
+        if lazy:
+            pending, py.body_of(lazy)[1] = py.body_of(lazy)[1], py.retained(py.none())
+            py.release(pending)
+    py.release(results)
+
+
+@helper
+def _wrap(address: int, pending: int, is_list: bool) -> int:
+    runtime, operation = py.runtime(), py.operation_at(address)
+    kind = runtime.lazy_out_type if py.plan_at(operation.plan).has_outs else runtime.lazy_type
+    outputs = operation.outputs
     if not is_list:
-        return _lazy(py.items_of(outputs)[0], pending)
+        return _lazy(kind, py.items_of(outputs)[0], pending)
     results = py.new_list(py.size_of(outputs))
     for index in range(py.size_of(outputs) if results else 0):
-        lazy = _lazy(py.items_of(outputs)[index], pending)
+        lazy = _lazy(kind, py.items_of(outputs)[index], pending)
         if not lazy:
-            py.release(results)
+            _discard(results, is_list)
             return 0
         py.set_list_item(results, index, lazy)
     return results
@@ -55,6 +69,7 @@ def _join(address: int, bucket_address: int) -> int:
         py.release(original)
     if py.append(bucket.operations, address):
         return 0
+    bucket.has_outs |= py.plan_at(operation.plan).has_outs
     bucket.nbytes += _needs_at(py.content_of(operation.table)).batch_bytes
     if bucket.nbytes >= BUCKET_BYTES or py.size_of(bucket.operations) >= BUCKET_CALLS:
         return py.call_with(py.runtime().tend_bucket, 1, address, 0)
@@ -84,9 +99,12 @@ def lazy_results(address: int, is_list: bool) -> int:
                 return 0
     elif buckets or plan.is_split:
         return py.call_with(runtime.distribute, 2, address, py.true() if is_list else py.false())
-    results, outcome = _wrap(operation.outputs, bucket if bucket else address, is_list), 0
+    results, outcome = _wrap(address, bucket if bucket else address, is_list), 0
     if results:
         outcome = _join(address, bucket) if bucket else start(address)
     py.release(bucket)
-    py.release(outcome if outcome else results)
-    return results if outcome else 0
+    if not outcome:
+        _discard(results, is_list)
+        return 0
+    py.release(outcome)
+    return results

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels.intrinsics import copy_bytes, inlined, stack_bytes, words
+from mpicoll._native.kernels.intrinsics import copy_bytes, helper, inlined, stack_bytes, words
 from mpicoll._native.layout import COUNT_BITS, WORD, Arrays
 
 _FEW_RANKS = 8  # a vectorised pass for each of so many beats one pass that counts for all
 _BLOCK_ROWS = 1024
 
 
-def count_rows(arrays: Arrays, mark: int) -> int:
-    """With arrays (dest, counts, marked counts). Returns the first row with a bad rank, or -1."""
+@helper
+def _count(arrays: int, mark: int) -> int:
     dest, counts = words(py.data_of(arrays, 0)), words(py.data_of(arrays, 1))
     rows, size = py.length_of(arrays, 0), py.length_of(arrays, 1)
     beyond = 0
@@ -30,6 +30,26 @@ def count_rows(arrays: Arrays, mark: int) -> int:
     for rank in range(size):
         words(py.data_of(arrays, 2))[rank] = counts[rank] | mark
     return -1
+
+
+def count_rows(arrays: Arrays, mark: int) -> int:
+    """With arrays (dest, counts, marked counts). Returns the first row with a bad rank, or -1."""
+    return _count(arrays, mark)
+
+
+def count_among(arrays: Arrays, mark: int) -> int:
+    """Likewise with (places, counts, marked counts, dest, sorted ranks), by place among those."""
+    dest, ranks = words(py.data_of(arrays, 3)), words(py.data_of(arrays, 4))
+    places, count = words(py.data_of(arrays, 0)), py.length_of(arrays, 4)
+    for row in range(py.length_of(arrays, 0)):
+        place, rest = 0, count
+        while rest > 1:
+            place += rest // 2 * (ranks[place + rest // 2] <= dest[row])
+            rest -= rest // 2
+        if ranks[place] != dest[row]:
+            return row
+        places[row] = place
+    return _count(arrays, mark)
 
 
 def unmark(counts: int, size: int, mark: int) -> int:

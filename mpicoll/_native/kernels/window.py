@@ -29,6 +29,8 @@ from mpicoll._native.layout import (
     PENDING,
     RECEIVE,
     RING_SLOTS,
+    SEARCHED,
+    SEARCHED_IN_SLOT,
     SEND,
     SLOT,
     SLOT_BYTES,
@@ -115,12 +117,18 @@ def await_peers(address: int, fields: int) -> int:
 @helper
 def open_message(address: int, fields: int) -> int:
     step, operation = _open_at(fields), operation_at(address)
-    payload = directory = payload_of(address, step.peer)
-    if step.in_slot:
-        directory = slot_of(channel_of(address), step.peer, operation.sequence) + INLINE_OFFSET
-    parcel = _parcel_at(directory + step.entry * _PARCEL_BYTES)
-    words(operation.bases)[RECEIVE] = payload + parcel.offset
-    return DONE if parcel.nbytes == step.nbytes else MISMATCH
+    payload = payload_of(address, step.peer)
+    inline = slot_of(channel_of(address), step.peer, operation.sequence) + INLINE_OFFSET
+    directory, entries = (inline if step.in_slot else payload) + step.entry * _PARCEL_BYTES, 1
+    if step.entry == SEARCHED:
+        entries = words(inline)[0]
+        directory = inline + WORD if entries <= SEARCHED_IN_SLOT else payload
+    for entry in range(entries):
+        parcel = _parcel_at(directory + entry * _PARCEL_BYTES)
+        if parcel.label == step.label:
+            words(operation.bases)[RECEIVE] = payload + parcel.offset
+            return DONE
+    return MISMATCH
 
 
 @helper

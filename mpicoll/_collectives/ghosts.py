@@ -1,0 +1,139 @@
+"""Moving the ghost rows of an IndexMap, in both directions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Inputs, OnHost
+from mpicoll._calls.describing import as_written, same_shape
+from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, combining_op
+from mpicoll._collectives.index_map import IndexMap, Routes
+from mpicoll._config import Config
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._model.pattern import Box, Flow, Messages, Movement, Shape, Spec, whole
+
+
+def ghost_gather(
+    self: Any, index_map: IndexMap, tag: str = "", *, out: Any = None, config: Config | None = None
+) -> Any:
+    """From each rank's owned rows, the rows `index_map.ghosts`. Only partners wait for each other.
+
+    >>> ghost_gather([10 * rank, 10 * rank + 1], IndexMap(2, [3, 0, 3], WORLD)).tolist()
+    [11, 0, 11]
+    """
+    if not isinstance(index_map, IndexMap):
+        raise _no_map("ghost_gather", index_map)
+    return entry.launch(_GATHER, self, out, index_map._group, tag, config, index_map._routes)
+
+
+def ghost_reduce(
+    self: Any,
+    ghost_rows: Any,
+    reduceOp: ReduceOpLike,
+    index_map: IndexMap,
+    tag: str = "",
+    *,
+    out: Any = None,
+    config: Config | None = None,
+) -> Any:
+    """The owned rows, each combined with every rank's ghost rows for it.
+
+    It is the adjoint of `ghost_gather`. The ghost rows follow the owned row, by rank and then in
+    the order of `ghosts`. With `out=self`, only the rows that have ghosts are touched.
+
+    >>> ghost_reduce([0, 0], [1, 5], "sum", IndexMap(2, [0, 3], WORLD)).tolist()  # on rank 0
+    [2, 0]
+    """
+    if not isinstance(index_map, IndexMap):
+        raise _no_map("ghost_reduce", index_map)
+    arrays, group = Inputs((self, ghost_rows)), index_map._group
+    return entry.launch(_REDUCE, arrays, out, group, tag, config, reduceOp, index_map._routes)[0]
+
+
+def _no_map(call: str, value: Any) -> TypeError:
+    return TypeError(
+        f"{call}: index_map is a {type(value).__name__}, but must be an IndexMap; "
+        "make it once with IndexMap(owned, ghosts, group)"
+    )
+
+
+def _check_rows(call: str, name: str, spec: Spec, rows: int, kind: str) -> None:
+    if not spec.shape or spec.shape[0] != rows:
+        raise ValueError(
+            f"{call}: {name} has shape {spec.shape}, but must have the {rows} {kind} rows "
+            "of index_map along axis 0"
+        )
+
+
+def _messages(rows_by_rank: dict[int, np.ndarray], row: Shape, array: int = 0) -> Messages:
+    messages = {}
+    for rank, rows in rows_by_rank.items():
+        is_run = bool((np.diff(rows) == 1).all())  # which needs no indices
+        start = (int(rows[0]) if is_run else 0, *[0] * len(row))
+        messages[rank] = [Box(array, start, (len(rows), *row), rows=None if is_run else rows)]
+    return messages
+
+
+def _fields(call: str, spec: Spec, group: ProcessGroup, routes: Routes, *op: str) -> dict[str, Any]:
+    return {
+        "name": call,
+        "agreed": ", ".join((*op, f"IndexMap {routes.number} of the group", spec.text(0))),
+        "rank": group.rank(),
+        "size": group.size(),
+        "uniform": False,
+        "flow": Flow.NEIGHBOURS,
+    }
+
+
+def _describe_gather(spec: Spec, group: ProcessGroup, routes: Routes) -> Movement:
+    _check_rows("ghost_gather", "the input", spec, routes.owned, "owned")
+    return Movement(
+        **_fields("ghost_gather", spec, group, routes),
+        inputs=(spec,),
+        outputs=(Spec((routes.ghosts, *spec.shape[1:]), spec.dtype),),
+        sends=_messages(routes.owned_rows, spec.shape[1:]),
+        receives=_messages(routes.ghost_rows, spec.shape[1:]),
+    )
+
+
+def _describe_reduce(
+    specs: tuple[Spec, Spec], group: ProcessGroup, op: str, routes: Routes
+) -> Movement:
+    call, (owned, ghosts) = "ghost_reduce", specs
+    check_reducible(call, op, owned.dtype)
+    _check_rows(call, "the input", owned, routes.owned, "owned")
+    _check_rows(call, "ghost_rows", ghosts, routes.ghosts, "ghost")
+    if routes.ghosts and (ghosts.dtype != owned.dtype or ghosts.shape[1:] != owned.shape[1:]):
+        raise (ValueError if ghosts.dtype == owned.dtype else TypeError)(
+            f"{call}: ghost_rows has {ghosts}, "
+            f"but its rows must be like the input's, {owned.text(0)}"
+        )
+    return Movement(
+        **_fields(call, owned, group, routes, op),
+        inputs=specs,
+        outputs=(owned,),
+        sends=_messages(routes.ghost_rows, owned.shape[1:], 1),
+        receives=_messages(routes.owned_rows, owned.shape[1:]),
+        op=op,
+        initial=((whole(owned.shape), whole(owned.shape)),),
+    )
+
+
+_GATHER = OnHost(
+    "ghost_gather",
+    as_written,
+    _describe_gather,
+    lambda shape, rank, size, routes: (routes.ghosts, *shape[1:]),
+    adjoint=None,
+)
+_REDUCE = OnHost(
+    "ghost_reduce",
+    lambda op, routes: (combining_op("ghost_reduce", op), routes),
+    _describe_reduce,
+    same_shape,
+    adjoint=None,
+    arity=2,
+)

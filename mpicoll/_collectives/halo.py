@@ -1,0 +1,191 @@
+"""The geometry of a halo: which cells of which block each of its ghost cells mirrors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mpicoll._arguments import axis_of, integer, integers
+from mpicoll._groups.mesh import DeviceMesh, neighbour
+from mpicoll._model.pattern import Box, Shape
+
+Widths = tuple[tuple[int, int], ...]
+Width = int | Sequence[int | Sequence[int]]
+_NO_SOURCE = 2  # in the place of a step
+MODES = ("constant", "edge", "reflect", "symmetric", "keep")
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def check_geometry(call: str, width: Any, mesh: DeviceMesh, axes: Any) -> tuple[Any, ...]:
+    """The arguments of `Halo` that follow the rank, in a plain form."""
+    entries = width if _is_list(width) else [width] * mesh.ndim
+    widths = tuple(
+        [
+            integers(call, "width", x) if _is_list(x) else (integer(call, "width", x),) * 2
+            for x in entries
+        ]
+    )
+    if len(widths) != mesh.ndim or any(len(pair) != 2 or min(pair) < 0 for pair in widths):
+        raise ValueError(
+            f"{call}: width={width!r} must be one number of 0 or more, or one for each of the "
+            f"mesh's {mesh.ndim} dimensions; each of those may be a pair, as in ((1, 2),)"
+        )
+    if axes is None:
+        return widths, mesh.shape, mesh.periodic, None
+    own = integers(call, "axes", axes) if _is_list(axes) else (integer(call, "axes", axes),)
+    if len(own) != mesh.ndim:
+        raise ValueError(
+            f"{call}: axes={axes!r} must give an array axis for each of the mesh's "
+            f"{mesh.ndim} dimensions"
+        )
+    return widths, mesh.shape, mesh.periodic, own
+
+
+def resized(shape: Shape, widths: Widths, axes: Shape | None, sign: int) -> Shape:
+    """With the ghost cells added, or taken away."""
+    lengths = list(shape)
+    for axis, (before, after) in zip(axes or range(len(shape)), widths, strict=False):
+        lengths[axis] += sign * (before + after)
+    return tuple(lengths)
+
+
+class _Range(NamedTuple):
+    """Along one dimension: ghost cells on one side, or the interior, and their source."""
+
+    move: int  # from the block with the ghost cells to the block with the source
+    ghost_start: int  # in the padded block
+    source_start: int  # in the interior
+    length: int
+    step: int = 1
+
+
+class Halo:
+    """That of one rank. A message's boxes come in the same order at both of its ends."""
+
+    def __init__(
+        self,
+        call: str,
+        shape: Shape,
+        is_padded: bool,
+        rank: int,
+        widths: Widths,
+        grid: Shape,
+        periodic: tuple[bool, ...],
+        axes: Shape | None,
+    ) -> None:
+        if len(shape) < len(grid):
+            raise ValueError(
+                f"{call}: the input has shape {shape}, but needs an axis "
+                f"for each of the mesh's {len(grid)} dimensions"
+            )
+        self.axes = tuple(axis_of(call, "axes", int(x), shape) for x in axes or range(len(grid)))
+        if len(set(self.axes)) < len(self.axes):
+            raise ValueError(
+                f"{call}: axes={axes} names an axis twice; each mesh dimension splits its own"
+            )
+        self._call, self._widths = call, widths
+        self._grid, self._periodic = tuple(map(int, grid)), periodic
+        self.interior = resized(shape, widths, self.axes, -1) if is_padded else shape
+        self.padded = shape if is_padded else resized(shape, widths, self.axes, 1)
+        here = []
+        for extent in reversed(self._grid):
+            rank, at = divmod(rank, extent)
+            here.append(at)
+        self._here = tuple(reversed(here))
+        for axis, pair in zip(self.axes, widths, strict=True):
+            if pair[0] > self.interior[axis] or pair[1] > self.interior[axis]:
+                length = f"length {self.interior[axis]}{' without its ghost cells' * is_padded}"
+                raise ValueError(
+                    f"{call}: width={_text(pair)} is wider than this rank's block, which has "
+                    f"{length} along axis {axis}; use a narrower halo or fewer ranks there"
+                )
+
+    @property
+    def text(self) -> str:
+        """What all ranks must agree on."""
+        widths = f"({', '.join(map(_text, self._widths))}{',' * (len(self._widths) == 1)})"
+        axes = f", axes={self.axes}" * (self.axes != tuple(range(len(self.axes))))
+        return f"width={widths}, mesh={self._grid}, periodic={self._periodic}{axes}"
+
+    def ghosts(self, mode: str) -> Iterator[tuple[Box, int | None, int]]:
+        """Each box of the padded block, the rank of its source, and on how many sides it lies."""
+        choices = [[self._own(dim, side, mode) for side in self._sides(dim)] for dim in self._dims]
+        for ranges in itertools.product(*choices):
+            box = self._box([x.ghost_start for x in ranges], ranges)
+            sides = sum(x.move != 0 or x.step != 1 for x in ranges)
+            has_source = all(x.step != _NO_SOURCE for x in ranges)
+            yield box, self._rank_at([x.move for x in ranges]) if has_source else None, sides
+
+    def sources(self, mode: str) -> Iterator[tuple[Box, int, int]]:
+        """Each box of the interior that a padded block needs, that rank, and the sides."""
+        choices = [
+            [x for side in self._sides(dim) for x in self._served(dim, side, mode)]
+            for dim in self._dims
+        ]
+        for ranges in itertools.product(*choices):
+            box, steps = self._box([x.source_start for x in ranges], ranges), [1] * len(self.padded)
+            for axis, own in zip(self.axes, ranges, strict=True):
+                steps[axis] = own.step
+            if set(steps) != {1}:
+                box = box._replace(steps=tuple(steps))
+            rank = self._rank_at([-x.move for x in ranges])
+            assert rank is not None
+            yield box, rank, sum(x.move != 0 or x.step != 1 for x in ranges)
+
+    @property
+    def _dims(self) -> range:
+        return range(len(self._grid))
+
+    def _sides(self, dim: int) -> list[int]:
+        before, after = self._widths[dim]
+        return [-1] * bool(before) + [0] + [1] * bool(after)
+
+    def _has_rank(self, dim: int, move: int) -> bool:
+        return self._periodic[dim] or 0 <= self._here[dim] + move < self._grid[dim]
+
+    def _straight(self, dim: int, side: int) -> _Range:
+        (before, after), n = self._widths[dim], self.interior[self.axes[dim]]
+        if side < 0:
+            return _Range(side, 0, n - before, before)
+        return _Range(side, before + n, 0, after) if side else _Range(0, before, 0, n)
+
+    def _own(self, dim: int, side: int, mode: str) -> _Range:
+        """This rank's cells on one side. Beyond an edge, they may mirror its own."""
+        straight, axis = self._straight(dim, side), self.axes[dim]
+        if self._has_rank(dim, side):
+            return straight
+        if mode not in ("edge", "reflect", "symmetric"):
+            return straight._replace(step=_NO_SOURCE)
+        n, width, skipped = self.interior[axis], straight.length, int(mode == "reflect")
+        if width + skipped > n:
+            raise ValueError(
+                f"{self._call}: mode='reflect' needs a block longer than width={width}, but this "
+                f"rank's has length {n} along axis {axis}; use a narrower halo or fewer ranks there"
+            )
+        if mode == "edge":
+            return straight._replace(move=0, source_start=0 if side < 0 else n - 1, step=0)
+        first = width - 1 + skipped if side < 0 else n - 1 - skipped
+        return straight._replace(move=0, source_start=first, step=-1)
+
+    def _served(self, dim: int, side: int, mode: str) -> list[_Range]:
+        """The cells on that side of any block, whose source is this rank."""
+        served = [self._straight(dim, side)] if self._has_rank(dim, -side) else []
+        own = self._own(dim, side, mode)
+        return served + [own] * (own.step in (-1, 0))
+
+    def _box(self, starts: Sequence[int], ranges: Sequence[_Range]) -> Box:
+        start, shape = [0] * len(self.interior), list(self.interior)
+        for axis, first, own in zip(self.axes, starts, ranges, strict=True):
+            start[axis], shape[axis] = first, own.length
+        return Box(0, tuple(start), tuple(shape))
+
+    def _rank_at(self, moves: Sequence[int]) -> int | None:
+        return neighbour(self._here, tuple(moves), self._grid, self._periodic)
+
+
+def _text(pair: tuple[int, int]) -> str:
+    return str(pair[0] if pair[0] == pair[1] else pair)

@@ -1,0 +1,79 @@
+"""Folding ghost cells back onto the cells that they mirror."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Arguments, OnHost
+from mpicoll._calls.describing import common_fields
+from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, combining_op
+from mpicoll._collectives.halo import Halo, Width, check_geometry, resized
+from mpicoll._config import Config
+from mpicoll._groups.mesh import MeshLike, as_mesh
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._model.pattern import Flow, Messages, Movement, Shape, Spec, whole
+
+_CALL = "halo_reduce"
+
+
+def halo_reduce(
+    self: Any,
+    width: Width,
+    mesh: MeshLike,
+    tag: str = "",
+    *,
+    reduceOp: ReduceOpLike = "sum",
+    axes: Sequence[int] | None = None,
+    out: Any = None,
+    config: Config | None = None,
+) -> Any:
+    """The interior of a padded block, each cell combined with every ghost cell that mirrors it.
+
+    It is the adjoint of `halo_exchange`. Ghost cells beyond an edge that does not wrap are
+    dropped. If `out` is the interior of `self`, only its rim is touched.
+
+    >>> ring = init_device_mesh("cpu", (2,), periodic=True)
+    >>> halo_reduce([1, 0, 0, 0, 2], 1, ring).tolist()
+    [2, 0, 1]
+    """
+    return entry.launch(_HALO_REDUCE, self, out, mesh, tag, config, reduceOp, width, mesh, axes)
+
+
+def _check(op: Any, width: Any, mesh: Any, axes: Any) -> Arguments:
+    return combining_op(_CALL, op), *check_geometry(_CALL, width, as_mesh(_CALL, mesh), axes)
+
+
+def _describe(spec: Spec, group: ProcessGroup, op: str, *geometry: Any) -> Movement:
+    check_reducible(_CALL, op, spec.dtype)
+    halo = Halo(_CALL, spec.shape, True, group.rank(), *geometry)
+    sends: Messages = {}
+    receives: Messages = {}
+    for box, owner, sides in halo.ghosts("keep"):
+        if not sides:
+            interior = box
+        elif owner is not None:
+            sends.setdefault(owner, []).append(box)
+    for box, holder, sides in halo.sources("keep"):
+        if sides:
+            receives.setdefault(holder, []).append(box)
+    return Movement(
+        **common_fields(_CALL, spec, group),
+        agreed=f"{op}, {halo.text}, {spec.text(*halo.axes)}",
+        local=f"block={spec.shape}",
+        outputs=(Spec(halo.interior, spec.dtype),),
+        uniform=False,
+        flow=Flow.NEIGHBOURS,
+        sends=sends,
+        receives=receives,
+        op=op,
+        initial=((interior, whole(halo.interior)),),
+    )
+
+
+def _result_shape(shape: Shape, rank: int, size: int, *arguments: Any) -> Shape:
+    return resized(shape, arguments[1], arguments[4], -1)
+
+
+_HALO_REDUCE = OnHost(_CALL, _check, _describe, _result_shape, adjoint=None)

@@ -1,0 +1,106 @@
+"""`broadcast(shared=True)`: an array in an anonymous file, which a node's ranks map read-only."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+
+from mpicoll._arrays.adapters import as_array
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, lazy_result
+from mpicoll._calls import entry, planning
+from mpicoll._calls.batch import outside_batch
+from mpicoll._calls.collective import Collective
+from mpicoll._calls.count_round import Agreement, count_round
+from mpicoll._collectives.all_gather import SIZE_ROUND
+from mpicoll._collectives.barrier import barrier
+from mpicoll._config import Config
+from mpicoll._diagnosis import reports
+from mpicoll._groups.process_group import ProcessGroup, subgroup
+from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._model.pattern import Spec
+
+_CALL = "broadcast"
+
+
+def check_sharable(value: Any) -> None:
+    if value is not None and as_array(_CALL, value)[1]:
+        raise TypeError(
+            f"{_CALL}: shared=True takes a NumPy array, since no other can be read-only; convert it"
+        )
+
+
+def shared_table(
+    broadcast: Collective, value: Any, src: Any, group: GroupLike, tag: str, config: Config | None
+) -> AsyncCollectiveTensor:
+    array, (root,) = as_array(_CALL, value)[0], broadcast.check(src)
+    planning.check_options(_CALL, tag, config)
+    whole, spec = resolve_group(_CALL, group), Spec(array.shape, array.dtype)
+    pattern = broadcast.describe(spec, whole, root)
+    config, channel = planning.open_group(whole, pattern, tag, config), whole._channel
+    own_node = next(ranks for ranks in channel.nodes if channel.rank in ranks)
+
+    def spread(data: np.ndarray, first: int, among: ProcessGroup) -> None:
+        raw = data.reshape(-1).view(np.uint8)
+        entry.launch(broadcast, raw, raw, among, tag, config, first).wait()
+
+    with outside_batch(), contextlib.ExitStack() as files:
+        node = whole if len(channel.nodes) == 1 else subgroup(whole, own_node, config.timeout)
+        is_first, can_share = node.rank() == 0, bool(node._channel.window and spec.nbytes)
+        descriptor = _new_file(spec.nbytes, files) if is_first and can_share else 0
+        _agree(f"{pattern.agreed}, shared=True", descriptor < 0, whole, tag, config)
+        with channel.keeping_step():
+            if can_share:
+                owner = np.array([os.getpid(), descriptor])
+                spread(owner, 0, node)
+                descriptor = os.open("/proc/{}/fd/{}".format(*owner), os.O_RDWR)
+                files.callback(os.close, descriptor)
+                table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes))
+            else:
+                table = np.empty(*spec)
+            if channel.rank == root:
+                table[...] = array
+            if not can_share:
+                _warn_of_copies(node, spec)
+                spread(table, own_node.index(root) if root in own_node else 0, node)
+            barrier(node, tag, config=config)
+            if len(channel.nodes) > 1:
+                if is_first:
+                    firsts = subgroup(whole, [ranks[0] for ranks in channel.nodes], config.timeout)
+                    spread(table, [root in ranks for ranks in channel.nodes].index(True), firsts)
+                if not can_share:
+                    spread(table, 0, node)
+                barrier(node, tag, config=config)
+        if can_share:
+            table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes, access=mmap.ACCESS_READ))
+    table.flags.writeable = False
+    return lazy_result(table, None)
+
+
+def _new_file(nbytes: int, files: contextlib.ExitStack) -> int:
+    """With its pages in place, so that a shortage is no SIGBUS. Gives -1 if there is one."""
+    try:
+        descriptor = os.memfd_create("mpicoll-table")
+        files.callback(os.close, descriptor)
+        os.posix_fallocate(descriptor, 0, nbytes)
+    except OSError:
+        return -1
+    return descriptor
+
+
+def _agree(text: str, has_failed: bool, group: ProcessGroup, tag: str, config: Config) -> None:
+    agreement, received = Agreement.on(_CALL, text), np.empty(group.size(), np.int64)
+    marked = agreement.mark | has_failed
+    if any(failed := count_round(SIZE_ROUND, marked, received, agreement, group, tag, config)):
+        ranks = reports.name_ranks(group._channel, [failed.index(1)])
+        raise MemoryError(f"{_CALL}({text}): {ranks} cannot allocate the table for its node")
+
+
+def _warn_of_copies(node: ProcessGroup, spec: Spec) -> None:
+    if spec.nbytes and node.size() > 1 and node.rank() == 0:
+        why = node._channel.why_no_window
+        warnings.warn(f"{_CALL}: shared=True gives each rank a copy, since {why}", stacklevel=4)

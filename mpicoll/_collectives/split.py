@@ -1,0 +1,62 @@
+"""Dividing a group by colour."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from mpicoll._arguments import integer
+from mpicoll._calls import entry
+from mpicoll._calls.collective import Collective
+from mpicoll._calls.describing import as_written
+from mpicoll._collectives import all_gather
+from mpicoll._config import default_config
+from mpicoll._engine.plan import Into
+from mpicoll._groups.process_group import ProcessGroup, subgroup
+from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._model.pattern import Movement, Spec
+from mpicoll._mpi import MPI
+
+
+def split(color: int | None, group: GroupLike, *, key: int = 0) -> ProcessGroup | None:
+    """The group of the ranks that pass the same `color`, ordered by `key` and then by rank.
+
+    All ranks of `group` call this, and wait for each other. One that passes None or
+    `MPI.UNDEFINED` joins no group, and gets None. The same members get the same group again.
+
+    >>> split(0, WORLD, key=-rank).rank()  # on rank 0
+    1
+    """
+    parent = resolve_group("split", group)
+    color = int(color) if isinstance(color, bool | np.bool_) else color
+    own = MPI.UNDEFINED if color is None else _int64("color", color), _int64("key", key)
+    colors, keys = told_to_all("split", own, parent).T
+    if own[0] == MPI.UNDEFINED:
+        return None
+    members = np.flatnonzero(colors == own[0])
+    ranks = members[keys[members].argsort(kind="stable")].tolist()
+    return subgroup(parent, ranks, default_config().timeout)
+
+
+def _int64(name: str, value: object) -> int:
+    number = integer("split", name, value)
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"split: {name} must fit into 64 bits")
+    return number
+
+
+def told_to_all(call: str, numbers: tuple[int, ...], group: ProcessGroup) -> np.ndarray:
+    """A row of integers from each rank, even inside `batch()`. It blocks."""
+    own, table = np.array([numbers], np.int64), np.empty((group.size(), len(numbers)), np.int64)
+    operation = entry.launch(_ROUND, own, Into((table,)), group, "", None, call)
+    with group._channel.keeping_step():
+        operation.wait()
+    return table
+
+
+def _describe(spec: Spec, group: ProcessGroup, call: str) -> Movement:
+    return dataclasses.replace(all_gather.describe(spec, group, 0, None, call), agreed="")
+
+
+_ROUND = Collective("told to all", as_written, _describe, lambda *_: (), adjoint=None)

@@ -1,0 +1,114 @@
+"""Reading the arrays of a call into its key. It runs with the GIL."""
+
+from __future__ import annotations
+
+from mpicoll._native.kernels import keys
+from mpicoll._native.kernels import objects as py
+from mpicoll._native.kernels.intrinsics import helper, indirect_call, stack_bytes, words
+from mpicoll._native.layout import WORD
+
+_call_from_any = indirect_call(6)
+#: Inputs beyond so many are taken to overlap, since their bounds would not fit on the stack.
+_MOST_ARRAYS = 1 << 14
+
+
+@helper
+def as_inputs(subject: int, given: int) -> int:
+    """A new tuple of ndarrays, or None if another library serves one of the inputs."""
+    runtime = py.runtime()
+    is_list = py.type_of(given) == runtime.list_of_inputs_type
+    arrays = py.new_tuple(py.size_of(given) if is_list else 1)
+    for index in range(py.size_of(arrays) if arrays else 0):
+        value = py.items_of(given)[index] if is_list else given
+        kind = py.type_of(value)
+        if kind == runtime.array_type:
+            array = py.retained(value)
+        elif kind in (py.float_type(), runtime.float64_type) and py.is_unshared(runtime.number):
+            array = py.retained(runtime.number)
+            words(py.array_data(array))[0] = py.body_of(value)[0]
+        elif kind in (py.float_type(), py.int_type()) or py.is_subtype(kind, runtime.scalar_type):
+            array = _call_from_any(runtime.array_from_any, value, 0, 0, 0, 0, 0)
+        else:
+            array = py.call_with(runtime.as_numpy, 2, subject, value)
+        if not array or array == py.none():
+            py.release(arrays)
+            return array
+        py.items_of(arrays)[index] = array
+    return arrays
+
+
+@helper
+def as_outs(given: int, may_be_list: bool) -> int:
+    """A new tuple of writable ndarrays, or None if `given` needs a closer look."""
+    runtime, kind = py.runtime(), py.type_of(given)
+    if kind == runtime.unstarted_type:
+        return py.as_tuple(given)
+    if may_be_list and kind in (py.list_type(), py.tuple_type()):
+        outs = py.as_tuple(given)
+    else:
+        outs = py.new_tuple(1)
+        if outs:
+            py.items_of(outs)[0] = py.retained(given)
+    is_plain = True
+    for index in range(py.size_of(outs) if outs else 0):
+        out = py.items_of(outs)[index]
+        is_plain &= py.type_of(out) == runtime.array_type and py.is_writable(out)
+        for earlier in range(index if is_plain else 0):
+            is_plain &= py.items_of(outs)[earlier] != out
+    if outs and not (is_plain and py.size_of(outs)):
+        py.release(outs)
+        return py.retained(py.none())
+    return outs
+
+
+@helper
+def add_arrays(address: int, arrays: int) -> None:
+    runtime = py.runtime()
+    keys.add_word(address, py.size_of(arrays))
+    for position in range(py.size_of(arrays)):
+        array = py.items_of(arrays)[position]
+        dtype = py.array_dtype(array)
+        if dtype != runtime.last_dtype:
+            dtype = py.set_default(runtime.dtypes, dtype, dtype)
+            if not dtype:
+                keys.key_at(address).state = keys.FAILED
+                return
+            runtime.last_dtype = dtype
+        keys.add_word(address, dtype)
+        keys.add_word(address, py.array_ndim(array))
+        for axis in range(py.array_ndim(array)):
+            keys.add_operand(address, py.array_shape(array)[axis])
+        for axis in range(py.array_ndim(array)):
+            keys.add_operand(address, py.array_strides(array)[axis])
+
+
+@helper
+def _bounds(array: int) -> tuple[int, int]:
+    """The range of addresses that it spans."""
+    low = py.array_data(array)
+    high = low + py.item_bytes(array)
+    for axis in range(py.array_ndim(array)):
+        if not py.array_shape(array)[axis]:
+            return 0, 0
+        reach = (py.array_shape(array)[axis] - 1) * py.array_strides(array)[axis]
+        low, high = low + min(reach, 0), high + max(reach, 0)
+    return low, high
+
+
+@helper
+def add_overlaps(address: int, inputs: int, outs: int) -> None:
+    """For each of `outs`, the last three fields of a `placement.Out`."""
+    count = py.size_of(inputs)
+    known = min(count, _MOST_ARRAYS)
+    lows, highs = words(stack_bytes(known * WORD)), words(stack_bytes(known * WORD))
+    for index in range(known):
+        lows[index], highs[index] = _bounds(py.items_of(inputs)[index])
+    for position in range(py.size_of(outs)):
+        out, own = py.items_of(outs)[position], position * count // py.size_of(outs)
+        (low, high), overlaps = _bounds(out), count - known
+        for index in range(known):
+            overlaps += (lows[index] < high) & (low < highs[index])
+        is_over = own < known and lows[own] < high and low < highs[own]
+        keys.add_operand(address, own if is_over else -1)
+        keys.add_operand(address, py.data_of(inputs, own) - py.array_data(out) if is_over else 0)
+        keys.add_operand(address, overlaps > is_over)
