@@ -221,6 +221,72 @@ _FOR_SIMULATIONS = (
     Call("barrier", "out = barrier(WORLD)", "out = comm.Barrier()"),
 )
 
+_FOR_TIME_LOOPS = (
+    Call(
+        "bound_all_reduce",
+        "out = bound()",
+        "comm.Allreduce(from_four, into_four); out = four_by_hand",
+        in_mean=False,
+    ),
+    Call(
+        "all_reduce_out",
+        "out = all_reduce(x, 'sum', WORLD, out=eight).wait()",
+        "comm.Allreduce(x, eight_by_hand); out = eight_by_hand",
+    ),
+    Call(
+        "halo_in_place",
+        "out = halo_exchange(interior, 1, ring, out=padded).wait()",
+        """
+        comm.Sendrecv(last_cell, after, 0, first_ghost, before)
+        comm.Sendrecv(first_cell, before, 0, last_ghost, after)
+        out = padded_by_hand
+        """,
+    ),
+    Call(
+        "halo_exchange_coalesced",
+        "out = wait_tensors(halo_exchange_coalesced(three, 1, ring))",
+        """
+        out = empty((3, 10)); out[:, 1:-1] = three; edge = empty(3)
+        comm.Sendrecv(out[:, -2].copy(), after, 0, edge, before); out[:, 0] = edge
+        comm.Sendrecv(out[:, 1].copy(), before, 0, edge, after); out[:, -1] = edge
+        out = out[0], out[1], out[2]
+        """,
+    ),
+    Call(
+        "halo_reduce",
+        "out = halo_reduce(ten, 1, ring).wait()",
+        """
+        out = ten[1:-1].copy(); edge = empty(1)
+        comm.Sendrecv(ten[-1:], after, 0, edge, before); out[0] += edge[0]
+        comm.Sendrecv(ten[:1], before, 0, edge, after); out[-1] += edge[0]
+        """,
+    ),
+    Call(
+        "ghost_gather",
+        "out = ghost_gather(x, index_map).wait()",
+        "out = empty(4); comm.Sendrecv(x[shared_rows], before, 0, out, after)",
+    ),
+    Call(
+        "ghost_reduce",
+        "out = ghost_reduce(x, four, 'sum', index_map).wait()",
+        """
+        got = empty(4); comm.Sendrecv(four, after, 0, got, before)
+        out = x.copy(); out[shared_rows] += got
+        """,
+    ),
+    Call(
+        "exchange_neighbours",
+        "out = exchange(x, near_dest, ring, neighbours=neighbours)[0].wait()",
+        """
+        parts = {rank: x[near_dest == rank]}
+        for to, source in routes:
+            comm.Sendrecv(x[near_dest == to], to, 0, inbox := empty(8), source, 0, status)
+            parts[source] = inbox[: status.Get_count(DOUBLE)]
+        out = concatenate([parts[source] for source in near_ranks])
+        """,
+    ),
+)
+
 _NUMBERS = (
     *(
         Call(name, f"out = float(all_reduce({value}, 'sum', WORLD))", theirs)
@@ -348,6 +414,7 @@ CALLS = {
     for call in (
         *_OF_PYTORCH,
         *_FOR_SIMULATIONS,
+        *_FOR_TIME_LOOPS,
         *_NUMBERS,
         *_GROUPS,
         *_OPS,

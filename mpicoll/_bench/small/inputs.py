@@ -18,7 +18,7 @@ DISTINCT_LENGTHS = 2000
 
 _FROM_NUMPY = ("bincount", "concatenate", "empty", "zeros")
 _DTYPES = ("float32", "float64", "int32", "int64")
-_FROM_MPI = ("BXOR", "DOUBLE_INT", "IN_PLACE", "MAX", "MIN", "MINLOC", "PROD", "SUM")
+_FROM_MPI = ("BXOR", "DOUBLE", "DOUBLE_INT", "IN_PLACE", "MAX", "MIN", "MINLOC", "PROD", "SUM")
 
 
 def namespace(config: Config | None, version: int) -> dict[str, Any]:
@@ -33,6 +33,8 @@ def namespace(config: Config | None, version: int) -> dict[str, Any]:
         **_groups(),
         **_values(rng),
         **_feeds(rng),
+        **_neighbourhood(),
+        **_reused(rng, config),
         "fsum": math.fsum,
         "pair": np.dtype([("value", np.double), ("index", np.intc)], align=True),
         "config": config,
@@ -69,6 +71,23 @@ def _groups() -> dict[str, Any]:
         "down": around[2][1],
         "left": around[1][0],
         "right": around[1][2],
+    }
+
+
+@functools.cache
+def _neighbourhood() -> dict[str, Any]:
+    rank, size, before, after = (_groups()[name] for name in ("rank", "size", "before", "after"))
+    neighbours, shared_rows = _groups()["ring"].neighbours(), np.array([6, 1, 4, 3])
+    near_ranks = sorted([rank, *neighbours])
+    routes = {after: before, before: after} if size > 1 else {}
+    return {
+        "shared_rows": shared_rows,
+        "index_map": mpicoll.IndexMap(8, 8 * after + shared_rows, mpicoll.WORLD),
+        "neighbours": neighbours,
+        "near_ranks": near_ranks,
+        "near_dest": np.resize(near_ranks, 8),
+        "routes": list(routes.items()),
+        "status": MPI.Status(),
     }
 
 
@@ -112,6 +131,31 @@ def _values(rng: np.random.Generator) -> dict[str, Any]:
         "integer": int(number),
         "double": np.float64(number),
         "single": np.float32(number),
+    }
+
+
+def _reused(rng: np.random.Generator, config: Config | None) -> dict[str, Any]:
+    """Each contender writes to arrays of its own, or their results could not differ."""
+    four, ten = _whole(rng, 4), _whole(rng, 10)
+    four_by_hand, padded, by_hand = np.zeros(4), ten.copy(), ten.copy()
+    return {
+        "four": four,
+        "bound": mpicoll.bind(
+            mpicoll.all_reduce, four, "sum", mpicoll.WORLD, out=np.zeros(4), config=config
+        ),
+        "four_by_hand": four_by_hand,
+        "from_four": [four, MPI.DOUBLE],
+        "into_four": [four_by_hand, MPI.DOUBLE],
+        "eight": np.zeros(8),
+        "eight_by_hand": np.zeros(8),
+        "ten": ten,
+        "padded": padded,
+        "interior": padded[1:-1],
+        "padded_by_hand": by_hand,
+        "first_ghost": [by_hand[:1], MPI.DOUBLE],
+        "first_cell": [by_hand[1:2], MPI.DOUBLE],
+        "last_cell": [by_hand[-2:-1], MPI.DOUBLE],
+        "last_ghost": [by_hand[-1:], MPI.DOUBLE],
     }
 
 
