@@ -39,7 +39,7 @@ IsRight = Callable[[Any, int], bool]
 
 
 class Unavailable(Exception):
-    """Raised on all ranks alike by `Case.setup`. Its text says why the case cannot run."""
+    """Raised on all ranks alike by `Case.setup` or `Part.measure`. Its text says why."""
 
 
 @dataclass(frozen=True)

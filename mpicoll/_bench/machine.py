@@ -42,7 +42,7 @@ def software() -> dict[str, str]:
         "mpicoll": mpicoll.__version__,
         "python": platform.python_version(),
     }
-    for package in ("mpi4py", "numpy", "numba", "torch"):
+    for package in ("mpi4py", "numpy", "numba", "numba-mpi", "torch"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

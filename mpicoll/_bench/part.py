@@ -30,7 +30,7 @@ class Part:
     summary: str
     #: `--cases` selects one as "part.member".
     members: tuple[str, ...]
-    #: Times one member on all ranks, and gives its rows.
+    #: Times one member on all ranks, and gives its rows. It may raise Unavailable.
     measure: Callable[[str, Settings, Effort], Iterator[Record]]
 
 

@@ -19,9 +19,11 @@ def lines(row: Record) -> str:
     ours, theirs = (
         f"{row['seconds'][name]['median'] * 1e6:.2f} us" for name in (SUBJECT, row["baseline"])
     )
-    notes = [row["baseline"]] if row["baseline"] != BASELINE else []
+    baseline = row["baseline"]
     if "communication_share" in row:
-        notes.append(f"{row['size']}; {BASELINE} communicates {row['communication_share']:.0%}")
+        notes = [f"{row['size']}; {baseline} communicates {row['communication_share']:.0%}"]
+    else:
+        notes = [baseline] if baseline != BASELINE else []
     if not row["in_mean"]:
         notes.append("outside the mean")
     text = [_line(row["label"], ours, theirs, f"{row['ratio']:.2f}x", notes)]

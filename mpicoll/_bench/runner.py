@@ -54,13 +54,24 @@ def _run_part(part: Part, settings: Settings, effort: Effort) -> Record:
     if effort.crowded:
         _say(part_table.CROWDED)
     _say(part_table.heading())
-    rows = []
+    rows, skipped = [], {}
     for member in part.members:
-        for row in part.measure(member, settings, effort):
-            _say(part_table.lines(row))
-            rows.append(row)
-    record = {"name": part.name, "summary": part.summary, "rows": rows, **summarise(rows)}
-    _say(part_table.summary_line(record))
+        try:
+            for row in part.measure(member, settings, effort):
+                _say(part_table.lines(row))
+                rows.append(row)
+        except Unavailable as reason:
+            skipped[member] = str(reason)
+            _say(f"  {member} is skipped: {reason}")
+    record = {
+        "name": part.name,
+        "summary": part.summary,
+        "rows": rows,
+        "skipped_members": skipped,
+        **summarise(rows),
+    }
+    if rows:
+        _say(part_table.summary_line(record))
     return record
 
 

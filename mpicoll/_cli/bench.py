@@ -101,7 +101,7 @@ def _run(options: argparse.Namespace) -> int:
         return _complain(f"--device {options.device}: {reason}", _FAILED)
     if comm.rank == 0:
         _write_files(report, options)
-    if failures := _failures(report, were_named=options.cases is not None):
+    if failures := _failures(report, options.cases or []):
         return _complain("; ".join(failures), _FAILED)
     return 0
 
@@ -141,10 +141,15 @@ def _write_files(report: Record, options: argparse.Namespace) -> None:
         plot.save(report, options.plot)
 
 
-def _failures(report: Record, were_named: bool) -> list[str]:
-    failures = []
+def _failures(report: Record, named: list[str]) -> list[str]:
+    failures = [
+        f"{name} could not run: {reason}"
+        for part in report["parts"]
+        for member, reason in part["skipped_members"].items()
+        if (name := f"{part['name']}.{member}") in named
+    ]
     for case in (*report["parts"], *report["cases"]):
-        if case.get("skipped") and were_named:
+        if case.get("skipped") and named:
             failures.append(f"{case['name']} could not run: {case['skipped']}")
         for row in case["rows"]:
             if row["wrong"]:

@@ -49,6 +49,32 @@ def test_the_parts_come_first_and_are_stored(tmp_path):
     assert "conservation_law x10" in (tmp_path / "out.svg").read_text()
 
 
+def test_the_compiled_loop_is_timed_beside_numba_mpi(tmp_path):
+    if not importlib.util.find_spec("numba_mpi"):  # importing it would start MPI
+        pytest.skip("needs numba-mpi")
+    job = bench("--cases=programs.compiled_loop", "--seconds=0", "--json=out.json", cwd=tmp_path)
+    assert "numba-mpi communicates" in job.succeeded().stdout
+    row, _ = json.loads((tmp_path / "out.json").read_text())["parts"][0]["rows"]
+    assert row["baseline"] == "numba-mpi"
+    assert 0 <= row["communication_share"] < 1
+
+
+@pytest.mark.parametrize(("cases", "status"), [("programs", 0), ("programs.compiled_loop", 1)])
+def test_without_numba_mpi_its_program_is_skipped_and_fails_only_if_named(cases, status, tmp_path):
+    pytest.importorskip("matplotlib")
+    preparation = (
+        "import dataclasses, sys; from mpicoll._bench import registry\n"
+        "sys.modules['numba_mpi'] = None\n"
+        "registry.PARTS = [dataclasses.replace(registry.PARTS[1], members=('compiled_loop',))]"
+    )
+    flags = (f"--cases={cases}", "--json=out.json", "--plot=out.svg")
+    job = bench_after(preparation, *flags, cwd=tmp_path)
+    assert job.status == status, job.output
+    assert job.stdout.count("compiled_loop is skipped: it needs numba-mpi; run `pip") == 1
+    (programs,) = json.loads((tmp_path / "out.json").read_text())["parts"]
+    assert list(programs["skipped_members"]) == ["compiled_loop"]
+
+
 def test_a_wrong_small_call_fails_the_run():
     wrong_op = "import mpicoll; mpicoll.scan = mpicoll.all_reduce"
     job = bench_after(wrong_op, "--cases=small_calls.scan")

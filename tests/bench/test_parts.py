@@ -21,7 +21,7 @@ def test_parts_are_chosen_whole_or_by_member():
     assert chosen("all_reduce") == chosen(device="cuda") == {}
     assert chosen("programs", "small_calls.scan", "programs.krylov", "batch") == {
         "small_calls": ("scan",),
-        "programs": ("krylov", "conservation_law", "particles"),
+        "programs": registry.PARTS[1].members,
     }
     assert registry.select("cpu", ["programs", "small_calls.batch"]) == []
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from mpicoll._bench import harness, part
-from mpicoll._bench.case import SUBJECT, Contender, Settings, Trial
-from mpicoll._bench.part import BASELINE, Effort, Part
+from mpicoll._bench.case import SUBJECT, Contender, Settings, Trial, Unavailable
+from mpicoll._bench.part import Effort, Part
 from mpicoll._bench.programs.program import Program, Run
 from mpicoll._bench.results import Record
 from mpicoll._config import Config
@@ -31,11 +31,24 @@ def load(name: str) -> Program:
     return program
 
 
+def why_not(program: Program) -> str | None:
+    """What keeps its baseline from running on some rank. All ranks get the same answer."""
+    reason = None
+    try:
+        if program.needs:
+            importlib.import_module(program.needs)
+    except ModuleNotFoundError:
+        reason = f"it needs {program.baseline}; run `pip install {program.baseline}`"
+    except (ImportError, OSError, RuntimeError) as error:  # as when it finds no MPI library
+        reason = f"{program.baseline} cannot be imported: {error}"
+    return next(filter(None, MPI.COMM_WORLD.allgather(reason)), None)
+
+
 def agree(program: Program, size: int, steps: int, seed: int, config: Config | None) -> bool:
     """Whether both versions end in the same state on all ranks."""
     comm = MPI.COMM_WORLD
     ours = program.answer(program.with_mpicoll(size, seed, config)(steps))
-    theirs = program.answer(program.with_mpi4py(size, seed, comm)(steps))
+    theirs = program.answer(program.with_baseline(size, seed, comm)(steps))
     here = all(
         got.shape == wanted.shape
         and bool(np.all(abs(got - wanted) <= program.tolerance * abs(wanted).max(initial=0)))
@@ -64,17 +77,25 @@ class _TimedComm:
         return call
 
 
+def _seconds_in(run: Run, steps: int) -> float:
+    """Summed over the ranks."""
+    MPI.COMM_WORLD.Barrier()
+    began = time.perf_counter()
+    run(steps)
+    return float(MPI.COMM_WORLD.allreduce(time.perf_counter() - began))
+
+
 def _communication_share(program: Program, size: int, steps: int) -> float:
     """From runs of their own, because reading the clock would slow the baseline."""
     comm, shares = MPI.COMM_WORLD, []
     for seed in range(_SHARE_RUNS):
         timed = _TimedComm()
-        run = program.with_mpi4py(size, seed, timed)
-        comm.Barrier()
-        began = time.perf_counter()
-        run(steps)
-        elapsed = time.perf_counter() - began
-        shares.append(comm.allreduce(timed.seconds) / comm.allreduce(elapsed))
+        elapsed = _seconds_in(program.with_baseline(size, seed, timed), steps)
+        if program.without_calls:
+            computing = _seconds_in(program.without_calls(size, seed, comm), steps)
+            shares.append(max(1 - computing / elapsed, 0))
+        else:
+            shares.append(comm.allreduce(timed.seconds) / elapsed)
     return float(statistics.median(shares))
 
 
@@ -95,7 +116,7 @@ def _measure_size(name: str, scale: int, config: Config | None, effort: Effort) 
     agreed = agree(program, size, steps, 0, config)
     contenders = [
         _contender(SUBJECT, lambda seed: program.with_mpicoll(size, seed, config), steps),
-        _contender(BASELINE, lambda seed: program.with_mpi4py(size, seed, comm), steps),
+        _contender(program.baseline, lambda seed: program.with_baseline(size, seed, comm), steps),
     ]
     trial = Trial(contenders, rewrite=int, is_right=lambda result, version: True)
     measured = harness.measure(trial, _SECONDS_FACTOR * effort.seconds, longest_turn=1)
@@ -110,6 +131,8 @@ def _measure_size(name: str, scale: int, config: Config | None, effort: Effort) 
 
 
 def _measure(name: str, settings: Settings, effort: Effort) -> Iterator[Record]:
+    if reason := why_not(load(name)):
+        raise Unavailable(reason)
     for scale in _SCALES:
         yield _measure_size(name, scale, settings.config, effort)
 
@@ -117,6 +140,15 @@ def _measure(name: str, settings: Settings, effort: Effort) -> Iterator[Record]:
 PROGRAMS = Part(
     "programs",
     "time for a step of a whole program, against careful mpi4py",
-    ("krylov", "conservation_law", "particles"),
+    (
+        "krylov",
+        "conservation_law",
+        "particles",
+        "jacobi",
+        "lattice_boltzmann",
+        "particle_in_cell",
+        "unstructured",
+        "compiled_loop",
+    ),
     _measure,
 )
