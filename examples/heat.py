@@ -4,9 +4,8 @@ mpiexec -n 4 python examples/heat.py [--picture heat.png]
 """
 
 import argparse
-import struct
+import importlib.util
 import sys
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -25,11 +24,17 @@ def lowest_mode(mesh: mpicoll.DeviceMesh) -> np.ndarray:
     return np.outer(np.sin(np.pi * y), np.sin(np.pi * x))
 
 
-def step(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
-    padded = mpicoll.halo_exchange(u, 1, mesh, fill=0.0)
-    remaining = (1 - 4 * R) * u  # needs no neighbour, so it runs while the halos travel
-    neighbours = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
-    return remaining + R * neighbours
+def cool(start: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
+    padded = np.pad(start, 1)
+    u = padded[1:-1, 1:-1]
+    halo = mpicoll.bind(mpicoll.halo_exchange, u, 1, mesh, fill=0.0, corners=False, out=padded)
+    for _ in range(STEPS):
+        halo.start()
+        remaining = (1 - 4 * R) * u  # needs no neighbour, so it runs while the halos travel
+        halo.wait()
+        neighbours = padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]
+        u[...] = remaining + R * neighbours
+    return u
 
 
 def whole_plate(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
@@ -37,27 +42,25 @@ def whole_plate(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
     return mpicoll.all_gather_single(strip, 0, (mesh, "y"), sizes="auto").wait()
 
 
-def save_png(path: Path, u: np.ndarray, zoom: int = 12) -> None:
-    """Black is 0, and the colours run through red and yellow to white at the hottest point."""
-    colours = np.clip(3 * u[..., None] / u.max() - (0, 1, 2), 0, 1)
-    pixels = (255 * colours).astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)
-    header = struct.pack(">IIBBxxx", pixels.shape[1], pixels.shape[0], 8, 2)  # 8-bit RGB
-    lines = zlib.compress(b"".join(b"\0" + line.tobytes() for line in pixels))
-    with path.open("wb") as file:
-        file.write(b"\x89PNG\r\n\x1a\n")
-        for chunk in (b"IHDR" + header, b"IDAT" + lines, b"IEND"):
-            file.write((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4))
+def draw(path: Path, plate: np.ndarray) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((3.6, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="x", ylabel="y")
+    figure.colorbar(axes.imshow(plate, "hot", vmin=0), label="temperature")
+    figure.savefig(path, format="png")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--picture", type=Path, help="save the final temperature as a PNG file")
     picture = parser.parse_args().picture
+    if picture and not importlib.util.find_spec("matplotlib"):
+        parser.error("--picture needs matplotlib; run `pip install matplotlib`")
 
     mesh = mpicoll.init_device_mesh("cpu", (-1, -1), mesh_dim_names=("y", "x"))
-    u = start = lowest_mode(mesh)
-    for _ in range(STEPS):
-        u = step(u, mesh)
+    start = lowest_mode(mesh)
+    u = cool(start, mesh)
 
     with mpicoll.batch():
         heat_before = mpicoll.all_reduce(start.sum(), "sum", mesh)
@@ -72,7 +75,7 @@ def main() -> int:
         verdict = "VERIFIED" if verified else "WRONG"
         print(f"{verdict}: the largest error against the closed form is {error:.1e}", flush=True)
         if picture:
-            save_png(picture, plate)
+            draw(picture, plate)
     mpicoll.barrier(mesh)  # a rank that exits with an error could end rank 0 before it has printed
     return 0 if verified else 1
 

@@ -10,21 +10,33 @@ from tests.support import jobs
 
 EXAMPLES = jobs.ROOT / "examples"
 RANK_COUNTS = (1, 2, 3, 4, 6)
+DRAWN_ON = (1, 6)
 
-# One job runs all four, because starting the ranks takes longer than the examples do.
+# One job runs them all, because starting the ranks takes longer than the examples do.
 RUN_ALL = f"""
 import runpy, sys
+import mpicoll
 
-for sys.argv in (
-    ["nas_ft.py"], ["nas_is.py"], ["heat.py", "--picture=heat.png"], ["cg.py", "--save=cg.npy"]
-):
+def run(*arguments):
+    sys.argv = list(arguments)
     try:
         runpy.run_path({str(EXAMPLES)!r} + "/" + sys.argv[0], run_name="__main__")
     except SystemExit as stop:
         assert stop.code == 0, sys.argv
     else:
         raise AssertionError(sys.argv)
-assert not {{"matplotlib", "torch"}} & set(sys.modules)
+
+def picture(name):
+    return [f"--picture={{name}}.png"] * (mpicoll.WORLD.size() in {DRAWN_ON})
+
+run("nas_ft.py")
+run("nas_is.py")
+run("cg.py", "--save=cg.npy")
+run("heat.py", *picture("heat"))
+run("lattice_boltzmann.py", "--steps=60", *picture("lattice_boltzmann"))
+run("particle_in_cell.py", *picture("particle_in_cell"))
+assert "torch" not in sys.modules
+assert picture("any") or "matplotlib" not in sys.modules
 """
 
 
@@ -34,7 +46,7 @@ def run_all(tmp_path_factory):
     def run(ranks):
         folder = tmp_path_factory.mktemp("examples")
         job = jobs.run_script(RUN_ALL, ranks=ranks, cwd=folder, timeout=300).succeeded()
-        assert job.stdout.count("VERIFIED") == 4
+        assert job.stdout.count("VERIFIED") == 6
         return job.stdout, folder
 
     return run
@@ -61,13 +73,26 @@ def test_heat_decays_as_the_closed_form_says(run_all, ranks):
     assert decay == pytest.approx(0.3829113661806713, abs=1e-12)
 
 
-def test_the_picture_shows_the_whole_plate(run_all):
-    image = pytest.importorskip("matplotlib.image")
-    alone, shared = (image.imread(run_all(ranks)[1] / "heat.png") for ranks in (1, 6))
-    np.testing.assert_array_equal(alone, shared)
-    brightness = alone.mean(axis=2)[::12, ::12]
-    mode = np.outer(*(np.sin(np.pi * np.arange(1, n + 1) / (n + 1)) for n in (37, 23)))
-    np.testing.assert_allclose(brightness, mode, atol=0.01)
+@pytest.mark.parametrize("ranks", RANK_COUNTS)
+def test_the_fluid_keeps_its_mass_and_the_beams_trap_each_other(run_all, ranks):
+    text, _ = run_all(ranks)
+    assert "mean density after 60 steps: 1.0000000000" in text
+    assert float(re.search(r"going backwards after 240 steps: (\S+)%", text)[1]) > 10
+
+
+def test_the_shear_layers_roll_up(tmp_path):
+    job = jobs.run_python(EXAMPLES / "lattice_boltzmann.py", "--steps=600", cwd=tmp_path)
+    across = float(re.search(r"across the layers: (\S+)", job.succeeded().stdout)[1])
+    assert across > 0.5  # ten times its start
+
+
+@pytest.mark.parametrize("name", ["heat", "lattice_boltzmann", "particle_in_cell"])
+def test_a_picture_shows_the_work_of_all_ranks(run_all, name):
+    from matplotlib import image
+
+    alone, shared = (image.imread(run_all(ranks)[1] / f"{name}.png") for ranks in DRAWN_ON)
+    np.testing.assert_allclose(alone, shared, atol=0.02)
+    assert (np.ptp(alone[..., :3], axis=2) > 0.3).mean() > 0.01  # axes and labels are grey
 
 
 @pytest.mark.parametrize("ranks", RANK_COUNTS[1:])
@@ -99,6 +124,11 @@ def test_an_example_runs_as_a_script(tmp_path):
         ("nas_is", "sort = lambda keys, mesh: example.np.sort(keys)"),
         ("heat", "R *= 1.0001"),
         ("cg", "MAX_ITERATIONS = 20"),
+        (
+            "lattice_boltzmann",
+            "simulate = lambda steps, mesh, real=example.simulate: real(1, mesh)",
+        ),
+        ("particle_in_cell", "mpicoll.scan = lambda *a, **k: 0"),
     ],
 )
 def test_a_wrong_answer_is_reported_and_fails_the_job(example, damage, tmp_path):
