@@ -12,6 +12,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
 demo: env
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/nas_ft.py
+	$(BIN)/mpiexec -n 2 $(BIN)/python -m mpicoll bench --cases programs.lattice_boltzmann --seconds 0.1
 
 test: env
 	$(BIN)/python -m tests.run $(ARGS)
