@@ -24,6 +24,8 @@ def lines(row: Record) -> str:
         notes = [f"{row['size']}; {baseline} communicates {row['communication_share']:.0%}"]
     else:
         notes = [baseline] if baseline != BASELINE else []
+    if "note" in row:
+        notes.append(row["note"])
     if not row["in_mean"]:
         notes.append("outside the mean")
     text = [_line(row["label"], ours, theirs, f"{row['ratio']:.2f}x", notes)]

@@ -17,6 +17,7 @@ from typing import Any
 
 from mpicoll._bench import fusion, gloo, movements, overlap, reductions, simulation
 from mpicoll._bench.case import Case
+from mpicoll._bench.nodes import NODES
 from mpicoll._bench.part import Part
 from mpicoll._bench.programs.timing import PROGRAMS
 from mpicoll._bench.small.loops import SMALL_CALLS
@@ -53,7 +54,7 @@ def select_parts(device: str, names: Sequence[str] | None) -> list[Part]:
     """The parts that are named, whole or as "part.member", or else all that the device has."""
     if device != "cpu":
         return []
-    chosen = (_narrowed(part, names or PART_NAMES) for part in PARTS)
+    chosen = (_narrowed(part, names or PART_NAMES) for part in (*PARTS, NODES))  # if named
     return [part for part in chosen if part.members]
 
 
@@ -75,7 +76,7 @@ def select(device: str, names: Sequence[str] | None) -> list[Case]:
     """The named cases, or the device's usual ones."""
     usual = {case.name: case for case in (_ON_CPU if device == "cpu" else _load(device).CASES)}
     known = CPU_NAMES if device == "cpu" else tuple(usual)
-    parts = PART_NAMES if device == "cpu" else ()
+    parts = (*PART_NAMES, NODES.name) if device == "cpu" else ()
     for name in names or ():
         if name not in known and name.partition(".")[0] not in parts:
             choices = ", ".join((*known, *parts))

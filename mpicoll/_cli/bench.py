@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Start it with a launcher: mpiexec -n 2 python -m mpicoll bench. "
         f"Headline parts: {', '.join(registry.PART_NAMES)}; one member is named like "
         "small_calls.all_reduce or programs.krylov. "
+        "The part nodes, for a world that spans nodes, runs only when it is named. "
         f"Cases on the CPU: {', '.join(registry.CPU_NAMES)}."
     )
     add = parser.add_argument
