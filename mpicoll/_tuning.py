@@ -79,7 +79,10 @@ PREFETCH_DISTANCE = 2 * KIB
 POOLED_BYTES = 128 * KIB
 #: Blocks from this size are aligned to huge pages and ask for them.
 HUGE_PAGE_BYTES = 2 * MIB
-#: Idle memory kept by the result pool, and again by the window, unless MPICOLL_POOL_MB is set.
+#: Idle memory kept by the result pool, and again by the window, unless MPICOLL_POOL_MB is set:
+#: this part of the rank's share of its node, so that all pools leave seven eighths to the program.
+POOL_CAP_FRACTION = 1 / 16
+#: But no more than this, which holds a few of the largest usual messages.
 POOL_CAP_BYTES = 512 * MIB
 
 # Background progress

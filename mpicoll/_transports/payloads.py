@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from mpicoll._native.loader import load
 from mpicoll._native.memory import arena
-from mpicoll._native.memory.free_list import size_class
+from mpicoll._native.memory.free_list import size_class, sweepers
 from mpicoll._native.records import Loan
 
 #: A thread owns an entry while it has it popped.
@@ -59,3 +59,6 @@ def trim() -> None:
     if _has_borrowed:
         reclaim()
         arena.own_arena().idle.trim()
+
+
+sweepers.append(trim)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mpicoll._native.memory import arena, free_list, pool
-from mpicoll._tuning import KIB, MIB, POOL_CAP_BYTES
+from mpicoll._tuning import KIB, MIB
 
 new_array = functools.partial(pool.empty, (300, 1000), np.dtype(np.float32))
 
@@ -37,7 +37,7 @@ def test_a_forked_child_gets_its_own_copy():
 
 
 def test_the_longest_unused_blocks_go_when_the_cap_is_reached():
-    discarded, third = [], POOL_CAP_BYTES // 3
+    discarded, third = [], free_list.cap_bytes() // 3
     idle = free_list.FreeList(lambda block, size: discarded.append(block))
     for block, size in (("a", third), ("b", third - 1), ("c", third), ("d", third), ("e", 2**40)):
         idle.put(block, size)

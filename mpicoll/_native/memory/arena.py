@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from mpicoll._model.lengths import round_up
 from mpicoll._native.memory import libc
-from mpicoll._native.memory.free_list import FreeList
+from mpicoll._native.memory.free_list import FreeList, making_room
 from mpicoll._tuning import HUGE_PAGE_BYTES
 
 _ADDRESS_BUDGET = 1 << 45  # for the arenas of a whole node: a quarter of x86-64's user space
@@ -57,6 +57,13 @@ class Arena:
 
     def reserve(self, nbytes: int) -> int:
         """The address of a range that reads as zeros and gets its pages when touched."""
+        return making_room(self._reserve, nbytes)
+
+    def allocate(self, nbytes: int) -> int:
+        """Like `reserve`, with the pages in place, so that a shortage is no SIGBUS."""
+        return making_room(self._allocate, nbytes)
+
+    def _reserve(self, nbytes: int) -> int:
         nbytes = round_up(nbytes, mmap.PAGESIZE)
         alignment = HUGE_PAGE_BYTES if nbytes >= HUGE_PAGE_BYTES else mmap.PAGESIZE
         with self._lock:
@@ -71,13 +78,8 @@ class Arena:
             "wait for some of them first"
         )
 
-    def allocate(self, nbytes: int) -> int:
-        """Like `reserve`, with the pages in place, so that a shortage is no SIGBUS."""
-        try:
-            address = self.reserve(nbytes)
-        except MemoryError:
-            self.idle.trim(0)
-            address = self.reserve(nbytes)
+    def _allocate(self, nbytes: int) -> int:
+        address = self._reserve(nbytes)
         offset, huge_bytes = address - self.address, nbytes - nbytes % HUGE_PAGE_BYTES
         try:
             # MADV_COLLAPSE (Linux 6.1) builds a huge page around any page that exists, even where

@@ -6,13 +6,19 @@ import collections
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mpicoll import _environment, _tuning
+from mpicoll._native.memory import share
 
 Block = TypeVar("Block")
 _SMALLEST_BLOCK = 4096
+
+#: Each puts on its list the blocks that have fallen idle unnoticed.
+sweepers: list[Callable[[], None]] = []
+_lists: list[weakref.ref[FreeList[Any]]] = []
 
 
 def size_class(nbytes: int) -> int:
@@ -24,7 +30,21 @@ def size_class(nbytes: int) -> int:
 @functools.cache
 def cap_bytes() -> int:
     chosen = _environment.positive_number("MPICOLL_POOL_MB", "mebibytes")
-    return _tuning.POOL_CAP_BYTES if chosen is None else int(min(chosen * _tuning.MIB, 2**62))
+    if chosen is not None:
+        return int(min(chosen * _tuning.MIB, 2**62))
+    return min(int(share.bytes_per_rank() * _tuning.POOL_CAP_FRACTION), _tuning.POOL_CAP_BYTES)
+
+
+def making_room(allocate: Callable[[int], Block], nbytes: int) -> Block:
+    """If memory is short, try again without the idle blocks of any list."""
+    with contextlib.suppress(MemoryError):
+        return allocate(nbytes)
+    for sweep in sweepers:
+        sweep()
+    for reference in _lists:
+        if idle := reference():
+            idle.trim(0)
+    return allocate(nbytes)
 
 
 class FreeList(Generic[Block]):
@@ -39,6 +59,7 @@ class FreeList(Generic[Block]):
         self._shelves: dict[int, collections.deque[Block]] = {}
         self._last_used: dict[int, int] = {}
         self._clock = itertools.count()
+        _lists.append(weakref.ref(self))
 
     def shelf(self, size: int) -> collections.deque[Block]:
         """The idle blocks of one size. Those added directly are capped by the next `trim`."""

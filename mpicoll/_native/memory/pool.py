@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._model.lengths import round_up
-from mpicoll._native.memory.free_list import FreeList, size_class
+from mpicoll._native.memory.free_list import FreeList, making_room, size_class
 from mpicoll._tuning import HUGE_PAGE_BYTES, POOLED_BYTES
 
 
@@ -49,7 +49,7 @@ def idle_blocks() -> FreeList[_Block]:
 def lease_block(nbytes: int) -> np.ndarray:
     """At least so many bytes, which return to the pool with the last array based on them."""
     idle, size = idle_blocks(), size_class(nbytes)
-    block = idle.take(size) or _Block(size)
+    block = idle.take(size) or making_room(_Block, size)
     lease = _Lease(size, np.uint8, block.pages, block.offset)
     lease.give_back = functools.partial(idle.shelf(size).append, block)
     return lease
