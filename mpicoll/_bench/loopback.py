@@ -20,7 +20,7 @@ _REPEATS = 3
 class Traffic(NamedTuple):
     #: Both ways, with all headers and acknowledgements.
     nbytes: float
-    #: TCP segments with new data. A small message is one.
+    #: TCP segments with new data. A message up to FI_TCP_MAX_INJECT bytes is one.
     segments: float
 
 

@@ -189,7 +189,7 @@ def _traffic(calls: _Calls, is_small: bool) -> Record:
             name: {"bytes": nbytes, "multiple": nbytes / least, "segments": segments}
             for name, (nbytes, segments) in ((SUBJECT, ours), (BASELINE, theirs))
         },
-        "note": note + f"; messages {ours.segments:.1f} and {theirs.segments:.1f}" * is_small,
+        "note": note + f"; segments {ours.segments:.1f} and {theirs.segments:.1f}" * is_small,
     }
 
 

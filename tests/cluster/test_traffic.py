@@ -11,6 +11,8 @@ LINK = jobs.ROOT / "tests/cluster/link"
 LARGE = ("sum", "max", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 SMALL = ("sum_512", "all_to_all_512")
 MIB = 1 << 20
+# libfabric answers a message above this size, by default 128 bytes, with a segment of its own.
+_SETTINGS = {"FI_TCP_MAX_INJECT": "8192", "MPICOLL_TRANSPORT": "auto"}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,7 @@ def on_link():
 
     def run(*arguments):
         command = [LINK, jobs.mpiexec(), "-n", 8, sys.executable, *arguments]
-        return jobs.run(command, timeout=400, env={"MPICOLL_TRANSPORT": "auto"}).succeeded()
+        return jobs.run(command, timeout=400, env=_SETTINGS).succeeded()
 
     return run
 
@@ -47,7 +49,7 @@ def test_the_count_holds_just_what_the_calls_send_between_nodes(on_link):
             peer = sum(pair) - comm.rank if comm.rank in pair else MPI.PROC_NULL
             x, out = np.zeros((2, nbytes), np.uint8)
             return traffic_of(lambda: comm.Sendrecv(x, peer, 0, out, peer), calls)
-        counts = [swap((1, 6), 1 << 20, 4), swap((1, 6), 512, 100), swap((1, 2), 512, 100)]
+        counts = [swap((1, 6), 1 << 20, 4), swap((1, 6), 2048, 100), swap((1, 2), 512, 100)]
         if comm.rank == 0:
             print(json.dumps(counts))
     """
