@@ -8,6 +8,7 @@ reports, so a system without them (anything but Linux) is no error.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import hashlib
 import os
@@ -38,6 +39,18 @@ def light(meaning: str) -> socket.socket | None:
         beacon.listen(socket.SOMAXCONN)
         return beacon.dup()
     return None
+
+
+def claim(meaning: str) -> socket.socket | None:
+    """A beacon that only one rank of the node can hold. None if it is held; may raise OSError."""
+    with socket.socket(socket.AF_UNIX) as beacon:
+        try:
+            beacon.bind(f"\0{_prefix()}-{meaning}")
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return None
+            raise
+        return beacon.dup()
 
 
 def lit(meaning: str) -> set[int]:

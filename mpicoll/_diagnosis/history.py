@@ -28,6 +28,7 @@ from mpicoll._tuning import HISTORY_LENGTH
 
 _DEFAULT_FOLDER = "mpicoll-history"
 _STACK_DEPTH = 30
+_ERROR_CHARACTERS = 4000
 # A program may poll with short timeouts, and all ranks of a node may fail at once.
 _SECONDS_BETWEEN_WRITES: dict[Reason, float] = {"timeout": 5.0, "peer": 5.0, "signal": 0.0}
 
@@ -117,7 +118,7 @@ def _snapshot(reason: Reason) -> History:
         pid=os.getpid(),
         time=time.time(),
         reason=reason,
-        error="".join(traceback.format_exception_only(error)).strip() if error else "",
+        error=_summary(error) if error else "",
         leaving=_process.leaving,
         stack=_stack(error),
         waits=[
@@ -125,6 +126,11 @@ def _snapshot(reason: Reason) -> History:
         ],
         groups=[_group(channel) for channel in open_channels()],
     )
+
+
+def _summary(error: BaseException) -> str:
+    text = "".join(traceback.format_exception_only(error)).strip()
+    return reports.abridged(text, _ERROR_CHARACTERS)
 
 
 def _stack(error: BaseException | None) -> list[str]:
@@ -161,7 +167,7 @@ def _call(operation: Operation) -> Call:
     )
     return Call(
         sequence=operation.sequence,
-        call=text,
+        call=reports.abridged(text),
         signature=f"{signature % 2**64:x}" + ("" if subject is pattern else "-check"),
         balance=f"{balance % 2**64:x}",
         transport=operation.transport,

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from mpicoll import _mpi
-from mpicoll._diagnosis import beacons, history, reports, threads
+from mpicoll._diagnosis import beacons, history, quota, reports, threads
 from mpicoll._diagnosis.farewell import Farewells
 from mpicoll._mpi import MPI
 
@@ -27,6 +27,8 @@ _LISTENING = "listening"
 _ANSWER_SECONDS = 3.0
 #: The same for other nodes, which do not answer.
 _RELAY_SECONDS = 1.0
+#: After SIGTERM, since the first rank to die may take along those that are to print.
+_LINGER_SECONDS = 0.5
 _NAP_SECONDS = 0.01
 
 # Python's own view misses the handlers that C libraries and faulthandler have set.
@@ -148,8 +150,10 @@ def answering_sigterm() -> Iterator[None]:
             if os.getpid() == pid:
                 note = history.write("signal")
                 waits = "; ".join(subject.headline() for subject in history.long_waits)
-                rank = MPI.COMM_WORLD.rank
-                reports.say(f"rank {rank} received SIGTERM while waiting for {waits}\n  {note}")
+                rank, tickets = MPI.COMM_WORLD.rank, quota.Tickets()
+                text = f"rank {rank} received SIGTERM while waiting for {waits}\n  {note}"
+                tickets.say(text, "SIGTERM")
+                time.sleep(_LINGER_SECONDS)
         finally:
             signal.raise_signal(signum)
 

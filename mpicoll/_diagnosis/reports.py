@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 
@@ -18,6 +20,11 @@ from mpicoll._tuning import HISTORY_LENGTH, MAX_OUTSTANDING
 
 _STRAGGLER_SECONDS = 1.0
 _EXIT_NAP_SECONDS = 0.0005
+
+# A message must stay readable, and a history small, with thousands of ranks.
+_MOST_NUMBERS, _MOST_VARIANTS, _MOST_CHARACTERS = 32, 8, 1000
+_LONG_LIST = re.compile(rf"(?<=[\[(])-?\d{{1,20}}(?:, -?\d{{1,20}}){{{_MOST_NUMBERS},}}(?=[\])])")
+_NUMBERS = re.compile(r"0x[0-9a-f]+|(?:ranks? |-)?(?<!\d)(?<!int)(?<!float|mplex)\d[-\d,. ]*")
 
 #: Front ends that hide stderr add a way around it.
 listeners: list[Callable[[str], None]] = []
@@ -61,7 +68,33 @@ def format_ranks(ranks: Iterable[int]) -> str:
 
 def name_world_ranks(ranks: Iterable[int]) -> str:
     listed = list(ranks)
-    return f"{'rank' if len(listed) == 1 else 'ranks'} {format_ranks(listed)}"
+    runs = format_ranks(listed).split(",")
+    if len(runs) > _MOST_NUMBERS:
+        return f"ranks {','.join(runs[:_MOST_NUMBERS])},... ({len(listed)} in all)"
+    return f"{'rank' if len(listed) == 1 else 'ranks'} {','.join(runs)}"
+
+
+def abridged(text: str, characters: int = _MOST_CHARACTERS) -> str:
+    """Without the middle of long lists, or of the whole. Different texts stay different."""
+    text = _LONG_LIST.sub(_abridged_list, text)
+    if len(text) <= characters:
+        return text
+    return f"{text[: characters // 2]} <... {_checksum(text)} ...> {text[-characters // 2 :]}"
+
+
+def _abridged_list(match: re.Match[str]) -> str:
+    numbers = match[0].split(", ")
+    whole = f"{len(numbers)} in all, sum {sum(map(int, numbers))}, {_checksum(match[0])}"
+    return ", ".join((*numbers[:4], f"<... {whole} ...>", *numbers[-2:]))
+
+
+def _checksum(text: str) -> str:
+    return f"checksum {zlib.crc32(text.encode(errors='replace'))}"
+
+
+def without_numbers(text: str) -> str:
+    """What the reports of ranks with the same trouble have in common. Dtypes stay whole."""
+    return _NUMBERS.sub("#", text)
 
 
 def name_ranks(channel: Channel, group_ranks: Iterable[int]) -> str:
@@ -238,4 +271,23 @@ def _calls(channel: Channel, calls: Mapping[int, str]) -> list[str]:
     ranks_by_call: dict[str, list[int]] = {}
     for rank, call in calls.items():
         ranks_by_call.setdefault(call, []).append(rank)
-    return [f"{name_ranks(channel, ranks)}: {call}" for call, ranks in ranks_by_call.items()]
+    shown = _most_telling(ranks_by_call)
+    lines = [
+        f"{name_ranks(channel, ranks)}: {abridged(call)}"
+        for call, ranks in ranks_by_call.items()
+        if call in shown
+    ]
+    if rest := [rank for rank, call in calls.items() if call not in shown]:
+        lines.append(f"{name_ranks(channel, rest)}: other calls; see the call history")
+    return lines
+
+
+def _most_telling(ranks_by_call: Mapping[str, list[int]]) -> set[str]:
+    """The usual call and the odd ones out. With splits all differ, so their forms come first."""
+    rarest_first = sorted(ranks_by_call, key=lambda call: len(ranks_by_call[call]))
+    by_form: dict[str, list[str]] = {}
+    for call in rarest_first:
+        by_form.setdefault(without_numbers(call), []).append(call)
+    examples = [alike[0] for alike in sorted(by_form.values(), key=len)]
+    ranking = dict.fromkeys((*rarest_first[-1:], *examples, *rarest_first))
+    return set(list(ranking)[:_MOST_VARIANTS])

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from mpicoll import _environment, _tuning
-from mpicoll._diagnosis import history, history_requests, reports
+from mpicoll._diagnosis import history, history_requests, quota, reports
 from mpicoll._diagnosis.views import Subject
 from mpicoll._errors import CollectiveTimeout
 from mpicoll._mpi import MPI
@@ -39,7 +39,7 @@ def block(
 
     history.long_waits.append(subject)
     try:
-        with history_requests.answering_sigterm():
+        with history_requests.answering_sigterm(), quota.Tickets() as tickets:
             next_look = 0.0
             warn_at = warn_after_seconds() if timeout is None else None
             while not is_ready():
@@ -57,11 +57,12 @@ def block(
                 if warn_at is not None and waited >= warn_at:
                     if deserves_warning():
                         report = _report(subject, f"is still waiting after {warn_at:g} s")
-                        reports.say(f"warning on rank {MPI.COMM_WORLD.rank}: {report}")
+                        tickets.say(f"warning on rank {MPI.COMM_WORLD.rank}: {report}", "warning")
                     warn_at = None
     finally:
         history.long_waits.remove(subject)
 
 
 def _report(subject: Subject, state: str, note: str = "") -> str:
-    return "\n  ".join(filter(None, (f"{subject.headline()} {state}", *subject.details(), note)))
+    details = map(reports.abridged, subject.details())
+    return "\n  ".join(filter(None, (f"{subject.headline()} {state}", *details, note)))

@@ -18,7 +18,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from mpicoll import _environment, _mpi
-from mpicoll._diagnosis import history, history_requests, reports
+from mpicoll._diagnosis import history, history_requests, quota, reports
 from mpicoll._mpi import MPI
 from mpicoll._process import early_abort
 
@@ -27,9 +27,12 @@ _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], Any
 _DRAIN_SECONDS = 2.0
 # Between a launcher's reading our output and its having passed it on.
 _FORWARD_SECONDS = 0.1
+# How long, and how often, a rank leaves it to others to print its error and abort.
+_DEFERENCE_SECONDS, _DEFERENCES = 10.0, 3
 
 _is_forked_from_rank = False
 _hook_is_wanted = False
+_tickets = quota.Tickets()  # held until the process ends
 #: The status with which mpi4py will abort, in place of finalizing, once Python has exited.
 status_for_mpi4py = 0
 
@@ -45,23 +48,48 @@ def end_job(error: BaseException, report: str = "") -> NoReturn:
 
 def announce(error: BaseException, report: str = "") -> None:
     """All that has to happen before the job is aborted."""
-    _print_cause(MPI.COMM_WORLD.rank, error, report)
-    if note := history.write("error", error):
-        reports.say(note)
+    cause = _Cause(MPI.COMM_WORLD.rank, error, report)
+    cause.offer()
+    if (note := history.write("error", error)) and cause.is_printed:
+        _tickets.say(note, "history")
     history_requests.ask_all_ranks()
-    _drain_output()
+    cause.see_printed()
 
 
-def _print_cause(rank: int, error: BaseException, report: str) -> None:
-    cause = "".join(traceback.format_exception_only(error)).strip()
-    if report:
-        reports.say(f"rank {rank} failed:\n{report.rstrip()}")
-        cause = cause.partition("\n")[0]
-    last_words = f"rank {rank} ends the job: {cause}"
-    reports.say(last_words)
-    if sys.stderr is not sys.__stderr__:  # many programs silence all ranks but the first
-        with contextlib.redirect_stderr(sys.__stderr__):
-            reports.say(last_words)
+class _Cause:
+    """The error of this rank, which many others may have too."""
+
+    def __init__(self, rank: int, error: BaseException, report: str) -> None:
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        headline = summary.partition("\n")[0] if report else summary
+        self._last_words = f"rank {rank} ends the job: {headline}"
+        self._text = self._last_words
+        if report:
+            self._text = f"rank {rank} failed:\n{report.rstrip()}\nmpicoll: {self._last_words}"
+        self._kind = type(error).__qualname__
+        # Ctrl-C finds each rank somewhere else.
+        self._gist = "" if isinstance(error, KeyboardInterrupt) else None
+        self.is_printed = False
+
+    def offer(self, turn: int = 0) -> None:
+        """Print it, unless enough others do."""
+        kind = f"{self._kind} {turn}"
+        self.is_printed = _tickets.say(self._text, kind, self._gist)
+        # Many programs silence all ranks but the first.
+        if self.is_printed and sys.stderr is not sys.__stderr__:
+            with contextlib.redirect_stderr(sys.__stderr__):
+                self.is_printed = _tickets.say(self._last_words, f"{kind} in short", self._gist)
+
+    def see_printed(self) -> None:
+        """Returns only once this rank has printed it: an abort could cut another's copy short."""
+        for turn in range(1, _DEFERENCES + 1):
+            if not self.is_printed:
+                _drain_output()
+                time.sleep(_DEFERENCE_SECONDS)  # the job normally ends here
+                self.offer(turn)
+        if not self.is_printed:
+            reports.say(self._text)
+        _drain_output()
 
 
 def _status_of(error: BaseException) -> int:
@@ -160,10 +188,13 @@ def _way_to_end_job() -> Callable[[BaseException, str], None] | None:
     task, abort = found
 
     def end_before_mpi(error: BaseException, report: str) -> None:
-        _print_cause(task, error, report)
-        _drain_output()
-        abort(_status_of(error))
-        os._exit(_status_of(error))
+        try:
+            cause = _Cause(task, error, report)
+            cause.offer()
+            cause.see_printed()
+        finally:
+            abort(_status_of(error))
+            os._exit(_status_of(error))
 
     return end_before_mpi
 
