@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from mpicoll._config import default_config
 from mpicoll._engine.channel import Channel
+from mpicoll._groups.creation import agree, comm_within
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._process import opening
 
@@ -17,6 +18,7 @@ def connect_mesh(
     dimensions: Sequence[ProcessGroup],
     shape: tuple[int, ...],
     periodic: Sequence[bool],
+    names: Sequence[str] | None,
 ) -> None:
     """Open the mesh's own group and this rank's group along each dimension."""
     channel, timeout = whole._channel, default_config().timeout
@@ -24,7 +26,13 @@ def connect_mesh(
         return
 
     def connect() -> None:
-        grid = channel.comm.Create_cart(shape, periodic, reorder=False)
+        # Apart from the group's collectives, which a rank that needs no new mesh goes on to.
+        meeting = comm_within(channel.comm, "mesh", range(channel.size))
+        try:
+            agree(meeting, "making a mesh", f"{shape=}, {periodic=}, mesh_dim_names={names}")
+            grid = meeting.Create_cart(shape, periodic, reorder=False)
+        finally:
+            meeting.Free()
         for axis, group in enumerate(dimensions):
             # Every rank takes part in Sub, even if its own line has a communicator already.
             line = grid.Sub([other == axis for other in range(len(shape))])

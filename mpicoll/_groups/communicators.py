@@ -13,14 +13,23 @@ from typing import Any
 
 from mpicoll._engine import plan_cache
 from mpicoll._engine.channel import Channel
-from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, by_name, rank_text
+from mpicoll._groups.process_group import (
+    OF_WORLD,
+    WORLD,
+    Family,
+    ProcessGroup,
+    Ranks,
+    by_name,
+    rank_text,
+)
 from mpicoll._mpi import MPI
 from mpicoll._process import session
 
 _seen: collections.Counter[Ranks] = collections.Counter()
 #: The mesh of each Cartesian communicator's group that has served as one.
 meshes: dict[ProcessGroup, Any] = {}
-_lock = threading.Lock()
+_families: dict[ProcessGroup, Family] = {}
+_lock = threading.RLock()  # a signal handler may call too
 
 
 @functools.cache
@@ -32,13 +41,16 @@ def _keyval() -> int:
 def _on_free(comm: MPI.Comm, keyval: int, group: ProcessGroup) -> None:
     if comm == MPI.COMM_SELF:
         return  # MPI is finalizing
-    del by_name[group.group_name]
+    _families.pop(group, None)  # the meshes that were made with `comm=` outlive it
+    grid = meshes.pop(group, None)
     # Plans know it by a handle that MPI will reuse. So do those along a Cartesian one's dimensions.
-    channel, is_grid = group._channel, meshes.pop(group, None) is not None
-    plan_cache.forget(lambda plan: is_grid or plan.channel is channel)
-    channel.refuse_calls("its communicator has been freed")
-    if channel.is_open:
-        session.freed_channels.append(channel)
+    plan_cache.forget(lambda plan: grid is not None or plan.channel is group._channel)
+    for own in [group] if grid is None else grid._family.groups.values():
+        del by_name[own.group_name]
+        by_name.pop(f"periodic[{own.group_name}]", None)
+        own._channel.refuse_calls("its communicator has been freed")
+        if own._channel.is_open:
+            session.freed_channels.append(own._channel)
 
 
 def check_communicator(call: str, argument: str, comm: object) -> MPI.Intracomm:
@@ -74,3 +86,14 @@ def group_of_communicator(call: str, given: MPI.Comm) -> ProcessGroup:
             group = by_name[name] = ProcessGroup(name, channel, periodic)
             comm.Set_attr(_keyval(), group)
         return group
+
+
+def family_of(call: str, comm: MPI.Intracomm) -> Family:
+    """That of the meshes that are made with `comm=`."""
+    if (group := group_of_communicator(call, comm)) is WORLD:
+        return OF_WORLD
+    with _lock:
+        if group not in _families:
+            name, ranks = f"{group.group_name}/mesh", group._channel.world_ranks
+            _families[group] = Family.on_duplicate(name, ranks, comm)
+        return _families[group]

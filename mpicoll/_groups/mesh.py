@@ -14,11 +14,12 @@ from mpicoll import _mpi
 from mpicoll._arguments import integer, integers
 from mpicoll._groups import cartesian, communicators
 from mpicoll._groups.process_group import (
+    OF_WORLD,
     WORLD,
+    Family,
     ProcessGroup,
     callers_comm,
     checked_ranks,
-    group_of_ranks,
 )
 from mpicoll._groups.resolve import Grid, converted, converters, resolve_group
 from mpicoll._model.pattern import Shape
@@ -52,7 +53,15 @@ class DeviceMesh(Grid):
         self._describe("DeviceMesh", device_type, ranks, mesh_dim_names, periodic)
         self._connect()
 
-    def _describe(self, call: str, device_type: str, ranks: Any, names: Any, periodic: Any) -> None:
+    def _describe(
+        self,
+        call: str,
+        device_type: str,
+        ranks: Any,
+        names: Any,
+        periodic: Any,
+        family: Family = OF_WORLD,
+    ) -> None:
         if device_type not in ("cpu", "cuda"):
             raise ValueError(f"{call}: device_type={device_type!r} must be 'cpu' or 'cuda'")
         try:
@@ -64,7 +73,8 @@ class DeviceMesh(Grid):
         self._ranks.flags.writeable = False
         self._names = _checked_names(call, names, grid.ndim)
         self._periodic = _checked_flags(call, periodic, grid.ndim)
-        self._whole = group_of_ranks(members, self._periodic == (True,))
+        self._family = family
+        self._whole = family.group(members, self._periodic == (True,))
         self._coordinate: tuple[int, ...] | None = None
         self._groups: list[ProcessGroup] = []
         self._neighbours: list[int] | None = None
@@ -72,14 +82,16 @@ class DeviceMesh(Grid):
         if self._whole.rank() >= 0:
             self._coordinate = tuple(map(int, np.unravel_index(self._whole.rank(), grid.shape)))
             self._groups = [
-                group_of_ranks(tuple(self._through_here([axis]).tolist()), wraps)
+                family.group(tuple(self._through_here([axis]).tolist()), wraps)
                 for axis, wraps in enumerate(self._periodic)
             ]
         self._use_groups(self._whole, self._groups)
 
     def _connect(self) -> None:
         if self._coordinate is not None:
-            cartesian.connect_mesh(self._whole, self._groups, self.shape, self._periodic)
+            cartesian.connect_mesh(
+                self._whole, self._groups, self.shape, self._periodic, self._names
+            )
 
     def _through_here(self, axes: Sequence[int]) -> np.ndarray:
         here = enumerate(self._position("DeviceMesh"))
@@ -245,7 +257,8 @@ class DeviceMesh(Grid):
             return self._parts[wanted]
         axes, part = [known.index(name) for name in wanted], type(self).__new__(type(self))
         periodic = [self._periodic[axis] for axis in axes]
-        part._describe("DeviceMesh", self._device_type, self._through_here(axes), wanted, periodic)
+        ranks = self._through_here(axes)
+        part._describe("DeviceMesh", self._device_type, ranks, wanted, periodic, self._family)
         return self._parts.setdefault(wanted, part)
 
     def _use_groups(self, whole: ProcessGroup, groups: list[ProcessGroup]) -> None:
@@ -292,7 +305,8 @@ def _of_cartesian(value: Any) -> Any:
     whole = communicators.group_of_communicator("mesh", value)
     if whole not in communicators.meshes:
         (shape, periods, _), mesh = MPI.Cartcomm(value).Get_topo(), DeviceMesh.__new__(DeviceMesh)
-        mesh._describe("mesh", "cpu", np.reshape(whole._channel.world_ranks, shape), None, periods)
+        ranks = np.reshape(whole._channel.world_ranks, shape)
+        mesh._describe("mesh", "cpu", ranks, None, periods, Family(f"{whole.group_name}/", whole))
         mesh._use_groups(whole, [whole] if mesh.ndim == 1 else mesh._groups)
         communicators.meshes[whole] = mesh
     return communicators.meshes[whole]
@@ -360,9 +374,10 @@ def init_device_mesh(
     shape = integers(call, "mesh_shape", mesh_shape)
     if not shape or any(extent < 1 and extent != -1 for extent in shape):
         raise ValueError(f"{call}: mesh_shape={shape} must hold positive sizes, or -1 to fill in")
-    ranks = WORLD._channel.world_ranks
+    ranks, family = WORLD._channel.world_ranks, OF_WORLD
     if comm is not None:
-        ranks = communicators.world_ranks_of(communicators.check_communicator(call, "comm", comm))
+        comm = communicators.check_communicator(call, "comm", comm)
+        ranks, family = communicators.world_ranks_of(comm), communicators.family_of(call, comm)
     fixed = math.prod(extent for extent in shape if extent != -1)
     if fixed > len(ranks) or (-1 in shape and len(ranks) % fixed):
         raise ValueError(
@@ -373,8 +388,6 @@ def init_device_mesh(
         shape = tuple(MPI.Compute_dims(len(ranks), [max(extent, 0) for extent in shape]))
     mesh = DeviceMesh.__new__(DeviceMesh)
     grid = np.reshape(ranks[: math.prod(shape)], shape)
-    mesh._describe(call, device_type, grid, mesh_dim_names, periodic)
-    if comm is not None and grid.size == len(ranks) and mesh._whole._channel is not WORLD._channel:
-        mesh._whole._channel.make_comm = comm.Dup  # leaves the world's communicator alone
+    mesh._describe(call, device_type, grid, mesh_dim_names, periodic, family)
     mesh._connect()
     return mesh

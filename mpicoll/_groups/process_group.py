@@ -6,16 +6,16 @@ import functools
 import hashlib
 import operator
 import threading
-import zlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from mpicoll._config import default_config
 from mpicoll._diagnosis.reports import format_ranks
 from mpicoll._engine.channel import Channel
+from mpicoll._errors import CollectiveMismatch
+from mpicoll._groups.creation import comm_within, in_listed_order
 from mpicoll._mpi import MPI
 from mpicoll._process import opening, session
-from mpicoll._transports import tags
 
 Ranks = tuple[int, ...]
 
@@ -73,7 +73,6 @@ class ProcessGroup:
 WORLD = ProcessGroup("world", None)
 
 by_name: dict[str, ProcessGroup] = {WORLD.group_name: WORLD}
-_by_ranks: dict[Ranks, ProcessGroup] = {}
 _callers_comms: dict[Hashable, MPI.Intracomm] = {}
 _lock = threading.RLock()
 
@@ -82,9 +81,10 @@ def _world_channel() -> Channel:
     with _lock:
         if WORLD._known_channel is None:
             session.start()
-            world = MPI.COMM_WORLD
-            WORLD._known_channel = Channel("world", tuple(range(world.size)), world.rank, world.Dup)
-            _by_ranks[WORLD._known_channel.world_ranks] = WORLD
+            ranks = tuple(range(MPI.COMM_WORLD.size))
+            make_comm = functools.partial(_create_comm, None, ranks)
+            WORLD._known_channel = Channel("world", ranks, MPI.COMM_WORLD.rank, make_comm)
+            OF_WORLD.groups[ranks] = WORLD
         return WORLD._known_channel
 
 
@@ -114,25 +114,21 @@ def rank_text(ranks: Ranks) -> str:
     return f"{text[:24]}...{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
 
 
-def _create_comm(name: str, ranks: Ranks) -> MPI.Intracomm:
-    # Either all members have made WORLD by now or none has, since making it is collective.
-    parent = WORLD._channel.comm if WORLD._channel.is_open else MPI.COMM_WORLD
+def _create_comm(name: str | None, ranks: Ranks, base: Channel | None = None) -> MPI.Intracomm:
+    """The members meet in an order that all are sure to share, and then compare their lists."""
+    # Either all members have made a wider group by now or none has, since that is collective.
+    wider = base if base and base.is_open else WORLD._channel
+    parent = wider.comm if wider.is_open else MPI.COMM_WORLD
     if parent is MPI.COMM_WORLD and len(ranks) == parent.size:
         # Open MPI's Create_group sends ordinary messages, which the caller might receive.
-        return MPI.Intracomm(parent.Split(0, ranks.index(parent.rank)))
-    return _comm_within(parent, name, ranks)
-
-
-def _comm_within(parent: MPI.Intracomm, name: str, ranks: Sequence[int]) -> MPI.Intracomm:
-    """Only `ranks` take part, and it need not keep its place among the parent's collectives."""
-    everyone = parent.Get_group()
-    members = everyone.Incl(ranks)
-    try:
-        tag = tags.FIRST_CREATION + zlib.crc32(name.encode()) % tags.CREATIONS
-        return parent.Create_group(members, tag)
-    finally:
-        members.Free()
-        everyone.Free()
+        meeting = parent.Dup()
+    else:
+        members = set(ranks)
+        places = [at for at, rank in enumerate(wider.world_ranks) if rank in members]
+        meeting = comm_within(parent, name or format_ranks(places), places)
+    own = f"ranks [{rank_text(ranks)}]" + f", name={name!r}" * (name is not None)
+    what = "making a group" if name is None else f"making group {name!r}"
+    return in_listed_order(meeting, what, own, ranks.index(MPI.COMM_WORLD.rank))
 
 
 def subgroup(parent: ProcessGroup, ranks: Sequence[int], timeout: float | None) -> ProcessGroup:
@@ -142,7 +138,7 @@ def subgroup(parent: ProcessGroup, ranks: Sequence[int], timeout: float | None) 
     with _lock:
         if name not in by_name:
             members = tuple(within.world_ranks[rank] for rank in ranks)
-            make_comm = functools.partial(_comm_within, within.comm, name, ranks)
+            make_comm = functools.partial(comm_within, within.comm, f"split {list(ranks)}", ranks)
             channel = Channel(name, members, ranks.index(within.rank), make_comm)
             by_name[name] = ProcessGroup(name, channel)
     opening.open_channel(by_name[name]._channel, timeout)
@@ -160,7 +156,7 @@ def callers_comm(group: ProcessGroup, grid: Ranks = (), periodic: Sequence[bool]
         )
 
     def make() -> None:
-        plain = _comm_within(channel.comm, what, range(channel.size))
+        plain = comm_within(channel.comm, f"comm {key[1:]}", range(channel.size))
         _callers_comms[key] = plain.Create_cart(grid, periodic, reorder=False) if grid else plain
         if grid:
             plain.Free()
@@ -172,23 +168,46 @@ def callers_comm(group: ProcessGroup, grid: Ranks = (), periodic: Sequence[bool]
     return _callers_comms[key]
 
 
-def _register(name: str, ranks: Ranks) -> ProcessGroup:
+def _register(name: str, ranks: Ranks, make_comm: Callable[[], MPI.Intracomm]) -> ProcessGroup:
     rank = ranks.index(WORLD.rank()) if WORLD.rank() in ranks else -1
-    channel = Channel(name, ranks, rank, functools.partial(_create_comm, name, ranks))
-    return by_name.setdefault(name, ProcessGroup(name, channel))
+    return by_name.setdefault(name, ProcessGroup(name, Channel(name, ranks, rank, make_comm)))
 
 
-def group_of_ranks(ranks: Ranks, periodic: bool = False) -> ProcessGroup:
-    """The one unnamed group with these checked ranks in this order."""
-    with _lock:
-        _world_channel()
-        if ranks not in _by_ranks:
-            _by_ranks[ranks] = _register(f"ranks[{rank_text(ranks)}]", ranks)
-        group = _by_ranks[ranks]
-        if not periodic:
-            return group
-        name = f"periodic[{group.group_name}]"
-        return by_name.setdefault(name, ProcessGroup(name, group._channel, periodic))
+class Family:
+    """Unnamed groups, among which those with the same ranks in the same order are one.
+
+    The world has a family, and so have the meshes on each of the caller's communicators.
+    """
+
+    def __init__(self, prefix: str = "", whole: ProcessGroup | None = None) -> None:
+        self._prefix, self._base = prefix, whole._channel if whole else None
+        self.groups: dict[Ranks, ProcessGroup] = {}
+        if whole:
+            self.groups[whole._channel.world_ranks] = whole
+
+    @classmethod
+    def on_duplicate(cls, name: str, ranks: Ranks, comm: MPI.Intracomm) -> Family:
+        return cls(f"{name}/", _register(name, ranks, comm.Dup))
+
+    def group(self, ranks: Ranks, periodic: bool = False) -> ProcessGroup:
+        """The one with these checked ranks."""
+        with _lock:
+            _world_channel()
+            if ranks not in self.groups:
+                make_comm = functools.partial(_create_comm, None, ranks, self._base)
+                name = f"{self._prefix}ranks[{rank_text(ranks)}]"
+                self.groups[ranks] = _register(name, ranks, make_comm)
+            group = self.groups[ranks]
+            if not periodic:
+                return group
+            name = f"periodic[{group.group_name}]"
+            return by_name.setdefault(name, ProcessGroup(name, group._channel, periodic))
+
+    def __deepcopy__(self, memo: Any) -> Family:
+        return self
+
+
+OF_WORLD = Family()
 
 
 def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
@@ -196,7 +215,8 @@ def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
 
     All members must call this, and wait for each other. Other ranks may call it too, and get a
     group whose `rank()` is -1. Calls with equal arguments return the same group. Each name has
-    a communicator of its own, so two threads can use two names for the same ranks.
+    a communicator of its own, so two threads can use two names for the same ranks. Members that
+    list the ranks in different orders get CollectiveMismatch.
 
     >>> backwards = new_group([1, 0], name="backwards")
     >>> all_gather_single([rank], 0, "backwards").tolist()
@@ -207,18 +227,23 @@ def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
     members = checked_ranks("new_group", "ranks", ranks)
     with _lock:
         if name is None:
-            group = group_of_ranks(members)
+            group = OF_WORLD.group(members)
         elif name in by_name:
             group = by_name[name]
         elif not name or name.startswith(("ranks[", "periodic[", "comm[", "split[")):
             raise ValueError(f"new_group: name={name!r} is reserved; choose another")
         else:
-            group = _register(name, members)
+            group = _register(name, members, functools.partial(_create_comm, name, members))
     if (taken := group._channel.world_ranks) != members:
         raise ValueError(
             f"new_group: name={name!r} belongs to the group of ranks {format_ranks(taken)}; "
             "choose another"
         )
     if group.rank() >= 0:
-        opening.open_channel(group._channel, default_config().timeout)
+        try:
+            opening.open_channel(group._channel, default_config().timeout)
+        except CollectiveMismatch:
+            if name is not None and group is not WORLD:
+                by_name.pop(name, None)  # so that the members may try again under this name
+            raise
     return group

@@ -10,11 +10,11 @@ import numpy as np
 from mpicoll import _mpi
 from mpicoll._groups.communicators import group_of_communicator
 from mpicoll._groups.process_group import (
+    OF_WORLD,
     WORLD,
     ProcessGroup,
     by_name,
     checked_ranks,
-    group_of_ranks,
 )
 from mpicoll._mpi import MPI
 
@@ -89,12 +89,12 @@ def converted(value: Any) -> Any:
 
 def _of_list(call: str, listed: Any) -> ProcessGroup:
     if not (isinstance(listed, list) and listed and isinstance(listed[0], list | tuple | range)):
-        return group_of_ranks(checked_ranks(call, "group", listed))
+        return OF_WORLD.group(checked_ranks(call, "group", listed))
     rows = [checked_ranks(call, "group", row) for row in listed]
     checked_ranks(call, "group", list(itertools.chain(*rows)))
     for row in rows:
         if WORLD.rank() in row:
-            return group_of_ranks(row)
+            return OF_WORLD.group(row)
     raise ValueError(
         f"{call}: rank {WORLD.rank()} is in no row of group={listed}; "
         "only the listed ranks may make this call"

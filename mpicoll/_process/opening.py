@@ -32,7 +32,7 @@ class _Attempt:
         self._what, self._world_ranks, self._action, self._call = what, world_ranks, action, call
         self._site = reports.callers_sites(traceback.walk_stack(sys._getframe()))[:1]
         self._rank, self._on_one_node = MPI.COMM_WORLD.rank, job.is_on_one_node(MPI.COMM_WORLD.size)
-        self._arrival = f"making-{zlib.crc32(reports.format_ranks(world_ranks).encode()):x}"
+        self._arrival = f"making-{zlib.crc32(reports.format_ranks(sorted(world_ranks)).encode()):x}"
         self._exited: tuple[int, float] | None = None  # who, and since when we know
         self.error: BaseException | None = None
         self.over = threading.Event()
@@ -58,6 +58,8 @@ class _Attempt:
             *[f"the group's first call: {self._call}"] * bool(self._call),
             *(f"started by rank {self._rank} at {site}" for site in self._site),
             f"{members} must all make the group, at its first use",
+            "a rank that gives other members, another name, or a group or mesh that it has "
+            "made before, does not join in",
             *[f"not arrived: {reports.name_world_ranks(missing)}"] * bool(missing),
         ]
 
