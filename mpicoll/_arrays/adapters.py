@@ -9,6 +9,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll._arrays.meaning import plain_array
 
 
 class ArrayLibrary(Protocol):
@@ -63,15 +64,7 @@ def as_array(call: str, value: Any, name: str = "the input") -> tuple[Any, Array
             value = value.wait()
         if library := library_of(value):
             return library.as_array(value), library
-        if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
-            raise TypeError(
-                f"{call}: {name} is a masked array, whose mask would be lost; "
-                "pass x.filled(value), or x.data and x.mask separately"
-            )
-        try:
-            value = np.asarray(value)
-        except ValueError as error:
-            raise ValueError(f"{call}: {name} is not a rectangular array: {error}") from None
+        value = plain_array(call, value, name)
     if value.dtype.hasobject:
         raise TypeError(
             f"{call}: {name} holds Python objects (dtype {value.dtype}), which cannot be sent; "

@@ -32,7 +32,7 @@ class Fill(NamedTuple):
             if getattr(value, "shape", None) == ():
                 value = on_host(call, value, "fill")[()]
                 value = value.item() if isinstance(value, np.void) else value
-            value = _hashable(value) if isinstance(value, tuple) else value
+            value = _hashable(call, value) if isinstance(value, tuple) else value
             if not isinstance(value, np.generic | numbers.Number | str | bytes | tuple):
                 raise TypeError(f"{call}: fill={value!r} must be a single value")
         return cls(value, exact_text(value))
@@ -55,10 +55,14 @@ def exact_text(value: Any) -> str:
     return repr(value)
 
 
-def _hashable(field: Any) -> Any:
+def _hashable(call: str, field: Any) -> Any:
     if isinstance(field, Length):
         return int(field)
-    return tuple(map(_hashable, field)) if isinstance(field, tuple | list | np.ndarray) else field
+    if hasattr(field, "__array__") and not isinstance(field, np.generic):
+        field = on_host(call, field, "a field of fill")[()]
+    if isinstance(field, tuple | list | np.ndarray):
+        return tuple([_hashable(call, entry) for entry in field])
+    return field
 
 
 def _holding(value: Any, dtype: np.dtype[Any]) -> np.ndarray | None:

@@ -12,6 +12,7 @@ import numpy as np
 from mpicoll import _mpi
 from mpicoll._arguments import broadcasts_to
 from mpicoll._arrays.lazy import wait_tensor
+from mpicoll._arrays.meaning import plain_array
 from mpicoll._model.arithmetic import BITWISE_OPS, LOGICAL_OPS, Custom, accumulation_dtype, is_half
 from mpicoll._mpi import MPI
 from mpicoll._native.loader import load
@@ -214,7 +215,10 @@ def factor_for(call: str, op: ReduceOp, dtype: np.dtype[Any]) -> np.ndarray:
     if isinstance(op._factor, _NUMBERS) and op._factor:  # the zeros are equal, but not the same
         factor = _cast_number(op._factor, dtype, accumulation_dtype(dtype))
     else:
-        factor = exact_cast(wait_tensor(op._factor), dtype, accumulation_dtype(dtype))
+        given = wait_tensor(op._factor)
+        if not isinstance(given, _NUMBERS):
+            given = plain_array(call, given, "the factor of PREMUL_SUM")
+        factor = exact_cast(given, dtype, accumulation_dtype(dtype))
     if factor is None:
         raise TypeError(
             f"{call}: the input's dtype {dtype} cannot hold the factor of {op!r}; "

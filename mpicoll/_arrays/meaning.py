@@ -1,0 +1,133 @@
+"""Making a plain ndarray of a caller's value, which may mean more than its buffer."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from mpicoll._arrays.lazy import wait_tensor
+from mpicoll._model.quoting import clipped
+
+_SCALARS = (int, float, complex, str, bytes, np.generic)
+_PLAIN = frozenset((np.ndarray, bool, int, float, complex, str, bytes, list, tuple))
+_NUMBER_KINDS, _TEXT_KINDS = "biufc", "SU"
+_warned_of: set[type] = set()
+
+
+def plain_array(call: str, value: Any, name: str) -> np.ndarray:
+    """A mask or a lossy stacking is refused. A type that may have more to it warns, once."""
+    try:
+        array = np.asanyarray(value)
+    except ValueError as error:
+        cause = clipped(str(error))
+        raise ValueError(f"{call}: {name} is not a rectangular array: {cause}") from None
+    _check_types(call, name, value, array)
+    if _is_nesting(type(value)) and not array.dtype.hasobject:
+        _check_entries(call, name, value, array)
+    return np.asarray(array)
+
+
+def _is_nesting(kind: type) -> bool:
+    if kind in _PLAIN:
+        return kind is list or kind is tuple
+    is_array = hasattr(kind, "__array__") or issubclass(kind, str | bytes | memoryview | range)
+    return issubclass(kind, Sequence) and not is_array
+
+
+def _check_types(call: str, name: str, value: Any, array: np.ndarray) -> None:
+    """`array` is what `value` converts to."""
+    if type(array) is np.ndarray and type(value) in _PLAIN:
+        return
+    if hasattr(type(array), "mask") and isinstance(array, np.ma.MaskedArray):
+        raise TypeError(
+            f"{call}: {name} is a masked array, whose mask would be lost; "
+            "pass x.filled(value), or x.data and x.mask separately"
+        )
+    for kind in (type(value), type(array)):
+        if kind not in _warned_of and _may_mean_more(kind):
+            warnings.warn(
+                f"{call}: {name} is a {kind.__module__}.{kind.__qualname__}, which counts as its "
+                "bare numbers, without any unit, labels or other meaning; give it the same unit "
+                "and order on all ranks, and pass np.asarray(x)",
+                stacklevel=_callers_level(),
+            )
+            _warned_of.add(kind)
+
+
+def _may_mean_more(kind: type) -> bool:
+    """Every ndarray subclass has these two protocols as well."""
+    takes_part = hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__")
+    return takes_part and str(kind.__module__).partition(".")[0] not in ("numpy", "mpicoll")
+
+
+def _callers_level() -> int:
+    frame: FrameType | None = sys._getframe(level := 1)
+    while frame and frame.f_globals.get("__name__", "").startswith("mpicoll."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _check_entries(call: str, name: str, values: Sequence[Any], stack: np.ndarray) -> None:
+    """Level by level and type by type, so that a long list of floats costs no Python loop."""
+    while values:
+        kinds = set(map(type, values))
+        nesting = set(filter(_is_nesting, kinds))
+        for kind in kinds - nesting:
+            if not _is_safe(kind, stack.dtype):
+                own = [x for x in values if type(x) is kind]
+                _check_stacked(call, name, own, stack.dtype)
+        rows = values if nesting == kinds else [x for x in values if nesting and type(x) in nesting]
+        values = list(itertools.chain.from_iterable(rows)) if nesting else []
+
+
+def _is_safe(kind: type, dtype: np.dtype[Any]) -> bool:
+    if kind is float or kind is bool or kind is complex:
+        return dtype.kind not in _TEXT_KINDS
+    if kind is int:
+        return dtype.kind in "ium"
+    return kind is str or kind is bytes or (kind is dtype.type and dtype.kind in "biufcSU")
+
+
+def _check_stacked(call: str, name: str, entries: list[Any], dtype: np.dtype[Any]) -> None:
+    """The entries have one type."""
+    if type(entries[0]) is int and dtype.kind in "fc":
+        entries = [x for x in entries if float(x) != x]
+    elif isinstance(entries[0], np.number) and not isinstance(entries[0], np.timedelta64):
+        entries = [np.array(entries)]
+    for entry in entries:
+        if type(array := entry) is not np.ndarray:
+            entry = entry if isinstance(entry, _SCALARS) else wait_tensor(entry)
+            array = np.asanyarray(entry)
+            _check_types(call, f"an entry of {name}", entry, array)
+        if array.dtype != dtype and not _survives(np.asarray(array), dtype):
+            raise TypeError(
+                f"{call}: {name} is a list, and stacking it as {dtype} would change its "
+                f"{array.dtype} values; pass each array on its own or to a coalesced call, "
+                "or convert them to one dtype yourself"
+            )
+
+
+def _survives(array: np.ndarray, dtype: np.dtype[Any]) -> bool:
+    """`dtype` is one that NumPy promotes the array's to."""
+    kind = array.dtype.kind
+    if dtype.names and array.dtype.names:
+        return all(_survives(array[field], dtype[field].base) for field in dtype.names)
+    if dtype.kind in _TEXT_KINDS:
+        return kind not in _NUMBER_KINDS or not array.size
+    if kind not in "iuMm":
+        return True
+    with np.errstate(all="ignore"):
+        try:
+            held = array.astype(dtype)
+            back = (held.real if dtype.kind == "c" else held).astype(array.dtype)
+        except OverflowError:
+            return False
+    # Some processors saturate on the way back, which would hide that the largest was rounded up.
+    is_beyond = kind in "iu" and dtype.kind in "fc" and held.real >= np.iinfo(array.dtype).max + 1
+    return back.tobytes() == array.tobytes() and not np.any(is_beyond)
