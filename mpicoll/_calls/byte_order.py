@@ -7,14 +7,17 @@ import functools
 import numpy as np
 
 from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor, LazyOut, lazy_result
+from mpicoll._model.dtypes import is_native
 
 
 def native(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return array if is_native(array.dtype) else array.astype(array.dtype.newbyteorder("="))
 
 
 def in_dtype_of(result: AsyncCollectiveTensor, array: np.ndarray) -> AsyncCollectiveTensor:
-    if array.dtype.isnative:
+    if is_native(array.dtype):
+        if array.dtype.metadata and result.dtype is not array.dtype:  # products have none
+            result._array = result._array.view(array.dtype)
         return result
     converted = np.empty(result.shape, array.dtype)
     return lazy_result(converted, Afterwards(result, functools.partial(np.copyto, converted)))

@@ -43,6 +43,7 @@ from mpicoll._engine.runtime import launcher
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
+from mpicoll._model.dtypes import is_native
 from mpicoll._model.pattern import Spec
 from mpicoll._native import capi, loader
 from mpicoll._native.records import runtime
@@ -167,7 +168,7 @@ def _native_outs(
 ) -> list[np.ndarray]:
     converted = list(views)
     for at, (view, model) in enumerate(zip(views, _models(parts, arrays), strict=False)):
-        if not model.dtype.isnative:
+        if not is_native(model.dtype):
             if view.dtype != model.dtype:
                 raise outs.wrong_dtype(name, "out", view.dtype, model.dtype)
             converted[at] = byte_order.native(view)
@@ -206,7 +207,7 @@ def _bind(
     targets = Unstarted(_native_outs(name, parts, arrays, views))
     operation = launch_parts(name, parts, arrays, *options, targets)  # type: ignore[call-arg]
     are_read_in_place = all(
-        isinstance(value, np.ndarray | int | np.integer) and array.dtype.isnative
+        isinstance(value, np.ndarray | int | np.integer) and is_native(array.dtype)
         for value, array in zip(values, arrays, strict=True)
     )
     is_constant = premultiplier is None or isinstance(

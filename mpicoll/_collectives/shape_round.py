@@ -71,10 +71,18 @@ def _encoded(shape: Shape, dtype: np.dtype[Any]) -> bytes:
     return len(text).to_bytes(_HEAD_BYTES, "little") + text
 
 
-@functools.lru_cache
 def _stand_in(text: bytes) -> np.ndarray:
+    """A record's dtype is made anew, since the caller may rename its fields."""
+    array = _known_zeros(text)
+    return array if array.dtype.names is None else _zeros(text)
+
+
+def _zeros(text: bytes) -> np.ndarray:
     shape, dtype = pickle.loads(text)
     return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+_known_zeros = functools.lru_cache(_zeros)
 
 
 def _describe(spec: Spec, group: ProcessGroup, call: str, src: int) -> Movement:
