@@ -23,6 +23,7 @@ from mpicoll._engine.plan import Plan, choose_transport
 from mpicoll._groups.process_group import ProcessGroup, by_name
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._model import fusion
+from mpicoll._model.dtypes import is_native
 from mpicoll._model.lengths import Formulas
 from mpicoll._model.pattern import Flow, Movement, Pattern, Shape, Spec
 from mpicoll._process import opening
@@ -89,7 +90,7 @@ def make_plan(
 ) -> Plan | None:
     """`call` holds the arguments of `launch`. None sends it on the detour."""
     _, _, _, group, _, config, *_ = call
-    if not inputs or any(x.dtype.hasobject or not x.dtype.isnative for x in inputs):
+    if not inputs or any(x.dtype.hasobject or not is_native(x.dtype) for x in inputs):
         return None
     if isinstance(group, str) and group not in by_name:
         return None  # another library's name, whose meaning may change

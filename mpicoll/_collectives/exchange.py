@@ -20,6 +20,7 @@ from mpicoll._collectives.neighbourhood import exchange_among
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._model.dtypes import dtype_text
 from mpicoll._model.pattern import Movement, Spec
 from mpicoll._native.loader import load
 
@@ -110,7 +111,7 @@ def _agreement(*kinds: Any) -> Agreement:
     for dtype in kinds[::2]:
         as_array(_CALL, np.empty(0, dtype))  # refuses Python objects
     rows = zip(kinds[::2], kinds[1::2], strict=True)
-    fields = ", ".join(f"{dtype.newbyteorder('=')}{list(shape)}" for dtype, shape in rows)
+    fields = ", ".join(f"{dtype_text(x.newbyteorder('='))}{list(shape)}" for x, shape in rows)
     return Agreement.on(_CALL, f"rows of {fields}")
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll._model.digests import digest_of_text, weighted_sum
+from mpicoll._model.dtypes import dtype_text
 from mpicoll._model.lengths import larger
 
 Shape = tuple[int, ...]
@@ -33,12 +34,13 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"shape={self.shape}, dtype={self.dtype}"
+        return f"shape={self.shape}, dtype={dtype_text(self.dtype)}"
 
     def text(self, *free_axes: int) -> str:
         """With "*" for the lengths that may differ between ranks."""
         lengths = ["*" if axis in free_axes else str(n) for axis, n in enumerate(self.shape)]
-        return f"shape=({', '.join(lengths)}{',' * (len(lengths) == 1)}), dtype={self.dtype}"
+        shape = f"({', '.join(lengths)}{',' * (len(lengths) == 1)})"
+        return f"shape={shape}, dtype={dtype_text(self.dtype)}"
 
 
 class Box(NamedTuple):
