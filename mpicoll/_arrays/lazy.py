@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from mpicoll._config import check_timeout
+
+_PYBUF_INDIRECT = 0x100  # among the flags of a request that comes through a memoryview
 
 
 class Waitable(Protocol):
@@ -139,17 +142,13 @@ class AsyncCollectiveTensor:
         return twin
 
     def _view_or_copy(self, change: Callable[[Any], Any]) -> Self:
+        is_pending = self._pending is not None  # asked first, since the wait may end meanwhile
         result = change(self._array)
-        if (
-            self._pending is not None
-            and result.size
-            and not np.may_share_memory(result, self._array)
-        ):
+        if is_pending and result.size and not np.may_share_memory(result, self._array):
             result = change(self.wait())
         return self._with_array(result)
 
     # What waits. The loops below the class add the operators and ndarray's other members.
-    # There is no __buffer__: NumPy would prefer it, lose dtypes, and swallow Ctrl-C in the wait.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.wait(), dtype, copy=copy)
@@ -162,7 +161,7 @@ class AsyncCollectiveTensor:
             return function(self._array, *arguments[1:], **options)
         # `_implementation` does not dispatch again, to lazy results in containers we cannot open.
         arguments, options = _unwrap(arguments), _unwrap(options)
-        on_host = type(self._array) is np.ndarray and set(types) <= {type(self), np.ndarray}
+        on_host = type(self._array) is np.ndarray and set(types) <= _ON_HOST
         target = getattr(function, "_implementation", function) if on_host else function
         return target(*arguments, **options)
 
@@ -176,8 +175,42 @@ class AsyncCollectiveTensor:
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.wait()[()], digits)
 
+    def __pow__(self, other: Any, modulus: Any = None) -> Any:
+        return pow(self.wait(), _unwrap(other), _unwrap(modulus))
+
+    def __bytes__(self) -> bytes:
+        return bytes(self.wait())
+
+    def __buffer__(self, flags: int) -> memoryview:
+        """From Python 3.12, for mpi4py, and only where DLPack cannot serve.
+
+        NumPy would prefer it to `__array__` and lose dtypes. Both swallow Ctrl-C in its wait.
+        """
+        if flags & _PYBUF_INDIRECT or not _lacks_dlpack(self._array):
+            raise TypeError("a lazy result is no bytes-like object; pass x.wait()")
+        return memoryview(self.wait())
+
+    def __dlpack__(self, *arguments: Any, **options: Any) -> Any:
+        if _lacks_dlpack(self._array):
+            raise BufferError(f"DLPack cannot carry dtype {self.dtype}; pass x.wait()")
+        return self.wait().__dlpack__(*arguments, **options)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.wait().__reduce_ex__(protocol)
+
+
+def _lacks_dlpack(array: Any) -> bool:
+    dtype = array.dtype
+    return isinstance(array, np.ndarray) and not (
+        dtype.kind in "biufc" and dtype.isnative and dtype.char not in "gG"
+    )
+
+
+def _is_number(result: AsyncCollectiveTensor) -> bool:
+    """As opposed to the caller's own array, or a view of one cell of a larger result."""
+    array = result._array
+    is_cell = isinstance(base := getattr(array, "base", None), np.ndarray) and base.ndim
+    return not (array.ndim or is_cell or isinstance(result, LazyOut))
 
 
 def _is_basic(index: Any) -> bool:
@@ -208,10 +241,40 @@ def _forward_method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _forward_operator(function: Callable[[Any, Any], Any], is_reflected: bool = False) -> Any:
+    """Python chooses the method anew, and so lets a subclass of ndarray go first."""
+
+    def method(self: AsyncCollectiveTensor, other: Any) -> Any:
+        return function(self.wait(), _unwrap(other))
+
+    def reflected(self: AsyncCollectiveTensor, other: Any) -> Any:
+        return function(_unwrap(other), self.wait())
+
+    return reflected if is_reflected else method
+
+
 def _forward_in_place(name: str) -> Callable[..., Any]:
-    def method(self: AsyncCollectiveTensor, other: Any) -> AsyncCollectiveTensor:
-        getattr(operator, name)(self.wait(), _unwrap(other))
-        return self
+    in_place, plain = getattr(operator, f"__i{name}__"), getattr(operator, f"__{name}__")
+
+    def method(self: AsyncCollectiveTensor, other: Any) -> Any:
+        array, other = self.wait(), _unwrap(other)
+        if not _is_number(self):
+            outcome = in_place(array, other)
+            return self if outcome is array else outcome
+        # After `t = dt`, `t += dt` must leave `dt` alone.
+        try:
+            outcome = in_place(copy := array.copy(), other)
+        except (TypeError, ValueError):  # a number may take another dtype or shape
+            return plain(array, other)
+        return self._with_array(copy) if outcome is copy else outcome
+
+    return method
+
+
+def _forward_rounding(function: Callable[[Any], int]) -> Callable[..., int]:
+    def method(self: AsyncCollectiveTensor) -> int:
+        array = self.wait()
+        return function(array if array.ndim else array.item())  # a float would round an int64
 
     return method
 
@@ -230,14 +293,20 @@ def _add_array_members() -> None:
         *("lshift", "rshift", "and", "or", "xor"),
     )
     special = (
-        *("lt", "le", "eq", "ne", "gt", "ge", "neg", "pos", "abs", "invert", "divmod", "rdivmod"),
-        *("bool", "int", "complex", "index", "str", "format", "contains", "setitem"),
-        *("copy", "deepcopy", "dlpack", "dlpack_device"),
+        *("neg", "pos", "abs", "invert", "bool", "int", "complex", "index", "str", "format"),
+        *("contains", "setitem", "copy", "deepcopy", "dlpack_device"),
     )
-    for name in (*special, *arithmetic, *(f"r{name}" for name in arithmetic)):
-        setattr(AsyncCollectiveTensor, f"__{name}__", _forward_method(f"__{name}__"))
-    for name in arithmetic:
-        setattr(AsyncCollectiveTensor, f"__i{name}__", _forward_in_place(f"i{name}"))
+    members = {name: _forward_method(f"__{name}__") for name in special}
+    for name in ("lt", "le", "eq", "ne", "gt", "ge", "divmod", *arithmetic):
+        function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+        members[name] = _forward_operator(function)
+        if name in (*arithmetic, "divmod"):
+            members[f"r{name}"] = _forward_operator(function, is_reflected=True)
+    members |= {f"i{name}": _forward_in_place(name) for name in arithmetic}
+    members |= {x.__name__: _forward_rounding(x) for x in (math.floor, math.ceil, math.trunc)}
+    for name, method in members.items():
+        if f"__{name}__" not in vars(AsyncCollectiveTensor):
+            setattr(AsyncCollectiveTensor, f"__{name}__", method)
     for name, member in vars(np.ndarray).items():
         if not name.startswith("_") and name not in vars(AsyncCollectiveTensor):
             forward = _forward_method if callable(member) else _forward_attribute
@@ -257,6 +326,9 @@ class LazyOut(AsyncCollectiveTensor):
         return lazy_result(view, self._pending and Afterwards(self, id))
 
 
+_ON_HOST = {AsyncCollectiveTensor, LazyOut, np.ndarray}
+
+
 def lazy_result(
     array: Any, pending: Waitable | None, kind: type[AsyncCollectiveTensor] = AsyncCollectiveTensor
 ) -> AsyncCollectiveTensor:
@@ -267,13 +339,16 @@ def lazy_result(
 
 
 class Afterwards:
-    """A Waitable that takes a local step, once, with the values of another lazy result."""
+    """A Waitable that takes a local step with the values of another lazy result.
+
+    The step must be safe to repeat: a signal handler that waits in the middle of it takes it too.
+    """
 
     __slots__ = ("_first", "_lock", "_step")
 
     def __init__(self, first: AsyncCollectiveTensor, step: Callable[[Any], object]) -> None:
         self._first: AsyncCollectiveTensor | None = first
-        self._step, self._lock = step, threading.Lock()
+        self._step, self._lock = step, threading.RLock()
 
     def wait(self, timeout: float | None = None, /) -> None:
         if (first := self._first) is not None:
@@ -308,6 +383,11 @@ def wait_tensors(tensors: Iterable[Any]) -> list[Any]:
     >>> wait_tensors(all_reduce_coalesced([[1], [2.5]], "sum", WORLD))
     [array([2]), array([5.])]
     """
+    if isinstance(tensors, Mapping):
+        raise TypeError(
+            f"wait_tensors: tensors must be a list of results, not a {type(tensors).__name__}; "
+            "pass its values()"
+        )
     if hasattr(tensors, "shape") or not isinstance(tensors, Iterable):
         raise TypeError(
             f"wait_tensors: tensors must be a list of results, not a {type(tensors).__name__}; "
