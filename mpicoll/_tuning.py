@@ -64,6 +64,38 @@ PAIRED_COPY_BYTES = 2 * KIB
 #: the time. For payloads that are always streamed, the extra write costs more than that.
 PRIVATE_COPY_BYTES = 32 * KIB
 
+#: On more ranks than this, `reduce`, `scan` and a smaller `all_reduce` go up a tree, whose nodes
+#: have at most so many children. A rank reads that many payloads at once at no extra cost (agreed).
+TREE_FAN = 8
+#: With copy_input=False, peers read a message of this size from the input itself. It must be
+#: enough for their progress threads to take it on.
+LENT_BYTES = 256 * KIB
+#: Linux pins pages under a lock of their owner, so more readers would queue up for one message.
+MOST_BORROWERS = 16
+#: A reduction of lent inputs fetches so much from each at a time, and from all together (agreed).
+LENT_BLOCK_BYTES = 64 * KIB
+LENT_BLOCKS_BYTES = 1 * MIB
+
+# Groups that span nodes
+
+#: So much data rides with the greeting between leaders. Libraries send it eagerly (agreed).
+GREETING_BYTES = 16 * KIB
+#: An all-to-all's small messages cross in one bundle for each pair of nodes. That has room for so
+#: many bytes between any two ranks, or is as large as a greeting's data (agreed).
+LEAST_BUNDLED_BYTES = 16
+#: There are no bundles if a leader would need more than this to receive them (agreed).
+MOST_BUNDLES_BYTES = 8 * MIB
+#: A large message crosses in pieces of this size, or else in MAX_PIECES, so that the work within
+#: the nodes overlaps with the network's (agreed).
+RELAYED_PIECE_BYTES = 256 * KIB
+#: From this size a neighbour's message travels apart from its label, to need no copy (agreed).
+UNLABELLED_BYTES = 64 * KIB
+#: On more ranks than this, `exchange` keeps its counts in arrays and calls MPI's all-to-all. A plan
+#: with steps for each peer would take a kilobyte for each (agreed).
+WIDE_GROUP = 256
+#: Seconds after which a rank that waits for another node tells it which call it is in.
+NOTE_AFTER_SECONDS = 1.0
+
 # Prefetching
 
 #: From this size, kernels fetch lines ahead, which saves up to a third of a collective's time on

@@ -45,7 +45,13 @@ def _on_one_node():
     return size == MPI.COMM_WORLD.size
 
 
-@pytest.fixture(params=[pytest.param("shm", marks=pytest.mark.one_node), "mpi"])
+@pytest.fixture(
+    params=[
+        pytest.param("shm", marks=pytest.mark.one_node),
+        pytest.param("auto", marks=pytest.mark.several_nodes),
+        "mpi",
+    ]
+)
 def transport(request):
     return request.param
 

@@ -20,7 +20,7 @@ from mpicoll._diagnosis import reports
 from mpicoll._engine.plan import Into
 from mpicoll._errors import CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._model.pattern import Epilogue, Movement
+from mpicoll._model.pattern import Epilogue, Pattern
 from mpicoll._native.layout import COUNT_BITS
 
 
@@ -35,10 +35,10 @@ class Agreement(NamedTuple):
         return cls(call, text, digest << COUNT_BITS)
 
 
-def as_round(pattern: Movement, text: str, **changes: Any) -> Movement:
+def as_round(pattern: Pattern, text: str, **changes: Any) -> Pattern:
     mark = Agreement.on(pattern.name, text).mark
     unmarking = Epilogue("routing.unmark", (0,), (pattern.outputs[0].shape[0], mark))
-    return dataclasses.replace(pattern, epilogues=(unmarking,), **changes)
+    return dataclasses.replace(pattern, is_round=True, epilogues=(unmarking,), **changes)
 
 
 def count_round(

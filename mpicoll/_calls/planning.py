@@ -25,7 +25,7 @@ from mpicoll._groups.resolve import resolve_group
 from mpicoll._model import fusion
 from mpicoll._model.dtypes import is_native
 from mpicoll._model.lengths import Formulas
-from mpicoll._model.pattern import Flow, Movement, Pattern, Shape, Spec
+from mpicoll._model.pattern import Pattern, Shape, Spec
 from mpicoll._process import opening
 from mpicoll._transports.placement import Out
 from mpicoll._transports.steps import Steps
@@ -233,8 +233,8 @@ def fused(name: str, patterns: Sequence[Pattern]) -> Pattern:
 def bucket_of(pattern: Pattern, group: ProcessGroup, config: Config) -> object:
     channel = group._channel
     # A bucket is described anew on one group, and a shift depends on whether that wraps around.
-    wraps = group._periodic and isinstance(pattern, Movement) and pattern.flow is Flow.FEW_TO_FEW
-    transport = choose_transport(channel, config, pattern.name)
+    wraps = group._periodic and pattern.is_among_neighbours
+    transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
     kind: Hashable = (fusion.kinship(pattern), transport, config.check, wraps)
     return channel.buckets.setdefault(kind, object())
 

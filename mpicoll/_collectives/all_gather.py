@@ -19,7 +19,7 @@ from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.lengths import all_equal
-from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, whole, with_entry
+from mpicoll._model.pattern import Flow, Movement, Pattern, Shape, Spec, cut, whole, with_entry
 
 Sizes = Sequence[int] | Literal["auto"] | None
 _CALL = "all_gather_single"
@@ -129,7 +129,7 @@ def _agreement(call: str, before: Shape, after: Shape, dtype: Any) -> Agreement:
     return Agreement.on(call, f"sizes='auto', gather_dim={len(before)}, {layout}")
 
 
-def _describe_round(spec: Spec, group: ProcessGroup, call: str, agreed: str) -> Movement:
+def _describe_round(spec: Spec, group: ProcessGroup, call: str, agreed: str) -> Pattern:
     return as_round(describe(spec, group, 0, None, call), agreed, agreed=agreed)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mpicoll import _tuning
 from mpicoll._arrays.adapters import as_array, like_input, on_host
 from mpicoll._arrays.lazy import lazy_result
 from mpicoll._calls import entry
@@ -17,11 +18,12 @@ from mpicoll._calls.describing import Lengths, as_written, same_shape
 from mpicoll._collectives.all_to_all import transpose
 from mpicoll._collectives.all_to_all_single import rows_shape
 from mpicoll._collectives.neighbourhood import exchange_among
+from mpicoll._collectives.wide_exchange import exchange_widely
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.dtypes import dtype_text
-from mpicoll._model.pattern import Movement, Spec
+from mpicoll._model.pattern import Movement, Pattern, Spec
 from mpicoll._native.loader import load
 
 _CALL = "exchange"
@@ -69,9 +71,12 @@ def exchange(
                 f"{_CALL}: dest[{bad}]={on_host(_CALL, dest)[bad]} must be a rank "
                 f"within the group, 0 to {size - 1}"
             )
-        sent = counts.tolist()
-        received = count_round(_COUNT_ROUND, marked, counts, agreement, own_group, tag, config)
-        results = entry.launch(_EACH, inputs, None, own_group, tag, config, received, sent)
+        if size > _tuning.WIDE_GROUP:
+            results = exchange_widely(inputs, counts, marked, agreement, own_group, tag, config)
+        else:
+            sent = counts.tolist()
+            received = count_round(_COUNT_ROUND, marked, counts, agreement, own_group, tag, config)
+            results = entry.launch(_EACH, inputs, None, own_group, tag, config, received, sent)
     if originals is None:
         return results[0], lazy_result(counts, None)
     results = list(map(like_input, results, originals))
@@ -115,7 +120,7 @@ def _agreement(*kinds: Any) -> Agreement:
     return Agreement.on(_CALL, f"rows of {fields}")
 
 
-def _describe_round(spec: Spec, group: ProcessGroup, call: str, rows: str) -> Movement:
+def _describe_round(spec: Spec, group: ProcessGroup, call: str, rows: str) -> Pattern:
     counts = transpose(call, spec, group, (0, 0), _LIST_NAMES, None, None)
     return as_round(counts, rows, agreed=f"counts for {rows}", local="")
 

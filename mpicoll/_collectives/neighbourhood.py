@@ -16,9 +16,8 @@ from mpicoll._calls.count_round import Agreement, as_round, count_round
 from mpicoll._calls.describing import as_written, common_fields, same_shape
 from mpicoll._config import Config, default_config
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._model.pattern import Flow, Movement, Spec, cut, with_entry
+from mpicoll._model.pattern import Flow, Movement, Pattern, Spec, cut, with_entry
 from mpicoll._native.loader import load
-from mpicoll._transports import tags
 
 _CALL = "exchange"
 _INT64 = np.dtype(np.int64)
@@ -61,10 +60,9 @@ def exchange_among(
             f"{_CALL}: dest[{bad}]={dest[bad]} is neither this rank, {channel.rank}, nor among "
             f"{near.text}; list that rank, and this one in its list"
         )
-    sent, number = counts.tolist(), [channel.roll_calls % tags.ROLL_CALLS]
-    options = group, tag, _for_roll_call(config), near.ranks, near, number
+    sent = counts.tolist()
+    options = group, tag, _for_roll_call(config), near.ranks, near
     received = count_round(_ROLL_CALL, marked, counts, agreement, *options)
-    channel.roll_calls += not channel.window
     inputs = Inputs(
         (inputs[0], places)
         if len(inputs) == 2
@@ -83,7 +81,7 @@ def _listed(neighbours: Any) -> tuple[int, ...]:
 
 
 def _for_roll_call(config: Any) -> Any:
-    """It takes the window if there is one, since a rank sees there at once who does not list it."""
+    """MPI alone could not tell a rank that its neighbour does not list it."""
     own = config or default_config()
     return _on_any_transport(own) if getattr(own, "transport", "") == "mpi" else config
 
@@ -118,25 +116,14 @@ def _movement(
 
 
 def _describe_roll_call(
-    spec: Spec,
-    group: ProcessGroup,
-    call: str,
-    rows: str,
-    near: _Neighbourhood,
-    number: Sequence[int],
-) -> Movement:
+    spec: Spec, group: ProcessGroup, call: str, rows: str, near: _Neighbourhood
+) -> Pattern:
     ones = [1] * len(near.ranks)
     counts, agreed = _movement(spec, group, near, ones, ones), f"counts among neighbours for {rows}"
-    return as_round(counts, rows, agreed=agreed, local=near.text, roll_call=number[0])
+    return as_round(counts, rows, agreed=agreed, local=near.text)
 
 
-_ROLL_CALL = Collective(
-    "roll call",
-    lambda *given: (*given[:-1], tuple(given[-1])),
-    _describe_roll_call,
-    same_shape,
-    None,
-)
+_ROLL_CALL = Collective("roll call", as_written, _describe_roll_call, same_shape, adjoint=None)
 _ROWS = Collective(
     "exchange among neighbours",
     as_written,

@@ -42,7 +42,7 @@ def _describe(spec: Spec, group: ProcessGroup, src_dst: tuple[int, ...]) -> Move
         **common_fields("permute_tensor", spec, group),
         agreed=f"src_dst={list(src_dst)}, {spec}",
         outputs=(spec,),
-        flow=Flow.FEW_TO_FEW,
+        flow=Flow.NEIGHBOURS,
         sends={src_dst[group.rank()]: [whole(spec.shape)]},
         receives={src_dst.index(group.rank()): [whole(spec.shape)]},
     )

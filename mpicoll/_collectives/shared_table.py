@@ -42,14 +42,16 @@ def shared_table(
     whole, spec = resolve_group(_CALL, group), Spec(array.shape, array.dtype)
     pattern = broadcast.describe(spec, whole, root)
     config, channel = planning.open_group(whole, pattern, tag, config), whole._channel
-    own_node = next(ranks for ranks in channel.nodes if channel.rank in ranks)
+    own_node = next(ranks for ranks in channel.topology.nodes if channel.rank in ranks)
 
     def spread(data: np.ndarray, first: int, among: ProcessGroup) -> None:
         raw = data.reshape(-1).view(np.uint8)
         entry.launch(broadcast, raw, raw, among, tag, config, first).wait()
 
     with outside_batch(), contextlib.ExitStack() as files:
-        node = whole if len(channel.nodes) == 1 else subgroup(whole, own_node, config.timeout)
+        node = (
+            whole if len(channel.topology.nodes) == 1 else subgroup(whole, own_node, config.timeout)
+        )
         is_first, can_share = node.rank() == 0, bool(node._channel.window and spec.nbytes)
         descriptor = _new_file(spec.nbytes, files) if is_first and can_share else 0
         _agree(f"{pattern.agreed}, shared=True", descriptor < 0, whole, tag, config)
@@ -68,10 +70,16 @@ def shared_table(
                 _warn_of_copies(node, spec)
                 spread(table, own_node.index(root) if root in own_node else 0, node)
             barrier(node, tag, config=config)
-            if len(channel.nodes) > 1:
+            if len(channel.topology.nodes) > 1:
                 if is_first:
-                    firsts = subgroup(whole, [ranks[0] for ranks in channel.nodes], config.timeout)
-                    spread(table, [root in ranks for ranks in channel.nodes].index(True), firsts)
+                    firsts = subgroup(
+                        whole, [ranks[0] for ranks in channel.topology.nodes], config.timeout
+                    )
+                    spread(
+                        table,
+                        [root in ranks for ranks in channel.topology.nodes].index(True),
+                        firsts,
+                    )
                 if not can_share:
                     spread(table, 0, node)
                 barrier(node, tag, config=config)

@@ -47,7 +47,7 @@ def _describe(spec: Spec, group: ProcessGroup, offset: int, fill: Fill) -> Movem
         agreed=f"offset={offset}, periodic={group._periodic}, {spec}",
         outputs=(spec,),
         fills=((value, box),) if source is None else (),
-        flow=Flow.FEW_TO_FEW,
+        flow=Flow.NEIGHBOURS,
         sends={} if target is None else {target: [box]},
         receives={} if source is None else {source: [box]},
     )

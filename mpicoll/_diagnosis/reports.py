@@ -8,7 +8,7 @@ import re
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 
 from mpicoll._diagnosis import threads
@@ -16,9 +16,8 @@ from mpicoll._diagnosis.views import Channel, Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._mpi import MPI
 from mpicoll._transports import tags
-from mpicoll._tuning import HISTORY_LENGTH, MAX_OUTSTANDING
+from mpicoll._tuning import MAX_OUTSTANDING, NOTE_AFTER_SECONDS
 
-_STRAGGLER_SECONDS = 1.0
 _EXIT_NAP_SECONDS = 0.0005
 
 # A message must stay readable, and a history small, with thousands of ranks.
@@ -111,17 +110,18 @@ def headline(name: str, tag: str, channel: Channel) -> str:
 class _OnChannel:
     """A wait that needs the peers to have started operation number `sequence`."""
 
-    def __init__(self, channel: Channel, sequence: int, peers: Iterable[int]) -> None:
+    def __init__(self, channel: Channel, sequence: int, peers: Sequence[int]) -> None:
         self._channel, self._sequence, self._peers = channel, sequence, peers
 
     def headline(self) -> str:
         raise NotImplementedError
 
     def details(self) -> list[str]:
+        if missing := self._missing():
+            where = "" if self._channel.window else " on this node"
+            return [f"not arrived{where}: {name_ranks(self._channel, missing)}"]
         if not (window := self._channel.window):
             return []
-        if missing := self._missing():
-            return [f"not arrived: {name_ranks(self._channel, missing)}"]
         return [
             "all ranks have arrived:",
             *_calls(self._channel, {r: window.description(r, self._sequence) for r in self._peers}),
@@ -131,8 +131,10 @@ class _OnChannel:
         return [self._channel.world_ranks[rank] for rank in self._missing()]
 
     def _missing(self) -> list[int]:
-        window = self._channel.window
-        return [r for r in self._peers if window and not window.has_arrived(r, self._sequence)]
+        if not (window := self._channel.topology.window):
+            return []
+        near = (rank for rank in window.index if rank in self._peers)
+        return [rank for rank in near if not window.has_arrived(rank, self._sequence)]
 
     def keep_mpi_moving(self) -> None:
         if threads.may_call_mpi():
@@ -158,7 +160,13 @@ class _OnChannel:
 class PendingOperation(_OnChannel):
     def __init__(self, operation: Operation) -> None:
         super().__init__(operation.channel, operation.sequence, operation.pattern.peers)
-        self._operation = operation
+        self._operation, self._note_at = operation, time.monotonic() + NOTE_AFTER_SECONDS
+
+    def check_peers(self) -> None:
+        super().check_peers()
+        if time.monotonic() >= self._note_at and threads.may_call_mpi():
+            self._channel.notes.send(self._operation)
+            self._note_at = float("inf")
 
     def headline(self) -> str:
         return headline(self._operation.pattern.name, self._operation.tag, self._channel)
@@ -171,8 +179,12 @@ class PendingOperation(_OnChannel):
             f"started by {name_ranks(self._channel, [self._channel.rank])} "
             f"at {operation.call_site}, on transport {operation.transport!r}",
             *super().details(),
-            *["each of these neighbours must list this rank too"] * _is_roll_call(operation),
+            *["each of these neighbours must list this rank too"] * is_roll_call(operation),
         ]
+
+
+def is_roll_call(operation: Operation) -> bool:
+    return operation.pattern.is_round and operation.pattern.is_among_neighbours
 
 
 class BackPressure(_OnChannel):
@@ -216,55 +228,6 @@ def mismatch(
     lines = (f"{subject}: the ranks made calls that do not match", *_calls(channel, calls))
     here = f"{name_ranks(channel, [channel.rank])} made its call at {site}"
     return CollectiveMismatch("\n  ".join((*lines, here)))
-
-
-def window_mismatch(operation: Operation, peer: int | None) -> CollectiveMismatch:
-    """Read each rank's call from the window. Peers of a neighbour exchange may be late.
-
-    `peer` is the rank whose message was not as expected, if that is how it was found.
-    """
-    channel, sequence = operation.channel, operation.sequence
-    if peer is not None and _is_roll_call(operation):
-        return not_mutual(PendingOperation(operation).headline(), channel, channel.rank, peer)
-    window, deadline = channel.window, time.monotonic() + _STRAGGLER_SECONDS
-    assert window is not None
-    ranks = range(channel.size)
-    while not all(window.has_arrived(r, sequence) for r in ranks) and time.monotonic() < deadline:
-        time.sleep(0.001)
-    calls = {
-        rank: window.description(rank, sequence)
-        if window.has_arrived(rank, sequence)
-        else "nothing yet"
-        for rank in ranks
-    }
-    return mismatch(PendingOperation(operation).headline(), channel, calls, operation.call_site)
-
-
-def _is_roll_call(operation: Operation) -> bool:
-    return getattr(operation.pattern, "roll_call", None) is not None
-
-
-def not_mutual(subject: str, channel: Channel, lister: int, listed: int) -> CollectiveMismatch:
-    first, second = name_ranks(channel, [lister]), name_ranks(channel, [listed])
-    return CollectiveMismatch(
-        f"{subject}: {first} lists {second} among its neighbours, but {second} does not list "
-        f"{first}; make the lists mutual"
-    )
-
-
-def check_roll_calls(channel: Channel) -> None:
-    """Across nodes, only a rank that is listed in vain can know it: by the count that it got."""
-    status = MPI.Status()
-    if not (channel.roll_calls and threads.may_call_mpi() and channel.comm.Iprobe(status=status)):
-        return
-    # The first message in the queue may hide others, so the latest roll calls are tried too.
-    ages = [(channel.roll_calls - 1 + tags.FIRST_ROLL_CALL - status.tag) % tags.ROLL_CALLS]
-    for age in (*ages, *range(HISTORY_LENGTH)):
-        tag = tags.FIRST_ROLL_CALL + (channel.roll_calls - 1 - age) % tags.ROLL_CALLS
-        is_past = age < min(channel.roll_calls, tags.ROLL_CALLS // 2)
-        if is_past and channel.comm.Iprobe(MPI.ANY_SOURCE, tag, status):
-            subject = f"exchange on group {channel.name!r}"
-            raise not_mutual(subject, channel, status.source, channel.rank)
 
 
 def _calls(channel: Channel, calls: Mapping[int, str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from mpicoll._diagnosis.farewell import Farewells
 from mpicoll._model.pattern import Pattern
-from mpicoll._transports.window import Link
+from mpicoll._transports.topology import Link
 
 
 class Channel(Link, Protocol):
@@ -16,7 +16,7 @@ class Channel(Link, Protocol):
     size: int
     world_ranks: tuple[int, ...]
     farewells: Farewells
-    roll_calls: int  # how many it has made through MPI
+    notes: Any
 
     @property
     def pending(self) -> Sequence[Operation]: ...
@@ -28,6 +28,7 @@ class Operation(Protocol):
     sequence: int
     tag: str
     is_over: int
+    plan: Any
 
     @property
     def channel(self) -> Channel: ...

@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from importlib.util import find_spec
 
 from mpicoll._diagnosis.farewell import Farewells
+from mpicoll._diagnosis.notes import Notes
 from mpicoll._diagnosis.reports import BackPressure
-from mpicoll._engine import waiting
+from mpicoll._engine import background, waiting
 from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._mpi import MPI
-from mpicoll._native.layout import OPERATION_PLACES
+from mpicoll._native.layout import OPERATION_PLACES, PENDING
 from mpicoll._native.memory import pool
 from mpicoll._native.records import ChannelRecord
 from mpicoll._transports import device_routes, payloads
-from mpicoll._transports.window import SPANS_NODES, Window, find_nodes, open_window
+from mpicoll._transports.topology import SPANS_NODES, Topology
+from mpicoll._transports.window import Window
 from mpicoll._tuning import CHECKPOINT_INTERVAL, HISTORY_LENGTH, MAX_OUTSTANDING, REAP_BACKLOG
 
 
@@ -32,7 +35,8 @@ class Channel(ChannelRecord):
     comm: MPI.Intracomm
     cuda_policy: device_routes.Policy
     farewells: Farewells
-    nodes: list[list[int]]  # the group ranks on each
+    notes: Notes
+    topology: Topology
 
     def __init__(
         self,
@@ -49,7 +53,6 @@ class Channel(ChannelRecord):
         self.why_no_window = ""
         self.next_checkpoint = CHECKPOINT_INTERVAL
         self.next_peer_check = 0.0
-        self.roll_calls = 0
         self.buckets: dict[Hashable, object] = {}
         self._why_unusable = ""
 
@@ -60,25 +63,31 @@ class Channel(ChannelRecord):
     def connect(self, comm: MPI.Intracomm) -> None:
         """Take over a new communicator of the group. Collective and blocking."""
         comm.Set_errhandler(MPI.ERRORS_RETURN)
-        self.nodes = find_nodes(comm)
-        window = open_window(comm) if len(self.nodes) == 1 else SPANS_NODES
-        if isinstance(window, str):
-            self.why_no_window = window
-        else:
-            self.window = window
-            self.rings, self.arenas = window.rings.address, window.arenas.address
-        self.operations = [None] * OPERATION_PLACES
         self.cuda_policy = device_routes.agree(comm)  # now, so that no call has to wait for it
+        has_thread = background.is_enabled() and not background.was_stopped()
+        may_use_devices = self.cuda_policy != device_routes.STAGED and bool(find_spec("cupy"))
+        self.topology = topology = Topology(comm, has_thread, may_use_devices)
+        self.why_no_window = topology.why_no_window
+        if window := topology.window:
+            self.window = None if self.why_no_window else window
+            self.rings, self.arenas = window.rings.address, window.arenas.address
+            self.local_rank, self.local_size, self.pids = (
+                window.rank,
+                window.size,
+                window.pids.address,
+            )
+        self.operations = [None] * OPERATION_PLACES
         self.comm, self.farewells = comm, Farewells(comm, on_one_node=self.window is not None)
+        self.notes = Notes(self)
         self.is_open = True
 
     def close(self) -> None:
         """Every rank must have finished all its operations."""
         self.comm.Free()
         self.operations[:] = [None] * OPERATION_PLACES  # which refer back to it
-        if self.window:
+        if self.topology.window:
             payloads.reclaim(closed=self)
-            self.window.close()
+        self.topology.close()
 
     def refuse_calls(self, reason: str) -> None:
         self._why_unusable, self.next_checkpoint = reason, 0
@@ -108,8 +117,12 @@ class Channel(ChannelRecord):
         self.check_usable()
         if self.started >= self.next_checkpoint:
             self._pass_checkpoint(timeout)
-        while self.unfinished > REAP_BACKLOG and (oldest := self.oldest()) and oldest.advance():
-            pass
+        # Results may have been dropped, and the progress thread cannot free what it has finished.
+        while oldest := self.oldest():
+            if (
+                self.unfinished <= REAP_BACKLOG and oldest.status == PENDING
+            ) or not oldest.advance():
+                break
 
     def oldest(self) -> Operation | None:
         return self._pending_at(self.first_pending) if self.unfinished else None
@@ -127,18 +140,13 @@ class Channel(ChannelRecord):
         operation: Operation | None = self.operations[sequence % OPERATION_PLACES]
         return None if operation is None or operation.is_over else operation
 
-    def reap_background(self) -> None:
-        """Free what the progress thread has finished, since its results may have been dropped."""
-        while (oldest := self.oldest()) and oldest.finished_in_background() and oldest.advance():
-            pass
-
     def _pass_checkpoint(self, timeout: float | None) -> None:
         trim_memory()
         checkpoint = self.next_checkpoint
         required = checkpoint - MAX_OUTSTANDING
         while (oldest := self.oldest()) and oldest.sequence < required:
             oldest.complete(timeout)
-        if window := self.window:
+        if window := self.topology.window:
             window.prefault(checkpoint, bool(self.uses_annexes))
             is_reached = functools.partial(window.reach_checkpoint, checkpoint, required)
             if not is_reached():

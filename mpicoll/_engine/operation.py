@@ -9,19 +9,18 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mpicoll._diagnosis import reports
+from mpicoll._diagnosis import mismatches, reports
 from mpicoll._diagnosis.timeline import Event
 from mpicoll._diagnosis.trace import now
 from mpicoll._engine import waiting
-from mpicoll._engine.background import Errand
 from mpicoll._errors import CollectiveError
 from mpicoll._model.lengths import resolved
 from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
-from mpicoll._native.layout import DONE, MISMATCH, ONCE, PATIENTLY, PENDING
+from mpicoll._native.layout import DONE, MISMATCH, ONCE, PATIENTLY, PENDING, UNREADABLE
 from mpicoll._native.loader import load
 from mpicoll._native.records import OperationRecord
-from mpicoll._transports.window import opened_peer
+from mpicoll._transports.window import sender_of
 from mpicoll._tuning import PEER_CHECK_SECONDS
 
 #: Operations that failed while nobody was waiting for them. They are reported at exit.
@@ -30,10 +29,13 @@ unreported_failures: dict[Operation, None] = {}
 _abandoned: list[object] = []
 
 
+def _is_truncation(status: int) -> bool:
+    return status < 0 and MPI.Get_error_class(-status) == MPI.ERR_TRUNCATE
+
+
 class Watch:
     """What Python has to do as an operation goes on and ends."""
 
-    errand: Errand | None = None  # if the progress thread may work on it
     event: Event | None = None  # if a trace is recorded
     #: `epilogue(advance)` stands in for `advance()`, to add work that no step can do.
     epilogue: Callable[[Callable[[], int]], int] | None = None
@@ -97,14 +99,13 @@ class Operation(OperationRecord):
         status = epilogue(lambda: run(id(self), patience)) if epilogue else run(id(self), patience)
         if status == PENDING:
             return False
-        finished_at = watch.errand.close() if watch.errand else 0
         if watch.event and not watch.event.completed:
-            watch.event.completed = finished_at or now()
+            watch.event.completed = self.finished_at or now()
         if status != DONE and not self.watch.error:
             self.watch.error = self._explain(status)
             unreported_failures[self] = None
         if self.is_watched:
-            self._watch.errand = self._watch.epilogue = None
+            self._watch.epilogue = None
         self.retire()
         return True
 
@@ -124,23 +125,21 @@ class Operation(OperationRecord):
         if self.is_over:
             return
         watch, began = self._watch if self.is_watched else Watch, now()
-        if errand := watch.errand:
-            errand.take_back()
         try:
             if not self.advance(PATIENTLY):
                 limit = self.plan.config.timeout if timeout is None else timeout
                 subject = reports.PendingOperation(self)
-                waiting.block(lambda: self.advance(PATIENTLY), subject, limit)
-        except BaseException:
-            if errand:
-                errand.hand_over()
-            raise
+                waiting.block(self._advance_in_turn, subject, limit)
         finally:
             if event := watch.event:
                 event.waits.append((began, event.completed or now()))
 
-    def finished_in_background(self) -> bool:
-        return bool(self.is_watched and (errand := self._watch.errand) and errand.is_finished())
+    def _advance_in_turn(self) -> bool:
+        """A leader's earlier call may hold up this one, and the peers that wait for that."""
+        oldest = self.channel.oldest()
+        if oldest and oldest is not self and oldest.plan.has_errand and oldest.transport == "nodes":
+            oldest.advance()
+        return self.advance(PATIENTLY)
 
     def wait_slowly(self, timeout: float | None) -> None:
         self.complete(timeout)
@@ -156,10 +155,23 @@ class Operation(OperationRecord):
         self.wait_slowly(None)
 
     def _explain(self, status: int) -> CollectiveError:
-        if status == MISMATCH:
-            return reports.window_mismatch(self, opened_peer(self.step))
-        arrays = self.inputs, self.outputs, self.send, self.receive, self.scratch
-        _abandoned.append((self.memory, self.table, arrays, self.watch.epilogue))
+        channel, is_across = self.channel, self.transport == "nodes"
+        is_mismatch = status == MISMATCH or (is_across and _is_truncation(status))
+        is_clean = is_mismatch and (
+            not is_across or channel.topology.window.is_clean(self.sequence)
+        )
+        if not is_clean or self.plan.keeps_inputs:
+            arrays = self.inputs, self.outputs, self.scratch
+            _abandoned.append((self.memory, self.table, arrays, self.watch.epilogue))
+        if is_across and not is_clean:
+            channel.refuse_calls(f"its call {self.sequence} failed with messages in flight")
+        if is_mismatch:
+            return mismatches.explain(self, sender_of(self.step, channel.topology.local))
+        if status == UNREADABLE:
+            return CollectiveError(
+                f"{reports.PendingOperation(self).headline()} cannot read the input that a peer "
+                "lent with copy_input=False; that rank has died, or has freed the memory"
+            )
         subject = reports.PendingOperation(self)
         lines = (
             f"{subject.headline()} failed in MPI: {MPI.Get_error_string(-status)}",

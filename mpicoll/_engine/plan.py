@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mpicoll import _tuning
@@ -15,14 +14,12 @@ from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.runtime import launcher
 from mpicoll._model.lengths import Formulas, Length, Operator, wrapped
-from mpicoll._model.pattern import Pattern
+from mpicoll._model.pattern import Pattern, Sorting
 from mpicoll._native.layout import Words
 from mpicoll._native.records import PlanRecord, runtime
-from mpicoll._transports import mpi_lowering, window_lowering
+from mpicoll._transports import mpi_lowering, nodes_lowering, window_lowering
 from mpicoll._transports.placement import Out, Strides
 from mpicoll._transports.steps import Steps
-
-Starter = Callable[[Operation], Operation]
 
 
 class Into(tuple[Any, ...]):
@@ -31,14 +28,20 @@ class Into(tuple[Any, ...]):
     __slots__ = ()
 
 
-def choose_transport(channel: Channel, config: Config, call: str) -> str:
+def choose_transport(
+    channel: Channel, config: Config, call: str, is_among_neighbours: bool = False
+) -> str:
     """The choice ignores the message size: ranks that disagree on that must still meet."""
     if config.transport == "shm" and not channel.window:
         raise ValueError(
             f"{call}: transport='shm' cannot serve group {channel.name!r}, since "
             f"{channel.why_no_window}; use transport='auto' or 'mpi'"
         )
-    return "shm" if channel.window and config.transport != "mpi" else "mpi"
+    if config.transport == "mpi":
+        return "mpi"
+    if channel.topology.may_mix if is_among_neighbours else channel.topology.may_relay:
+        return "nodes"
+    return "shm" if channel.window else "mpi"
 
 
 class Plan(PlanRecord):
@@ -55,19 +58,18 @@ class Plan(PlanRecord):
         self._steps = steps  # the owner of its MPI datatypes
         self.dtypes = tuple(pattern.outputs[index].dtype for index in pattern.results)
         self.keeps_inputs, self.has_outs = steps.keeps_inputs, steps.arrays.has_outs
-        self.readers = wrapped(sum({1 << int(peer) % 64 for peer in pattern.peers}))
+        self.readers = wrapped(sum({1 << int(peer) % 64 for peer in steps.readers}) or -1)
+        self.partners = steps.partners
         # MPI may wait for a lock that another thread holds while it wants the GIL.
         read = sum(pattern.inputs[at].nbytes for x in pattern.prologues for at in x.sources)
         self.is_lengthy = transport != "shm" or bool(steps.nbytes + read >= _tuning.LENGTHY_BYTES)
-        self.streams, self.next_trial = True, 2
+        # A leader's payload is mostly room, and its call may go on to wait for MPI.
+        self.streams, self.next_trial = True, 2 if transport == "shm" else 0
 
-        start: Starter = Operation.start
-        if steps.nbytes >= _tuning.BACKGROUND_BYTES and transport in ("shm", "mpi"):
-            start = _start_with_errand
+        is_large = transport in ("shm", "mpi", "nodes") and steps.nbytes >= _tuning.BACKGROUND_BYTES
+        self.has_errand = bool((steps.needs_errand or is_large) and background.thread())
         if trace.is_enabled():
-            start = functools.partial(_start_traced, start)
-        if start is not Operation.start:
-            self.starter = start
+            self.starter = _start_traced
 
     @classmethod
     def lowered(
@@ -79,12 +81,14 @@ class Plan(PlanRecord):
         outs: Sequence[Out] = (),
     ) -> Plan:
         channel.check_usable()
-        steps, transport = (
-            Steps(pattern, strides, outs),
-            choose_transport(channel, config, pattern.name),
-        )
+        steps = Steps(pattern, strides, outs)
+        transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
+        if isinstance(pattern, Sorting) and not (pattern.is_round and transport == "nodes"):
+            transport = "mpi"
         if transport == "shm":
-            window_lowering.lower(steps)
+            window_lowering.lower(steps, channel.topology, config.copy_input)
+        elif transport == "nodes":
+            nodes_lowering.lower(steps, channel, config.copy_input)
         else:
             mpi_lowering.lower(steps, channel, config.copy_input)
         steps.add_epilogues()
@@ -126,19 +130,8 @@ def _needed(lines: list[tuple[int, int, int, int]], wanted: set[int]) -> list[tu
     return kept[::-1]
 
 
-def _start_with_errand(operation: Operation) -> Operation:
-    thread = background.thread()
-    operation.channel.reap_background()
-    if thread:
-        errand = operation.watch.errand = background.Errand(thread, operation)
-    operation.start()
-    if thread:
-        errand.hand_over()
-    return operation
-
-
-def _start_traced(start: Starter, operation: Operation) -> Operation:
+def _start_traced(operation: Operation) -> Operation:
     event = operation.watch.event = trace.new_event(operation)
-    start(operation)
+    operation.start()
     trace.note_start(event, operation.sequence)
     return operation

@@ -17,11 +17,10 @@ def kinship(pattern: Pattern) -> Hashable:
     if isinstance(pattern, Reduction):
         occupied = tuple(bool(part) for part in pattern.parts)
         return pattern.op, pattern.dtype, pattern.spread, occupied
-    movement = cast(Movement, pattern)
-    if movement.flow is Flow.NEIGHBOURS:
-        return movement.flow
-    root = tuple(map(int, movement.receives)) if movement.flow is Flow.BROADCAST else None
-    return movement.flow, movement.outputs[0].dtype, root
+    if pattern.is_among_neighbours or not isinstance(pattern, Movement):
+        return type(pattern).__name__
+    root = tuple(map(int, pattern.receives)) if pattern.flow is Flow.BROADCAST else None
+    return pattern.flow, pattern.outputs[0].dtype, root
 
 
 def fuse(name: str, members: Sequence[Pattern]) -> Pattern:

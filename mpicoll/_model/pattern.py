@@ -145,6 +145,8 @@ class Pattern:
     fills: tuple[tuple[Any, Box], ...] = ()
     #: Likewise, unless the outputs are the caller's, which keep their values there.
     blanks: tuple[tuple[Any, Box], ...] = ()
+    #: Whether it is the round in which a call first exchanges its counts, one with each peer.
+    is_round: bool = False
     #: Whether the input has the same size on all ranks, so that all would batch it alike.
     uniform: bool = True
     #: The inputs that are read with the next one. In a Reduction that is their factor, a 0-d
@@ -180,6 +182,10 @@ class Pattern:
     def signature(self) -> int:
         """A digest of what the ranks must agree on."""
         return digest_of_text(f"{self.signed_as or self.name}({self.agreed})")
+
+    @property
+    def is_among_neighbours(self) -> bool:
+        return False
 
     @property
     def balance(self) -> int:
@@ -231,8 +237,6 @@ class Movement(Pattern):
     op: str = ""
     #: With an op: what lies there at first.
     initial: tuple[tuple[Box, Box], ...] = ()
-    #: For the round in which ranks name their neighbours themselves: a number to tell it by.
-    roll_call: int | None = None
 
     @functools.cached_property
     def own_copies(self) -> Sequence[tuple[Box, Box]]:
@@ -271,6 +275,15 @@ def message_digest(source: int, target: int, boxes: Sequence[Box]) -> int:
     """Equal at both ends of a message if they agree on the shapes of its boxes."""
     extents = [n * (box.size != 0) for box in boxes for n in box.shape or (1,)]
     return weighted_sum(str((int(source), int(target))), [1, *extents])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sorting(Pattern):
+    """An all-to-all of rows whose size does not grow with the group's, as a Movement's does.
+
+    Its inputs are the rows, their ranks, and how many go to and come from each rank. In a round
+    there are only the rows, one for each rank.
+    """
 
 
 class Spread(enum.Enum):

@@ -16,6 +16,7 @@ Arrays = NewType("Arrays", int)
 PENDING = 0
 DONE = 1
 MISMATCH = 2
+UNREADABLE = 3  # the memory that a peer lent
 
 # How long `advance` keeps trying.
 ONCE = 0
@@ -56,8 +57,8 @@ PREFETCHED = 2  # through the cache, with the lines fetched well ahead
 # A step finds memory as an offset from one of its operation's bases.
 NOWHERE = 0  # so the offset is a plain number
 TABLE = 1
-SEND = 2  # on the window, this rank's payload
-RECEIVE = 3  # on the window, the message that was last opened
+SEND = 2  # this rank's payload on the window
+RECEIVE = 3  # the message that was last opened
 REQUESTS = 4
 BASES = 5
 SLOT = 6  # the room after the header of this rank's slot, where a small payload lies
@@ -69,8 +70,6 @@ class Needs(NamedTuple):
     """The start of a plan's table: what an operation must be given before its steps can run."""
 
     payload_bytes: int
-    send_bytes: int
-    receive_bytes: int
     scratch_bytes: int
     requests: int
     batch_bytes: int  # what it adds to a bucket
@@ -104,7 +103,9 @@ CLAIM = 7
 COLLECT = 8
 DESCRIBE = 9  # followed by the words of the call's description, for the peers' reports
 CALL = 10
-TEST_MPI = 11  # followed by the address of MPI_Test, and the number of requests
+TEST_MPI = 11  # followed by the address of MPI_Test, the first request, and their number
+#: Followed by a kernel and its fields. It gets the operation and those, and gives a status.
+RUN = 12
 
 
 class Copy(NamedTuple):
@@ -163,14 +164,15 @@ class Open(NamedTuple):
 #: Among neighbours a directory lists only the messages that there are. The slot has their number,
 #: and then their Parcels if those fit.
 SEARCHED = -1
+#: The payload itself, whatever it holds.
+WHOLE_PAYLOAD = -2
 
 
 class Fold(NamedTuple):
     """Reduce a range of several buffers. CLAIM and COLLECT divide it among the ranks."""
 
-    kernel: int  # 0 if the only source is the target itself
-    prepare: int  # a kernel that first rewrites the only source, or 0
-    peers: int  # the sources are the payloads of so many ranks, or if 0, RECEIVE
+    kernel: int
+    peers: int  # the sources are the payloads of so many ranks
     in_place: int  # the source whose data already lies in the target, or -1
     offset: int
     items: int
@@ -184,8 +186,29 @@ class Fold(NamedTuple):
     claims: int = 0  # offset in rank 0's payload of a cache line for each chunk
 
 
+class Combine(NamedTuple):
+    """Reduce the Sources that follow, for `folding.combine`."""
+
+    kernel: int
+    target: int
+    target_offset: int
+    nbytes: int  # of each source
+    divisor: int
+    source_count: int
+
+
+class Source(NamedTuple):
+    peer: int  # whose payload it lies in, or OWN
+    base: int  # if OWN
+    offset: int
+
+
+OWN = -1
+
+
 #: A CALL step holds a function of MPI or a kernel, then a base and an offset for each argument.
 MOST_ARGUMENTS = 10
+STATUS_BYTES = 128  # more than any library's MPI_Status
 
 
 class Line(NamedTuple):
@@ -207,11 +230,10 @@ LONGEST_OPERAND = 1 << 40
 RING_SLOTS = 2 * _tuning.MAX_OUTSTANDING + _tuning.CHECKPOINT_INTERVAL
 #: A group has room for all its pending operations. A power of two, for a quick remainder.
 OPERATION_PLACES = 2 * _tuning.MAX_OUTSTANDING
-SLOT_BYTES = 512
+SLOT_BYTES = 576
 #: The slots are followed by an annex for each, and by the last checkpoint that the owner reached.
 ANNEXES_OFFSET = RING_SLOTS * SLOT_BYTES
 CHECKPOINT_OFFSET = ANNEXES_OFFSET + RING_SLOTS * _tuning.ANNEX_BYTES
-RING_BYTES = CHECKPOINT_OFFSET + CACHE_LINE
 
 
 class Header(NamedTuple):
@@ -227,17 +249,130 @@ class Header(NamedTuple):
 class Parcel(NamedTuple):
     """An entry of the directory with which the payload of a Movement begins."""
 
-    offset: int
+    offset: int  # or the negated address, in its owner's memory, of a message that is lent
     label: int  # its size, or among neighbours a digest of its route and shapes
 
 
+class Tail(NamedTuple):
+    """The last cache line of a slot. What it holds counts only if it has the call's sequence."""
+
+    finished: int  # sequence + 1 once the owner no longer reads its peers' payloads
+    signal: int  # of a leader: STAGES times its sequence, plus the stage that it has reached
+    clean: int  # of a leader: sequence + 1 if it found a mismatch that left nothing in flight
+    arrivals: int  # of a tree: STAGES times the sequence, plus how many children have arrived
+    lent: int  # sequence + 1 if the owner's input and output lie at the next two addresses
+    input: int
+    output: int
+
+
+STAGES = 1 << 10
 INLINE_OFFSET = size_of(Header)
 DESCRIPTION_OFFSET = 256
-#: The word there is sequence + 1 once the slot's owner no longer reads its peers' payloads.
-FINISHED_OFFSET = SLOT_BYTES - WORD
+TAIL_OFFSET = SLOT_BYTES - CACHE_LINE
+FINISHED_OFFSET = TAIL_OFFSET + offset_of(Tail, "finished")
 INLINE_BYTES = DESCRIPTION_OFFSET - INLINE_OFFSET
 SEARCHED_IN_SLOT = (INLINE_BYTES - WORD) // size_of(Parcel)
-DESCRIPTION_WORDS = (FINISHED_OFFSET - DESCRIPTION_OFFSET) // WORD
+DESCRIPTION_WORDS = (TAIL_OFFSET - DESCRIPTION_OFFSET) // WORD
+
+
+class Witness(NamedTuple):
+    """One of the two calls by which leaders show a mismatch. Its description follows."""
+
+    signature: int
+    node: int
+    local_rank: int
+
+
+WITNESS_BYTES = size_of(Witness) + DESCRIPTION_WORDS * WORD
+#: A ring ends with the sequence + 1 of the latest mismatch between nodes, and its two Witnesses.
+WITNESSES_OFFSET = CHECKPOINT_OFFSET + CACHE_LINE
+RING_BYTES = WITNESSES_OFFSET + WORD + 2 * WITNESS_BYTES
+
+
+class Climb(NamedTuple):
+    """For `tree.climb`. The branches above this rank follow, the lowest first.
+
+    Each is the number of its children, and then the last rank of each, which holds its total.
+    """
+
+    kernel: int
+    nbytes: int
+    is_scan: int
+    branches: int
+
+
+class Borrow(NamedTuple):
+    """For `lending.reduce`, which does the next steps' work if any rank has lent its input."""
+
+    kernel: int
+    skipped_bytes: int  # of the table, if it does
+    sources: int
+    is_for_all: int
+    own_base: int  # where this rank's source lies
+    own_offset: int
+    captured_offset: int  # of a source in a payload
+    lent_offset: int  # and in a lent input
+    nbytes: int
+    block_bytes: int
+    blocks: int  # offset in SCRATCH of one for each source
+    target: int
+    target_offset: int
+    divisor: int
+
+
+# Between nodes
+
+
+class Greeting(NamedTuple):
+    """What leaders reduce among themselves in every collective. Its data follows a line later."""
+
+    lowest: int  # of the ranks' signatures, whose last bit says if the call has posted to MPI
+    highest: int
+    bits: int  # their OR
+    balance: int
+    nbytes: int  # of the data
+
+
+class MpiLink(NamedTuple):
+    """How a leader's kernels reach the other leaders."""
+
+    comm: int
+    byte: int
+    isend: int
+    irecv: int
+    test: int
+    node: int
+    nodes: int
+    requests: int  # offset of theirs
+
+
+class Greet(NamedTuple):
+    """For `leading.greet`. It is followed by an MpiLink, and a peer and a role for each round."""
+
+    message: int  # offset in the payload of the Greeting
+    inbox: int
+    kernel: int  # which folds the data, or 0 to leave the peer's in the inbox
+    rounds: int
+
+
+# The roles, as bits. With neither of the last two, what arrives replaces what was there.
+SENDS, RECEIVES, GOES_FIRST, GOES_SECOND = 1, 2, 4, 8
+GREETING_TAGS = 16_000
+
+
+class Bundles(NamedTuple):
+    """For `bundling.bundle`. An MpiLink follows.
+
+    A payload has a Parcel for each node, of a segment: a stride, then a message for each of that
+    node's ranks. A bundle has the offset of each local rank's segment, and then those.
+    """
+
+    message: int
+    parcels: int  # offset in each payload
+    outboxes: int  # offset in the leader's, or 0 if the only bundle rides with the greeting
+    inboxes: int
+    capacity: int
+
 
 # Background progress
 
@@ -259,8 +394,7 @@ class JobBoard(NamedTuple):
 class Job(NamedTuple):
     state: int  # 0 when free, else 4 * its ticket + its phase
     operation: int
-    submitted_at: int
-    finished_at: int
+    moved_at: int  # when it was submitted, or last took a step
 
 
 #: The bits of a count in a count round, which leave room for a mark. Enough for 10**12 rows.

@@ -35,6 +35,8 @@ def _shared(outline: Record) -> Record:
 class ChannelRecord:
     rank: int  # -1 outside the group
     size: int
+    local_rank: int  # on the window, which has the group's ranks on this node
+    local_size: int
     started: int
     unfinished: int
     settled: int  # every rank is known to have finished the calls before this one
@@ -43,18 +45,23 @@ class ChannelRecord:
     next_checkpoint: int
     rings: int  # address of a table with each rank's ring, or 0 without a window
     arenas: int  # likewise
+    pids: int  # likewise
     uses_annexes: int
+    #: Leaders start MPI's collectives in the order of the calls, which take tickets for that.
+    tickets: int
+    turn: int
     #: The pending and the latest operations, each at its sequence modulo the list's length.
     operations: list[Any]
 
 
 @_shared
 class PlanRecord:
-    #: Bit r modulo 64 is set for each rank r that reads the payload.
+    #: Bit r modulo 64 is set for each local rank r that reads the payload.
     readers: int
     is_lengthy: int  # whether its steps run without the GIL
     keeps_inputs: int  # whether they are read after the call has returned
     is_split: int  # whether other plans do its work, a part each
+    has_errand: int  # whether the progress thread takes its operations on
     has_outs: int  # whether its outputs are the caller's
     # Formulas. Each patch is the index of a word of the table, and of the value that it gets.
     values: int
@@ -67,7 +74,7 @@ class PlanRecord:
     streamed_time: int
     streams: int
     calls: int
-    next_trial: int
+    next_trial: int  # 0 if it is not timed
     bucket: Any  # which one of a batch its calls join, if they are single and small
     channel: Any
     config: Any
@@ -83,13 +90,19 @@ class OperationRecord:
     sequence: int
     status: int
     is_over: int
-    #: Whether Python must see it end, since it has an errand, an event or an epilogue.
+    #: Whether Python must see it end, since it has an event or an epilogue.
     is_watched: int
     lock: int
     step: int  # address of the next
     progress: int  # how far that step has got
     bases: int
     payload_stores: int
+    lender: int  # the process in whose memory RECEIVE lies, or 0
+    ticket: int
+    # With an errand
+    job: int
+    polled_at: int
+    finished_at: int
     instruction: int  # with `code`, where the call was made
     code: Any
     inputs: tuple[Any, ...]
@@ -97,9 +110,7 @@ class OperationRecord:
     operands: bytes  # if the plan has formulas
     outputs: tuple[Any, ...]
     plan: Any
-    receive: Any
     scratch: Any
-    send: Any
     table: bytes
     tag: str
 
@@ -144,6 +155,9 @@ class Runtime:
     add_to_key: int
     advance: int
     start: int
+    board: int  # the progress thread's, with the next two
+    submit: int
+    withdraw: int
     use_bound_call: int
     array_from_any: int
     new_array: int

@@ -54,7 +54,7 @@ def start() -> None:
         default_config(), free_list.cap_bytes(), waiting.warn_after_seconds()
         background.is_enabled()
         trace.start()
-        waiting.lookouts.append(_check_roll_calls)
+        waiting.lookouts.append(_check_notes)
         history.start(channels)
         history_requests.start()
         failure.watch_mpi4py_abort()
@@ -79,9 +79,9 @@ def progress() -> None:
             operation.test()
 
 
-def _check_roll_calls() -> None:
+def _check_notes() -> None:
     for channel in list(channels):
-        reports.check_roll_calls(channel)
+        channel.notes.check()
 
 
 def exited_world_ranks() -> set[int]:

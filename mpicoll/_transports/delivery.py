@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from mpicoll._model.arithmetic import accumulation_dtype, simplify
 from mpicoll._model.pattern import Box, Movement, Spec
-from mpicoll._native.layout import RECEIVE
 from mpicoll._native.loader import load
 from mpicoll._transports.placement import Grid, Place
 from mpicoll._transports.steps import Steps
@@ -24,17 +23,17 @@ class Delivery:
             self._own = steps.arrays.temporary(spec).place
             steps.pack(own, self._own)
 
-    def finish(self, open_message: Callable[[int], int]) -> None:
-        """`open_message(rank)` adds what makes its message readable, at an offset from RECEIVE."""
+    def finish(self, open_message: Callable[[int], Place | None]) -> None:
+        """`open_message(rank)` adds what makes its message readable, unless that is in place."""
         pattern, rank = self._pattern, self._pattern.rank
         if pattern.op:
             return self._combine(open_message)
         # Each rank begins after itself, so that they do not all read from one peer at once.
         for source in sorted(map(int, pattern.receives), key=lambda x: (x - rank) % pattern.size):
-            if source != rank:
-                self._steps.unpack(pattern.receives[source], open_message(source))
+            if source != rank and (place := open_message(source)):
+                self._steps.unpack(pattern.receives[source], place)
 
-    def _combine(self, open_message: Callable[[int], int]) -> None:
+    def _combine(self, open_message: Callable[[int], Place | None]) -> None:
         steps, pattern = self._steps, self._pattern
         (shape, dtype), result = pattern.outputs[0], steps.arrays.outputs[0]
         wide, touched = (
@@ -50,7 +49,8 @@ class Delivery:
             self._convert(touched, result, total, dtype.name, element)
         kernel = load("walking.combine", op, element if wide == dtype else dtype.name, element)
         for source, boxes in sorted(pattern.receives.items(), key=lambda entry: entry[0]):
-            at = self._own if source == pattern.rank else Place(RECEIVE, open_message(source))
+            at = self._own if source == pattern.rank else open_message(source)
+            assert at is not None
             for box in boxes:
                 message = Grid.packed(at, box.shape, dtype.itemsize)
                 steps.walk(kernel.address, message, total.of(box), box.shape)

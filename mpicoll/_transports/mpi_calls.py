@@ -39,11 +39,11 @@ class MpiCalls:
         self._steps, self._comm, self._send, self._receive = steps, comm, send, receive
 
     def barrier(self) -> None:
-        self._call("Ibarrier")
+        self.call("Ibarrier")
 
     def broadcast(self, root: int, span: Span) -> None:
         """In place, in the receive buffer."""
-        self._call("Ibcast", *self._message(self._receive, span), root)
+        self.call("Ibcast", *self._message(self._receive, span), root)
 
     def all_gather(self, spans: Sequence[Span]) -> None:
         """In place, in the receive buffer, where the spans follow each other in rank order."""
@@ -55,9 +55,9 @@ class MpiCalls:
             within = MpiCalls(self._steps, self._comm, self._receive, self._receive)
             within.point_to_point(dict.fromkeys(others, spans[rank]), others)
         elif all_equal(counts):
-            self._call("Iallgather", *in_place, counts[0], MPI.BYTE)
+            self.call("Iallgather", *in_place, counts[0], MPI.BYTE)
         else:
-            self._call("Iallgatherv", *in_place, self._ints(counts), self._ints(offsets), MPI.BYTE)
+            self.call("Iallgatherv", *in_place, self._ints(counts), self._ints(offsets), MPI.BYTE)
 
     def all_to_all(self, sends: dict[int, Span], receives: dict[int, Span]) -> None:
         """Always Ialltoallw: no rank knows the others' sizes, so all need a call that takes any."""
@@ -76,14 +76,16 @@ class MpiCalls:
             handles = [wrapped(datatype.handle % 256**width) for datatype in datatypes]
             as_array = self._ints if width == 4 else self._steps.constant
             arguments += buffer, self._ints(counts), self._ints(offsets), as_array(handles)
-        self._call("Ialltoallw", *arguments)
+        self.call("Ialltoallw", *arguments)
 
-    def point_to_point(
-        self, sends: dict[int, Span], receives: dict[int, Span], tag: int = tags.DATA
-    ) -> None:
+    def point_to_point(self, sends: dict[int, Span], receives: dict[int, Span]) -> None:
         for name, buffer, spans in ("Irecv", self._receive, receives), ("Isend", self._send, sends):
             for peer, span in spans.items():
-                self._call(name, *self._message(buffer, span), peer, tag)
+                self.post(name, buffer.plus(span.offset), span.nbytes, peer)
+
+    def post(self, name: str, place: Place, nbytes: int, peer: int) -> None:
+        """An Isend or Irecv."""
+        self.call(name, *self._message(place, Span(0, nbytes)), peer, tags.DATA)
 
     def reduce(
         self,
@@ -102,10 +104,10 @@ class MpiCalls:
                 if span.nbytes:
                     self._elementwise("Ireduce", op, datatype, span, piece_bytes, root)
         elif all_equal(counts):
-            self._call("Ireduce_scatter_block", self._send, self._receive, counts[0], datatype, op)
+            self.call("Ireduce_scatter_block", self._send, self._receive, counts[0], datatype, op)
         else:
             lengths = self._ints(counts)
-            self._call("Ireduce_scatter", self._send, self._receive, lengths, datatype, op)
+            self.call("Ireduce_scatter", self._send, self._receive, lengths, datatype, op)
 
     def _elementwise(
         self, name: str, op: MPI.Op, datatype: MPI.Datatype, span: Span, most: int, *root: int
@@ -117,7 +119,7 @@ class MpiCalls:
             count = (step if piece < pieces - 1 else span.nbytes - at) // datatype.size
             in_place = self._send is self._receive
             send = int(MPI.IN_PLACE) if in_place else self._send.plus(span.offset + at)
-            self._call(name, send, self._receive.plus(at), count, datatype, op, *root)
+            self.call(name, send, self._receive.plus(at), count, datatype, op, *root)
 
     def _message(self, buffer: Place, span: Span) -> tuple[Place, int, MPI.Datatype]:
         if span.nbytes <= _tuning.MAX_COUNT:
@@ -133,9 +135,8 @@ class MpiCalls:
         first, second = (1, 2**32) if sys.byteorder == "little" else (2**32, 1)
         return self._steps.constant(wrapped(a * first + b * second) for a, b in pairs)
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def call(self, name: str, *arguments: Any) -> None:
         """The communicator and the request are added."""
         values: Any = [getattr(value, "handle", value) for value in (*arguments, self._comm)]
-        request = Place(layout.REQUESTS, self._steps.requests * layout.WORD)
+        request = Place(layout.REQUESTS, self._steps.new_requests(1) * layout.WORD)
         self._steps.call(_mpi.function_address(f"MPI_{name}"), *values, request)
-        self._steps.requests += 1

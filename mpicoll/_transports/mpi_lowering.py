@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
-from mpicoll import _mpi, _tuning
+from mpicoll import _tuning
 from mpicoll._model import arithmetic
 from mpicoll._model.lengths import any_of
 from mpicoll._model.pattern import (
@@ -20,33 +21,60 @@ from mpicoll._model.pattern import (
 )
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
-from mpicoll._native.layout import RECEIVE, SEND
 from mpicoll._native.loader import load
-from mpicoll._transports import mpi_ops, tags, window_lowering
+from mpicoll._transports import mpi_ops, window_lowering
 from mpicoll._transports.delivery import Delivery
 from mpicoll._transports.mpi_calls import MpiCalls, Span
 from mpicoll._transports.placement import Grid, Place, is_packed
 from mpicoll._transports.steps import Steps, fold_kernel, message_bytes
-from mpicoll._transports.window import Link
+from mpicoll._transports.topology import Link
+
+_INT_BYTES = 4
 
 
-def lower(steps: Steps, link: Link, copy_input: bool) -> None:
+class Gate(Protocol):
+    """What a plan does around posting its MPI call, in the place of returning there."""
+
+    comm: MPI.Intracomm
+
+    def before(self) -> None: ...
+    def after(self) -> None: ...
+
+
+class _AtOnce:
+    def __init__(self, steps: Steps, link: Link) -> None:
+        self._steps, self._link, self.comm = steps, link, link.comm
+
+    def before(self) -> None:
+        """Nothing comes first."""
+
+    def after(self) -> None:
+        pause(self._steps, self._link)
+
+
+def lower(steps: Steps, link: Link, copy_input: bool, gate: Gate | None = None) -> None:
     steps.add_prologues()
-    if steps.arrays.has_outs and not copy_input:  # an empty view may lie at the other's address
-        specs = *steps.pattern.inputs, *steps.pattern.outputs
-        copy_input = steps.arrays.has_overlap or any_of(spec.nbytes == 0 for spec in specs)
+    copy_input, gate = must_capture(steps, copy_input), gate or _AtOnce(steps, link)
     if isinstance(steps.pattern, Reduction):
-        _lower_reduction(steps, link, steps.pattern, copy_input)
+        _lower_reduction(steps, link, gate, steps.pattern, copy_input)
+    elif isinstance(steps.pattern, Movement):
+        _lower_movement(steps, gate, steps.pattern, copy_input)
     else:
-        assert isinstance(steps.pattern, Movement)
-        _lower_movement(steps, link, steps.pattern, copy_input)
+        _lower_sorting(steps, gate)
 
 
-def await_requests(steps: Steps, link: Link, transport: str = "mpi") -> None:
-    if link.window:
+def must_capture(steps: Steps, copy_input: bool) -> bool:
+    if copy_input or not steps.arrays.has_outs:
+        return copy_input
+    specs = *steps.pattern.inputs, *steps.pattern.outputs
+    # An empty view may lie at the other array's address, which MPI would take for an overlap.
+    return steps.arrays.has_overlap or any_of(spec.nbytes == 0 for spec in specs)
+
+
+def pause(steps: Steps, link: Link, transport: str = "mpi") -> None:
+    if link.topology.window:
         window_lowering.announce(steps, transport)
     steps.add(layout.PAUSE)
-    steps.add(layout.TEST_MPI, [_mpi.function_address("MPI_Test"), steps.requests])
 
 
 def spans_within(
@@ -69,17 +97,17 @@ def spans_within(
     }
 
 
-def _consecutive(sizes: Iterable[int]) -> list[Span]:
+def consecutive(sizes: Iterable[int]) -> list[Span]:
     listed = list(sizes)
     return list(map(Span, itertools.accumulate(listed, initial=0), listed))
 
 
 def _packed(messages: Messages, arrays: Sequence[Spec]) -> tuple[dict[int, Span], int]:
-    spans = _consecutive(message_bytes(boxes, arrays) for boxes in messages.values())
+    spans = consecutive(message_bytes(boxes, arrays) for boxes in messages.values())
     return dict(zip(messages, spans, strict=True)), spans[-1].end if spans else 0
 
 
-def _lower_movement(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> None:
+def _lower_movement(steps: Steps, gate: Gate, pattern: Movement, copy_input: bool) -> None:
     rank, sends, receives = pattern.rank, pattern.sends, dict(sorted(pattern.receives.items()))
     arrays, delivery = steps.arrays, None
     if not pattern.is_multicast:
@@ -88,37 +116,66 @@ def _lower_movement(steps: Steps, link: Link, pattern: Movement, copy_input: boo
             {peer: boxes for peer, boxes in messages.items() if peer != rank}
             for messages in (sends, receives)
         )
-    send, receive, into = Place(SEND), arrays.outputs[0].place, None
+    receive, into = arrays.outputs[0].place, None
     if not (pattern.op or (arrays.tangled and rank in receives)):
         into = spans_within(receives, pattern.outputs, arrays.outputs[0])
+    is_direct = into is not None
     if into is None:
-        receive, (into, steps.receive_bytes) = Place(RECEIVE), _packed(receives, pattern.outputs)
+        into, nbytes = _packed(receives, pattern.outputs)
+        receive = arrays.buffer(nbytes)
 
-    out: dict[int, Span] = {}
+    send, out = receive, None
     if pattern.is_multicast:  # it works in place
         if rank in into:
             steps.pack(sends[rank], receive.plus(into[rank].offset))
     elif not (copy_input or pattern.paired) and (
-        own := spans_within(sends, pattern.inputs, arrays.inputs[0])
+        out := spans_within(sends, pattern.inputs, arrays.inputs[0])
     ):
-        send, out, steps.keeps_inputs = arrays.inputs[0].place, own, True
+        send, steps.keeps_inputs = arrays.inputs[0].place, True
     else:
-        out, steps.send_bytes = _packed(sends, pattern.inputs)
+        out, nbytes = _packed(sends, pattern.inputs)
+        send = arrays.buffer(nbytes)
         for peer, boxes in sends.items():
             steps.pack(boxes, send.plus(out[peer].offset))
 
-    calls = MpiCalls(steps, link.comm, send, receive)
-    if pattern.roll_call is None:
-        post_movement(calls, pattern.flow, out, into)
-    else:
-        calls.point_to_point(out, into, tags.FIRST_ROLL_CALL + pattern.roll_call)
     steps.settle()
-    await_requests(steps, link)
-    if receive.base == RECEIVE and delivery:
-        delivery.finish(lambda source: into[source].offset)
-    elif receive.base == RECEIVE:
-        for peer, boxes in receives.items():
-            steps.unpack(boxes, into[peer].offset)
+    gate.before()
+    first = steps.requests
+    post_movement(MpiCalls(steps, gate.comm, send, receive), pattern.flow, out or {}, into)
+    _finish_requests(steps, gate, first)
+    if delivery and not is_direct:
+        delivery.finish(lambda source: receive.plus(into[source].offset))
+    for peer, boxes in () if delivery or is_direct else receives.items():
+        steps.unpack(boxes, receive.plus(into[peer].offset))
+
+
+def _finish_requests(steps: Steps, gate: Gate, first: int) -> None:
+    end = steps.requests
+    gate.after()
+    steps.test(first, end)
+
+
+def _lower_sorting(steps: Steps, gate: Gate) -> None:
+    pattern, arrays = steps.pattern, steps.arrays
+    (rows, *row), dtype = pattern.inputs[0]
+    row_bytes, size = int(Spec(tuple(row), dtype).nbytes), pattern.size
+    send, receive = arrays.buffer(rows * row_bytes), arrays.outputs[0].place  # first in SCRATCH
+    calls, datatype = MpiCalls(steps, gate.comm, send, receive), mpi_ops.row_datatype(row_bytes)
+    given = [grid.place for grid in arrays.inputs]
+    if pattern.is_round:
+        steps.move(given[0], send, rows * row_bytes)
+        call = "Ialltoall", send, 1, datatype, receive, 1, datatype
+    else:
+        places, ints = arrays.buffer(2 * size * layout.WORD), arrays.buffer(4 * size * _INT_BYTES)
+        steps.call(load("routing.tabulate").address, *given[2:], size, row_bytes, places, ints)
+        sizes = rows, row_bytes, pattern.rank, size
+        steps.call(load("routing.route").address, *given[:2], *sizes, places, Place(layout.BASES))
+        lists = [ints.plus(index * size * _INT_BYTES) for index in range(4)]
+        call = "Ialltoallv", send, *lists[:2], datatype, receive, *lists[2:], datatype  # type: ignore[assignment]
+    gate.before()
+    first = steps.requests
+    calls.call(*call)
+    _finish_requests(steps, gate, first)
 
 
 def post_movement(calls: MpiCalls, flow: Flow, out: dict[int, Span], into: dict[int, Span]) -> None:
@@ -134,27 +191,24 @@ def post_movement(calls: MpiCalls, flow: Flow, out: dict[int, Span], into: dict[
         calls.point_to_point(out, into)
 
 
-def _lower_reduction(steps: Steps, link: Link, pattern: Reduction, copy_input: bool) -> None:
+def _lower_reduction(
+    steps: Steps, link: Link, gate: Gate, pattern: Reduction, copy_input: bool
+) -> None:
     wire = arithmetic.accumulation_dtype(pattern.dtype)
-    plain = arithmetic.simplify(pattern.op, wire)
-    spans = _consecutive(sum(box.size for box in part) * wire.itemsize for part in pattern.parts)
+    plain, arrays = arithmetic.simplify(pattern.op, wire), steps.arrays
+    spans = consecutive(sum(box.size for box in part) * wire.itemsize for part in pattern.parts)
     own: list[Box] = pattern.parts[pattern.own_part] if pattern.source_count else []
     # MPI may scribble on the buffer of an exclusive scan's rank 0, whose output is filled already.
-    is_direct = len(own) == 1 and wire == pattern.dtype
-    inputs, outputs = steps.arrays.inputs, steps.arrays.outputs
-    send, receive = Place(SEND), outputs[pattern.targets[0]].place if is_direct else Place(RECEIVE)
-    steps.receive_bytes = 0 if is_direct else spans[pattern.own_part].nbytes
+    is_direct, nbytes = len(own) == 1 and wire == pattern.dtype, spans[pattern.own_part].nbytes
+    receive = arrays.outputs[pattern.targets[0]].place if is_direct else arrays.buffer(nbytes)
 
     parts = {index: part for index, part in enumerate(pattern.parts) if part}
     may_read_input = not copy_input and pattern.inputs[0].dtype == wire
-    if may_read_input and spans_within(parts, pattern.inputs, inputs[0]):
-        send, steps.keeps_inputs = inputs[0].place, True
+    if may_read_input and spans_within(parts, pattern.inputs, arrays.inputs[0]):
+        send, steps.keeps_inputs = arrays.inputs[0].place, True
     else:
-        # MPICH would begin by copying the send buffer. Open MPI takes three times as long in place.
-        if pattern.spread is Spread.ALL and MPI.get_vendor()[0] == "MPICH":
-            send = receive
-        else:
-            steps.send_bytes = spans[-1].end
+        works_in_place = pattern.spread is Spread.ALL and reduces_best_in_place()
+        send = receive if works_in_place else arrays.buffer(spans[-1].end)
         for part, span in zip(pattern.parts, spans, strict=True):
             steps.pack(part, send.plus(span.offset), wire)
 
@@ -163,20 +217,26 @@ def _lower_reduction(steps: Steps, link: Link, pattern: Reduction, copy_input: b
         piece = max(
             pattern.size * _tuning.PIECE_BYTES_PER_RANK, spans[0].nbytes // _tuning.MAX_PIECES
         )
-    calls = MpiCalls(steps, link.comm, send, receive)
-    calls.reduce(pattern.spread, *mpi_ops.op_and_datatype(plain), spans, piece)
     steps.settle()
-    await_requests(steps, link)
+    gate.before()
+    first, calls = steps.requests, MpiCalls(steps, gate.comm, send, receive)
+    calls.reduce(pattern.spread, *mpi_ops.op_and_datatype(plain), spans, piece)
+    _finish_requests(steps, gate, first)
 
-    kernel = unify = offset = 0
-    if mpi_ops.leaves_nans_unequal(plain) and pattern.spread is Spread.ALL:
-        unify = load("reduce.unify_nans", plain.element).address
+    if pattern.spread is Spread.ALL:
+        unify_nans(steps, plain, receive, nbytes)
     if own and (not is_direct or pattern.divisor > 1 or plain.is_on_truths):
         # With a single source the op is never applied, so all ops share the kernel of one.
         stand_in = "lor" if plain.is_on_truths else "min" if wire.kind in "MmV" else "sum"
         kernel = fold_kernel(stand_in, wire, pattern.dtype)
-    for output, box in zip(pattern.targets, own if kernel or unify else (), strict=False):
-        source = (0, 0 if is_direct else -1, offset, box.size, wire.itemsize)
-        target = (*outputs[output].place, pattern.dtype.itemsize, pattern.divisor, layout.CACHED)
-        steps.add(layout.FOLD, layout.Fold(kernel, unify, *source, *target))
-        offset += box.size * wire.itemsize
+        steps.finish_reduction(kernel, [layout.Source(layout.OWN, *receive)], wire.itemsize)
+
+
+def reduces_best_in_place() -> bool:
+    """MPICH would begin by copying the send buffer. Open MPI takes three times as long in place."""
+    return MPI.get_vendor()[0] == "MPICH"
+
+
+def unify_nans(steps: Steps, plain: arithmetic.Arithmetic, result: Place, nbytes: int) -> None:
+    if mpi_ops.leaves_nans_unequal(plain):
+        steps.call(load("reduce.unify_nans", plain.element).address, result, nbytes)

@@ -64,6 +64,11 @@ def _opaque_datatype(itemsize: int) -> MPI.Datatype:
     return _committed(MPI.UINT64_T.Create_contiguous(itemsize // 8), owner=_opaque_datatype)
 
 
+@functools.cache
+def row_datatype(nbytes: int) -> MPI.Datatype:
+    return _committed(MPI.BYTE.Create_contiguous(nbytes), owner=row_datatype)
+
+
 def long_datatype(offset: int, nbytes: int, owner: object) -> MPI.Datatype:
     """It covers a range beyond what a C int can count, for as long as `owner` lives."""
     _free([reference for reference in list(_derived) if reference() is None])
@@ -90,4 +95,5 @@ def free_datatypes() -> None:
     """MPICH reports those that are left at MPI_Finalize as leaks."""
     op_and_datatype.cache_clear()
     _opaque_datatype.cache_clear()
+    row_datatype.cache_clear()
     _free(list(_derived))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from mpicoll._model.lengths import is_always, round_up
 from mpicoll._model.pattern import Box, Pattern, Reduction, Shape, Spec, c_strides
 from mpicoll._native.layout import CACHE_LINE, FIRST_ARRAY, SCRATCH
@@ -94,8 +96,12 @@ class Placement:
 
     def temporary(self, spec: Spec) -> Grid:
         start = self.scratch_bytes
-        self.scratch_bytes += round_up(spec.nbytes, CACHE_LINE)
+        # Empty ones stay apart too, since Open MPI takes two equal buffers for MPI_IN_PLACE.
+        self.scratch_bytes += round_up(spec.nbytes + 1, CACHE_LINE)
         return Grid.packed(Place(SCRATCH, start), spec.shape, spec.dtype.itemsize)
+
+    def buffer(self, nbytes: int) -> Place:
+        return self.temporary(Spec((nbytes,), np.dtype(np.uint8))).place
 
     def _note_overlap(self, index: int, out: Out, copies: Sequence[tuple[Box, Box]]) -> None:
         over = int(out.over)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from mpicoll import _tuning
+from mpicoll import _mpi, _tuning
 from mpicoll._model.arithmetic import simplify
 from mpicoll._model.lengths import is_always, larger, round_up, wrapped
-from mpicoll._model.pattern import Bits, Box, Movement, Pattern, Shape, Spec
+from mpicoll._model.pattern import Bits, Box, Movement, Pattern, Reduction, Shape, Spec
 from mpicoll._native import layout
 from mpicoll._native.layout import NOWHERE, RECEIVE, TABLE, WORD, Copy, Loop
 from mpicoll._native.loader import load
-from mpicoll._transports.placement import Grid, Out, Place, Placement, Strides
+from mpicoll._transports.placement import Grid, Out, Place, Placement, Strides, is_packed
 
 _NEEDS_BYTES = layout.size_of(layout.Needs)
 
@@ -43,12 +43,19 @@ class Steps:
         self.pattern, self.arrays = pattern, Placement(pattern, strides, outs)
         self.nbytes = self._bytes_moved()
         self.stores = stores_for(self.nbytes)
-        self.payload_bytes = self.send_bytes = self.receive_bytes = self.requests = 0
+        self.payload_bytes = self.requests = 0
+        #: The local ranks that read the payload, if not all do.
+        self.readers: Sequence[int] = ()
+        #: The ranks on other nodes that it needs a message from, whatever their calls are.
+        self.partners: Sequence[int] = ()
+        #: Whether peers need a step that comes after the call.
+        self.needs_errand = False
         #: Whether a step after the PAUSE, or MPI, reads the inputs.
         self.keeps_inputs = False
         self._constants: list[int] = []
         self._steps: list[tuple[int, Sequence[int]]] = []
         self._routes: dict[int, list[tuple[Box, Place]]] = {}
+        self._is_settled = False
         self._set_aside: list[tuple[Grid, Box]] = []
         self._last_copy: tuple[Copy, list[Loop]] | None = None
 
@@ -77,6 +84,54 @@ class Steps:
         places = [x if isinstance(x, Place) else Place(NOWHERE, wrapped(x)) for x in arguments]
         self.add(layout.CALL, [function, *(word for place in places for word in place)])
 
+    def run(self, kernel: str, *fields: int) -> None:
+        self.add(layout.RUN, [load(kernel).address, *fields])
+
+    def new_requests(self, count: int) -> int:
+        """Returns the index of the first."""
+        self.requests += count
+        return self.requests - count
+
+    def test(self, first: int = 0, end: int | None = None) -> None:
+        """Go on once these requests are complete."""
+        count = (self.requests if end is None else end) - first
+        if count:
+            self.add(layout.TEST_MPI, [_mpi.function_address("MPI_Test"), first, count])
+
+    def combine(
+        self,
+        kernel: int,
+        sources: Sequence[layout.Source],
+        to: Place,
+        nbytes: int,
+        divisor: int = 1,
+    ) -> None:
+        head = layout.Combine(kernel, *to, nbytes, divisor, len(sources))
+        self.run("folding.combine", *head, *(word for source in sources for word in source))
+
+    def finish_reduction(
+        self, kernel: int, sources: Sequence[layout.Source], itemsize: int
+    ) -> None:
+        """Form this rank's outputs, whose boxes follow each other in each source."""
+        pattern, offset = cast(Reduction, self.pattern), 0
+        for box, target in pattern.own_copies:
+            shifted = [source._replace(offset=source.offset + offset) for source in sources]
+            to = self.arrays.outputs[target.array].place
+            self.combine(kernel, shifted, to, box.size * itemsize, pattern.divisor)
+            offset += box.size * itemsize
+
+    def look_at(self, local_rank: int) -> Place:
+        """Make a peer's payload readable."""
+        self.add(layout.OPEN, layout.Open(local_rank, layout.WHOLE_PAYLOAD, 0, 0))
+        return Place(RECEIVE)
+
+    def clear(self, place: Place, nbytes: int) -> None:
+        """Up to the end of a word."""
+        self.write([0], place, (nbytes + WORD - 1) // WORD, WORD)
+
+    def move(self, source: Place, target: Place, nbytes: int) -> None:
+        self._copy(Grid(*source, ()), Grid(*target, ()), (), nbytes)
+
     def add_prologues(self) -> None:
         for kernel, sources, target, numbers in self.pattern.prologues:
             arguments = [self.arrays.inputs[target].place]
@@ -102,7 +157,7 @@ class Steps:
             outputs += (*layout.Output(like, spec.nbytes, len(spec.shape)), *spec.shape)
         first_output = _NEEDS_BYTES + len(self._constants) * WORD
         needs = layout.Needs(
-            *(self.payload_bytes, self.send_bytes, self.receive_bytes, self.arrays.scratch_bytes),
+            *(self.payload_bytes, self.arrays.scratch_bytes),
             *(self.requests, self.pattern.batch_bytes),
             *(first_output, first_output + len(outputs) * WORD),
         )
@@ -120,12 +175,25 @@ class Steps:
             self._read(box, Grid.packed(to, box.shape, dtype.itemsize), dtype)
             to = to.plus(box.size * dtype.itemsize)
 
-    def unpack(self, boxes: Sequence[Box], offset: int = 0) -> None:
+    def unpack(self, boxes: Sequence[Box], at: Place) -> None:
         for box in boxes:
             itemsize = self.pattern.outputs[box.array].dtype.itemsize
-            source = Grid.packed(Place(RECEIVE, offset), box.shape, itemsize)
-            self._copy(source, self.in_output(box), box.shape, itemsize)
-            offset += box.size * itemsize
+            self._copy(
+                Grid.packed(at, box.shape, itemsize), self.in_output(box), box.shape, itemsize
+            )
+            at = at.plus(box.size * itemsize)
+
+    def lying_in_input(self, boxes: Sequence[Box]) -> Place | None:
+        """Where a message lies as it travels, if it does."""
+        is_plain = len(boxes) == 1 and boxes[0].array not in self.pattern.paired
+        return _lying_in(boxes[0], self.pattern.inputs, self.arrays.inputs) if is_plain else None
+
+    def lying_in_output(self, boxes: Sequence[Box]) -> Place | None:
+        return (
+            _lying_in(boxes[0], self.pattern.outputs, self.arrays.outputs)
+            if len(boxes) == 1
+            else None
+        )
 
     def keep(self, copies: Iterable[tuple[Box, Box]]) -> None:
         """Copy from the inputs to the outputs. What might spoil an input is left to `settle`."""
@@ -143,6 +211,9 @@ class Steps:
 
     def settle(self) -> None:
         """Write what needs no peer. All inputs must have been read."""
+        if self._is_settled:
+            return
+        self._is_settled = True
         for grid, box in self._set_aside:
             itemsize = self.pattern.outputs[box.array].dtype.itemsize
             self._copy(grid, self.in_output(box), box.shape, itemsize)
@@ -208,7 +279,7 @@ class Steps:
         convert: int = 0,
         factor: int = NOWHERE,
     ) -> None:
-        if not item_bytes or any(is_always(extent == 0) for extent in shape):
+        if is_always(item_bytes == 0) or any(is_always(extent == 0) for extent in shape):
             return
         if source.rows or target.rows:
             return self.walk(load("walking.move").address, source, target, shape, item_bytes)
@@ -220,10 +291,19 @@ class Steps:
         copy = Copy(*source.place, *target.place, item_bytes, *options)
         earlier = self._last_copy
         self.add(layout.COPY, _words(copy, loops))
-        if earlier and _can_pair(*earlier, copy, loops):
+        if earlier and source.base != RECEIVE and _can_pair(*earlier, copy, loops):
             self._steps[-2] = layout.COPY, _words(earlier[0]._replace(paired=True), earlier[1])
         else:
             self._last_copy = copy, loops
+
+
+def _lying_in(box: Box, specs: Sequence[Spec], grids: Sequence[Grid]) -> Place | None:
+    grid = grids[box.array].of(box)
+    return (
+        grid.place
+        if box.is_plain and is_packed(box.shape, grid.strides, specs[box.array].dtype.itemsize)
+        else None
+    )
 
 
 def _words(head: Sequence[int], loops: list[Loop]) -> list[int]:

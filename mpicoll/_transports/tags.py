@@ -5,7 +5,6 @@ DATA = 0
 FAREWELL = 1
 UNUSED = 2  # for probes, since one that finds a message returns without making progress
 ALARM = 3
+NOTE = 4
 #: Open MPI makes a group with ordinary messages under the tag that it is given.
-FIRST_CREATION, CREATIONS = 16, 16_000
-#: Successive roll calls differ, so that one that was not expected stays to be found.
-FIRST_ROLL_CALL, ROLL_CALLS = 16_384, 16_384
+FIRST_CREATION, CREATIONS = 16, 32_000

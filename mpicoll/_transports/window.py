@@ -3,39 +3,68 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import os
 from array import array
-from typing import Protocol
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from mpicoll._model.lengths import is_always, pieces_of, round_up
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.loader import load
 from mpicoll._native.memory import arena, libc
+from mpicoll._native.memory.arena import ArenaId
 from mpicoll._tuning import ANNEX_BYTES, CHECKPOINT_INTERVAL
 
-SPANS_NODES = "the group spans several nodes"
 _WORD = ctypes.c_int64
 _NUMBER_FOLLOWS = -1  # no text has these bytes
 
 
-class Window:
-    """`kernels.window` describes the protocol."""
+class Offer(NamedTuple):
+    """What a rank tells the others on its node."""
 
-    def __init__(self, rank: int, arenas: list[int], rings: list[int]) -> None:
-        self.rank, self.size = rank, len(rings)
-        self.arenas, self.rings = layout.Words(arenas), layout.Words(rings)
+    arena: ArenaId
+    ring: int  # offset in the arena
+    address: int  # of the arena, in its own process
+    numa_domain: int  # -1 if it may run in several
+
+
+class Window:
+    """That of a group's ranks on one node. `kernels.window` describes the protocol."""
+
+    def __init__(
+        self, ranks: Sequence[int], rank: int, offers: Sequence[Offer], arenas: list[int]
+    ) -> None:
+        #: The local rank of each group rank.
+        self.index = {own: local for local, own in enumerate(ranks)}
+        self.rank, self.size = rank, len(ranks)
+        self.arenas, self.pids = layout.Words(arenas), layout.Words(x.arena.pid for x in offers)
+        self.rings = layout.Words(base + x.ring for base, x in zip(arenas, offers, strict=True))
+        self.numa_domains = [offer.numa_domain for offer in offers]
+        #: Whether this process may read the others' private memory, which some sites forbid.
+        self.may_borrow = all(_may_read(x.arena.pid, x.address + x.ring) for x in offers)
 
     def has_arrived(self, rank: int, sequence: int) -> bool:
-        return _WORD.from_address(self._slot(rank, sequence)).value > sequence
+        return _WORD.from_address(self._slot(self.index[rank], sequence)).value > sequence
 
     def description(self, rank: int, sequence: int) -> str:
         """The call that an arrived rank made."""
-        address = self._slot(rank, sequence) + layout.DESCRIPTION_OFFSET
-        words, text = iter((_WORD * layout.DESCRIPTION_WORDS).from_address(address)[:]), b""
-        while word := next(words, 0):
-            is_number = word == _NUMBER_FOLLOWS
-            text += b"%d" % next(words, 0) if is_number else bytes(_WORD(word)).rstrip(b"\0")
-        return text.decode(errors="replace")
+        return _text_at(self._slot(self.index[rank], sequence) + layout.DESCRIPTION_OFFSET)
+
+    def witnesses(self, sequence: int) -> list[tuple[layout.Witness, str]]:
+        """Two calls by which the leaders showed a mismatch, unless a later one replaced them."""
+        start, found = self.rings.values[0] + layout.WITNESSES_OFFSET + layout.WORD, []
+        for address in (start, start + layout.WITNESS_BYTES):
+            head = layout.Witness(*(_WORD * len(layout.Witness._fields)).from_address(address))
+            found.append((head, _text_at(address + layout.size_of(layout.Witness))))
+        return found if _WORD.from_address(start - layout.WORD).value == sequence + 1 else []
+
+    def is_clean(self, sequence: int) -> bool:
+        """Whether the leader found a mismatch after which no rank has a message in flight."""
+        offset = layout.TAIL_OFFSET + layout.offset_of(layout.Tail, "clean")
+        return _WORD.from_address(self._slot(0, sequence) + offset).value == sequence + 1
 
     def reach_checkpoint(self, checkpoint: int, required: int) -> bool:
         """Publish this rank's checkpoint, and tell whether all have reached `required`."""
@@ -67,60 +96,63 @@ def _populate(table: int, first: int, entry_bytes: int) -> None:
     libc.advise(start, nbytes, libc.MADV_POPULATE_WRITE)
 
 
-def opened_peer(step: int) -> int | None:
-    """The rank whose message the step at this address opens, if it does."""
-    if _WORD.from_address(step).value != layout.OPEN:
-        return None
-    return _WORD.from_address(step + layout.size_of(layout.Step)).value
+def sender_of(step: int, local_ranks: Sequence[int]) -> int | None:
+    """The group rank whose message the step at this address checks, if it checks one."""
+    kind, _, first = (_WORD * 3).from_address(step)
+    if kind == layout.OPEN:
+        return local_ranks[first]
+    if kind == layout.RUN and first == load("leading.expect").address:
+        return int((_WORD * 7).from_address(step)[-1])
+    return None
 
 
-def find_nodes(comm: MPI.Intracomm) -> list[list[int]]:
-    """The ranks on each node, in order. Collective."""
-    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    on_one_node, first = node.size == comm.size, node.bcast(comm.rank)
-    node.Free()
-    if on_one_node:
-        return [list(range(comm.size))]
-    firsts = array("i", [first]) * comm.size
-    comm.Allgather(MPI.IN_PLACE, firsts)
-    nodes: dict[int, list[int]] = {}
-    for rank, own_first in enumerate(firsts):
-        nodes.setdefault(own_first, []).append(rank)
-    return list(nodes.values())
+def _may_read(pid: int, address: int) -> bool:
+    word = _WORD()
+    local, remote = (
+        (ctypes.c_size_t * 2)(at, layout.WORD) for at in (ctypes.addressof(word), address)
+    )
+    one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    return bool(
+        ctypes.CDLL(None).process_vm_readv(pid, local, one, remote, one, none) == layout.WORD
+    )
 
 
-def open_window(comm: MPI.Intracomm) -> Window | str:
-    """Collectively make a window on one node. If there can be none, all get the same reason."""
+def _text_at(address: int) -> str:
+    words, text = iter((_WORD * layout.DESCRIPTION_WORDS).from_address(address)[:]), b""
+    while word := next(words, 0):
+        is_number = word == _NUMBER_FOLLOWS
+        text += b"%d" % next(words, 0) if is_number else bytes(_WORD(word)).rstrip(b"\0")
+    return text.decode(errors="replace")
+
+
+@functools.cache
+def _numa_domain() -> int:
+    cpus = Path("/sys/devices/system/cpu")
+    names = {x.name for cpu in os.sched_getaffinity(0) for x in cpus.glob(f"cpu{cpu}/node[0-9]*")}
+    return int(names.pop().removeprefix("node")) if len(names) == 1 else -1
+
+
+def open_window(node: MPI.Intracomm, ranks: Sequence[int]) -> Window | str:
+    """Collectively make that of these ranks. If there can be none, all get the same reason."""
     own, ring, offer = None, 0, None
     try:
         own = arena.own_arena()
         ring = own.reserve(layout.RING_BYTES)
-        offer, problem = (own.id, ring - own.address), ""
+        offer, problem = Offer(own.id, ring - own.address, own.address, _numa_domain()), ""
     except (OSError, MemoryError) as error:
         problem = str(error)
-    offers, arenas = comm.allgather(offer), []
+    offers, arenas = node.allgather(offer), []
     if all(offers):
         try:
-            arenas = [arena.attach(arena_id) for arena_id, _ in offers]
+            arenas = [arena.attach(offer.arena) for offer in offers]
         except OSError as error:
             problem = str(error)
-    for rank, reason in enumerate(comm.allgather(problem)):
+    for rank, reason in zip(ranks, node.allgather(problem), strict=True):
         if reason:
             if own and ring:
                 own.release(ring, layout.RING_BYTES)
             return f"group rank {rank} cannot share memory: {reason}"
-    rings = [base + offset for base, (_, offset) in zip(arenas, offers, strict=True)]
-    return Window(comm.Get_rank(), arenas, rings)
-
-
-class Link(Protocol):
-    """How the ranks of a group reach each other."""
-
-    comm: MPI.Intracomm
-    window: Window | None
-
-    @property
-    def is_on_one_node(self) -> bool: ...
+    return Window(ranks, node.rank, offers, arenas)
 
 
 def description_words(text: str) -> list[int]:

@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.lengths import larger, round_up
-from mpicoll._model.pattern import Movement, Reduction, Spread, message_digest
+from mpicoll._model.pattern import Movement, Reduction, Spread
 from mpicoll._native import layout
-from mpicoll._native.layout import CACHE_LINE, SEND, SLOT, WORD
+from mpicoll._native.layout import CACHE_LINE, SEND, WORD
+from mpicoll._transports import tree
 from mpicoll._transports.delivery import Delivery
+from mpicoll._transports.mailing import Mailing, aligned
 from mpicoll._transports.placement import Place
-from mpicoll._transports.steps import Steps, fold_kernel, message_bytes
-from mpicoll._transports.window import description_words
+from mpicoll._transports.steps import Steps, fold_kernel
+from mpicoll._transports.topology import Topology
+from mpicoll._transports.window import Window, description_words
 
-_PARCEL_BYTES = layout.size_of(layout.Parcel)
 
-
-def lower(steps: Steps) -> None:
-    # First, since a waiting peer takes the header's line away between stores that lie apart.
-    steps.add(layout.DESCRIBE, description_words(steps.pattern.description))
+def lower(steps: Steps, topology: Topology, copy_input: bool) -> None:
+    pattern, window = steps.pattern, topology.window
+    assert window is not None
+    describe(steps)
     steps.add_prologues()
-    if isinstance(steps.pattern, Reduction):
-        _lower_reduction(steps, steps.pattern)
+    may_lend = topology.may_lend and not copy_input and not steps.arrays.tangled
+    if isinstance(pattern, Movement):
+        _lower_movement(steps, pattern, window, may_lend)
+    elif isinstance(pattern, Reduction) and tree.serves(pattern):
+        tree.lower(steps, pattern, window)
     else:
-        assert isinstance(steps.pattern, Movement)
-        _lower_movement(steps, steps.pattern)
+        assert isinstance(pattern, Reduction)
+        _lower_reduction(steps, pattern, topology.may_lend, may_lend)
+
+
+def describe(steps: Steps) -> None:
+    """It comes first, since a waiting peer takes the header's line away between distant stores."""
+    steps.add(layout.DESCRIBE, description_words(steps.pattern.description))
 
 
 def announce(steps: Steps, transport: str) -> None:
@@ -36,89 +48,74 @@ def announce(steps: Steps, transport: str) -> None:
     steps.add(layout.PUBLISH, layout.Publish(signature=-1, balance=0))
 
 
-def _meet_peers(steps: Steps) -> None:
-    pattern = steps.pattern
+def publish(steps: Steps, signature: int) -> None:
     # Neighbours compare each message, which tells which two of them differ.
-    balance = (
-        0 if isinstance(pattern, Movement) and pattern.is_among_neighbours else pattern.balance
-    )
-    steps.add(layout.PUBLISH, layout.Publish(pattern.signature, balance))
+    balance = 0 if steps.pattern.is_among_neighbours else steps.pattern.balance
+    steps.add(layout.PUBLISH, layout.Publish(signature, balance))
+
+
+def meet_peers(steps: Steps, signature: int, local_ranks: Sequence[int]) -> None:
+    publish(steps, signature)
     steps.settle()
     steps.add(layout.PAUSE)
-    steps.add(layout.AWAIT, [*layout.Await(pattern.signature, len(pattern.peers)), *pattern.peers])
+    steps.add(layout.AWAIT, [*layout.Await(signature, len(local_ranks)), *local_ranks])
+    steps.readers = local_ranks
 
 
-def _aligned(offset: int, nbytes: int) -> int:
-    """Small messages are packed tightly, so that they fit into the slot."""
-    return offset + (round_up(offset, CACHE_LINE) - offset) * (nbytes > layout.INLINE_BYTES)
+def _lower_movement(steps: Steps, pattern: Movement, window: Window, may_lend: bool) -> None:
+    # The kernels that take the ghosts of a grid cannot read another process.
+    may_lend &= pattern.uniform or not pattern.is_among_neighbours
+    delivery, mailing = Delivery(steps, pattern), Mailing(steps, pattern, window, may_lend=may_lend)
+    meet_peers(steps, pattern.signature, pattern.peers)
+    delivery.finish(mailing.open)
+    _await_borrowers(steps, mailing.borrowers)
 
 
-def _lower_movement(steps: Steps, pattern: Movement) -> None:
-    """The payload is a directory, then the messages. Peers copy theirs out of it."""
-    rank, has_one, is_searched = pattern.rank, pattern.is_multicast, pattern.is_among_neighbours
-    messages = {int(peer): boxes for peer, boxes in pattern.sends.items() if peer != rank}
-    if has_one and messages:
-        messages = {0: pattern.sends[rank]}
-    # The directory has an entry for each other rank, or for each neighbour, or one for all.
-    entries = len(messages) if is_searched else 1 if has_one else pattern.size - 1
-    directory, head = [layout.Parcel(0, 0)] * entries, [entries] * is_searched
-    offset = directory_bytes = len(head) * WORD + entries * _PARCEL_BYTES
-    delivery = Delivery(steps, pattern)
-    for index, (peer, boxes) in enumerate(messages.items()):
-        label = nbytes = message_bytes(boxes, pattern.inputs)
-        if is_searched:
-            label = message_digest(rank, peer, boxes)
-        offset = _aligned(offset, nbytes)
-        entry = index if is_searched or has_one else peer - (peer > rank)
-        directory[entry] = layout.Parcel(offset, label)
-        steps.pack(boxes, Place(SEND, offset))
-        offset += nbytes
-    # In the slot, it saves a reader one trip to this rank's cache.
-    in_slot = directory_bytes <= layout.INLINE_BYTES
-    words = [word for parcel in directory for word in parcel]
-    steps.write(head + words * in_slot, Place(SLOT))
-    steps.write(words * (not in_slot), Place(SEND))
-    steps.payload_bytes = offset
-    _meet_peers(steps)
-
-    def open_message(source: int) -> int:
-        boxes, entry = pattern.receives[source], 0 if has_one else rank - (rank > source)
-        label = message_bytes(boxes, pattern.outputs)
-        if is_searched:
-            entry, label = layout.SEARCHED, message_digest(source, rank, boxes)
-        steps.add(layout.OPEN, layout.Open(source, entry, in_slot, label))
-        return 0
-
-    delivery.finish(open_message)
+def _await_borrowers(steps: Steps, ranks: Sequence[int]) -> None:
+    if ranks:
+        steps.keeps_inputs = True
+        steps.run("lending.await_borrowers", len(ranks), *ranks)
 
 
-def _lower_reduction(steps: Steps, pattern: Reduction) -> None:
+def _lower_reduction(
+    steps: Steps, pattern: Reduction, peers_may_lend: bool, may_lend: bool
+) -> None:
     """The payload is the parts in order, laid out alike on every rank."""
     wire = accumulation_dtype(pattern.dtype) if pattern.op == "premul_sum" else pattern.dtype
     own = pattern.parts[pattern.own_part]
     part_bytes = [sum(box.size for box in part) * wire.itemsize for part in pattern.parts]
     to_all, is_as_sent = pattern.spread is Spread.ALL, wire == pattern.dtype
+    starts, offset = [], 0
+    for nbytes in part_bytes:
+        starts.append(offset := aligned(offset, nbytes))
+        offset += nbytes
+    # All ranks decide this alike. Each then decides for itself whether it lends.
+    is_lendable = peers_may_lend and is_as_sent and len(pattern.targets) == 1 and pattern.size > 1
+    is_lendable = is_lendable and bool(sum(part_bytes) >= _tuning.LENT_BYTES)
+    if is_lendable and may_lend and (lent := _lying_in_order(steps, pattern)):
+        steps.run("lending.lend_input", *lent, *steps.arrays.outputs[pattern.targets[0]].place)
+        meet_peers(steps, pattern.signature, pattern.peers)
+        _borrow(
+            steps, pattern, part_bytes, starts, lent.plus(sum(part_bytes[: pattern.own_part])), 0
+        )
+        return _await_borrowers(steps, pattern.peers)
+
     # Dividing the work saves each rank the reading of all inputs but two.
     shared = to_all and bool(part_bytes[0] * (pattern.size - 2) >= _tuning.SHARED_REDUCTION_BYTES)
     # Nobody else reads a rank's own part of a scatter, so it is captured only where it ends up.
     private = pattern.spread is Spread.SCATTER and is_as_sent
     in_place = private or (to_all and is_as_sent and not shared and _wants_own_copy(part_bytes[0]))
-
-    starts, offset = [], 0
-    for index, (part, nbytes) in enumerate(zip(pattern.parts, part_bytes, strict=True)):
-        starts.append(offset := _aligned(offset, nbytes))
+    for index, (part, start) in enumerate(zip(pattern.parts, starts, strict=True)):
         if index == pattern.own_part and in_place:
             steps.keep(pattern.own_copies)
         if index != pattern.own_part or not private:
-            steps.pack(part, Place(SEND, offset), wire)
-        offset += nbytes
+            steps.pack(part, Place(SEND, start), wire)
 
     reads_target = steps.stores == layout.STREAMED and (shared or in_place)
     folds, start = [], starts[pattern.own_part]
     for output, box in zip(pattern.targets, own if pattern.source_count else (), strict=False):
         fold = layout.Fold(
             kernel=fold_kernel(pattern.op, wire, pattern.dtype),
-            prepare=0,
             peers=pattern.source_count,
             in_place=pattern.rank if in_place else -1,
             offset=start,
@@ -140,10 +137,57 @@ def _lower_reduction(steps: Steps, pattern: Reduction) -> None:
                 steps.write([0], Place(SEND, fold.claims), chunks, CACHE_LINE)
         folds.append(fold)
     steps.payload_bytes = offset
-    _meet_peers(steps)
-    for kind in (layout.CLAIM, layout.COLLECT) if shared else (layout.FOLD,):
+    meet_peers(steps, pattern.signature, pattern.peers)
+    kinds = (layout.CLAIM, layout.COLLECT) if shared else (layout.FOLD,)
+    if is_lendable:
+        formed = steps.arrays.outputs[pattern.targets[0]].place
+        source = formed if in_place else Place(SEND, starts[pattern.own_part])
+        _borrow(steps, pattern, part_bytes, starts, source, len(kinds))
+    for kind in kinds:
         for fold in folds:
             steps.add(kind, fold)
+
+
+def _lying_in_order(steps: Steps, pattern: Reduction) -> Place | None:
+    """Where the parts lie one after another in an input that this call leaves alone."""
+    if pattern.spread in (Spread.SCAN, Spread.EXCLUSIVE_SCAN) and steps.arrays.has_overlap:
+        return None
+    parts = [part for part in pattern.parts if part]
+    places = [steps.lying_in_input(part) for part in parts]
+    if pattern.prologues or None in places:
+        return None
+    start, end = places[0], places[0]
+    for part, place in zip(parts, places, strict=True):
+        if place != end:
+            return None
+        end = end and end.plus(part[0].size * pattern.dtype.itemsize)
+    return start
+
+
+def _borrow(
+    steps: Steps,
+    pattern: Reduction,
+    part_bytes: list[int],
+    starts: list[int],
+    own: Place,
+    folds: int,
+) -> None:
+    """`own` is this rank's source, and `folds` the number of steps that it may stand in for."""
+    steps.needs_errand = True
+    if not (pattern.source_count and pattern.parts[pattern.own_part]):
+        return
+    itemsize, index = pattern.dtype.itemsize, pattern.own_part
+    block_bytes = min(_tuning.LENT_BLOCK_BYTES, _tuning.LENT_BLOCKS_BYTES // pattern.size)
+    block_bytes = max(block_bytes // itemsize, 1) * itemsize
+    borrow = layout.Borrow(
+        fold_kernel(pattern.op, pattern.dtype, pattern.dtype),
+        folds * (layout.size_of(layout.Step) + len(layout.Fold._fields) * WORD),
+        *(pattern.source_count, pattern.spread is Spread.ALL, *own),
+        *(starts[index], sum(part_bytes[:index]), part_bytes[index], block_bytes),
+        steps.arrays.buffer(pattern.source_count * block_bytes).offset,
+        *(*steps.arrays.outputs[pattern.targets[0]].place, pattern.divisor),
+    )
+    steps.run("lending.reduce", *borrow)
 
 
 def _wants_own_copy(nbytes: int) -> bool:

@@ -40,7 +40,8 @@ class _OnDeviceBuffers(DeviceSchedule):
         )
 
     def sealed(self, config: Config, transport: str) -> DeviceSchedule:
-        mpi_lowering.await_requests(self._steps, self._channel, transport)
+        mpi_lowering.pause(self._steps, self._channel, transport)
+        self._steps.test()
         self._plan = Plan(self._channel, self._steps, config, transport).seal()
         return self
 

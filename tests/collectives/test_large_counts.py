@@ -20,7 +20,7 @@ LIMIT = 1000
 @pytest.fixture
 def limited_group(monkeypatch, size):
     """A group that fails a call with a count or an offset above the limit."""
-    call, ints = MpiCalls._call, MpiCalls._ints
+    call, ints = MpiCalls.call, MpiCalls._ints
 
     def checked_call(self, name, *arguments):
         numbers = [x for x in arguments if type(x) is int and x != int(mpi_calls.MPI.IN_PLACE)]
@@ -33,7 +33,7 @@ def limited_group(monkeypatch, size):
 
     monkeypatch.setattr(_tuning, "MAX_COUNT", LIMIT)
     monkeypatch.setattr(_tuning, "FIXED_VARIANTS", _tuning.MAX_VARIANTS + 1)
-    monkeypatch.setattr(MpiCalls, "_call", checked_call)
+    monkeypatch.setattr(MpiCalls, "call", checked_call)
     monkeypatch.setattr(MpiCalls, "_ints", checked_ints)
     return mpicoll.new_group(range(size), name="small counts")
 

@@ -92,7 +92,7 @@ MISTAKES = [
     (lambda: mc.exchange(X, [0, -1, 0, 0], WORLD), ValueError, r"dest\[1\]=-1"),
     (lambda: mc.exchange([X, X[1:]], [0] * 4, WORLD), ValueError, "one rank for each row"),
     (lambda: mc.exchange(X, [0.0] * 4, WORLD), TypeError, "dest"),
-    (lambda: mc.exact_sum([1j], WORLD), TypeError, "complex128"),
+    (lambda: mc.exact_sum(["1"], WORLD), TypeError, "real or complex numbers"),
     (lambda: mc.all_reduce_loc(X, 0, "sum", WORLD), ValueError, "'min' or 'max'"),
     (lambda: mc.all_reduce_loc(X, 0.5, "min", WORLD), TypeError, "index"),
     (lambda: mc.all_reduce_loc(X, [1, 2], "min", WORLD), ValueError, "broadcast"),

@@ -47,7 +47,9 @@ def test_a_shared_table_exists_once_on_each_node(rng, rank, size, config, comm):
         assert_same(table, x)
         assert not table.flags.writeable
         if x.size:
-            assert len(set(comm.allgather(mapped_file(table)))) == len(WORLD._channel.nodes)
+            assert len(set(comm.allgather(mapped_file(table)))) == len(
+                WORLD._channel.topology.nodes
+            )
     with pytest.raises(ValueError, match="shared=True goes with neither"):
         broadcast(x, 0, WORLD, shared=True, out=x)
 

@@ -171,7 +171,12 @@ def _transport(report: Report, channel: Channel) -> str:
         return "none"
     if chosen == "shm":
         return "shm"
-    return f"mpi, since {channel.why_no_window or 'MPICOLL_TRANSPORT says so'}"
+    if chosen == "nodes":
+        return "shm within each node, and mpi between nodes"
+    if default_config().transport == "mpi":
+        return "mpi, since MPICOLL_TRANSPORT says so"
+    lack = "" if channel.is_on_one_node else " and a rank has no window or no progress thread"
+    return f"mpi, since {channel.why_no_window}{lack}"
 
 
 def _test(report: Report, groups: list[mpicoll.ProcessGroup]) -> None:

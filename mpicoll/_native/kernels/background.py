@@ -23,6 +23,7 @@ from mpicoll._native.kernels.intrinsics import (
     stack_bytes,
     store_release,
 )
+from mpicoll._native.kernels.objects import operation_at
 from mpicoll._native.layout import JOB_CAPACITY, ONCE, PENDING, WORD
 from mpicoll._tuning import GRACE_NANOSECONDS, IDLE_NAPS, MAX_NAP_MICROSECONDS, MIN_NAP_MICROSECONDS
 
@@ -55,7 +56,8 @@ def submit(board: int, operation: int) -> int:
         if load_acquire(address) or not compare_and_swap(address, 0, ticket * _PHASES + _HELD):
             continue
         job = _job_at(address)
-        job.operation, job.submitted_at = operation, now()
+        job.operation, job.moved_at = operation, now()
+        operation_at(operation).polled_at = job.moved_at
         used = load_acquire(board + _USED)
         while used <= index and not compare_and_swap(board + _USED, used, index + 1):
             used = load_acquire(board + _USED)
@@ -67,26 +69,15 @@ def submit(board: int, operation: int) -> int:
     return 0
 
 
-def withdraw(board: int, ticket: int, operation: int) -> int:
-    """Take a job back, once the thread is out of it. Returns when it finished, or else 0."""
-    for index in range(load_acquire(board + _USED) if ticket < 0 else 0):  # the ticket was lost
-        state = load_acquire(_job(board, index))
-        if state and _job_at(_job(board, index)).operation == operation:
-            ticket = state // _PHASES
+def withdraw(board: int, ticket: int) -> int:
+    """Take a job back, once the thread is out of it."""
     address = _job(board, ticket % JOB_CAPACITY)
     while True:
         state = load_acquire(address)
-        if state // _PHASES != ticket:
-            return 0
-        finished_at = _job_at(address).finished_at if state % _PHASES == _FINISHED else 0
         if state % _PHASES == _HELD:
             sched_yield()
         elif compare_and_swap(address, state, 0):
-            return finished_at
-
-
-def is_finished(board: int, ticket: int) -> int:
-    return load_acquire(_job(board, ticket % JOB_CAPACITY)) == ticket * _PHASES + _FINISHED
+            return 0
 
 
 @helper
@@ -99,15 +90,18 @@ def _work_through(board: int) -> int:
         base = state - _QUEUED
         if state % _PHASES != _QUEUED or not compare_and_swap(address, state, base + _HELD):
             continue
-        job = _job_at(address)
-        age = now() - job.submitted_at
-        wanted = MAX_NAP_MICROSECONDS
-        if age >= GRACE_NANOSECONDS:
+        job, moment, wanted = _job_at(address), now(), MAX_NAP_MICROSECONDS
+        operation = operation_at(job.operation)
+        if moment - operation.polled_at >= GRACE_NANOSECONDS:
+            step = operation.step
             if _call_advance(_board_at(board).advance, job.operation, ONCE) != PENDING:
-                job.finished_at = now()
+                operation.finished_at = now()
                 store_release(address, base + _FINISHED)
                 continue
-            wanted = min(max(age // _NAP_PER_AGE, MIN_NAP_MICROSECONDS), MAX_NAP_MICROSECONDS)
+            if operation.step != step:
+                job.moved_at = moment
+            wanted = (moment - job.moved_at) // _NAP_PER_AGE
+            wanted = min(max(wanted, MIN_NAP_MICROSECONDS), MAX_NAP_MICROSECONDS)
         store_release(address, state)
         nap = min(nap, wanted) if nap else wanted
     return nap

@@ -37,11 +37,10 @@ def _copy_of(template_address: int) -> int:
     operation.table, operation.memory = py.retained(template.table), py.retained(template.memory)
     operation.inputs = py.retained(template.inputs)
     operation.outputs = py.retained(template.outputs)
-    operation.operands, operation.send = py.retained(template.operands), py.retained(template.send)
-    operation.receive = py.retained(template.receive)
+    operation.operands = py.retained(template.operands)
     operation.scratch = py.retained(template.scratch)
     operation.bases, operation.step = template.bases, template.step
-    operation.progress, operation.sequence = 0, _NOT_STARTED
+    operation.sequence = _NOT_STARTED
     frame = py.current_frame()
     if not frame:  # a thread of a parallel loop
         operation.code, operation.instruction = py.retained(template.code), template.instruction

@@ -10,7 +10,6 @@ from mpicoll._native.layout import (
     CACHE_LINE,
     FIRST_ARRAY,
     NOWHERE,
-    RECEIVE,
     REQUESTS,
     SCRATCH,
     SEND,
@@ -69,45 +68,27 @@ def make_outputs(address: int) -> bool:
 
 
 @helper
-def _small_room(nbytes: int) -> int:
-    return nbytes + CACHE_LINE if 0 < nbytes < POOLED_BYTES else 0
-
-
-@helper
 def give_memory(address: int) -> bool:
     """Set its bases, apart from the payload's, which depends on its sequence."""
     operation = py.operation_at(address)
     table = py.content_of(operation.table)
     needs, inputs = _needs_at(table), py.size_of(operation.inputs)
     base_bytes = (FIRST_ARRAY + inputs + py.size_of(operation.outputs)) * WORD
-    head_bytes, send_room = base_bytes + needs.requests * WORD, _small_room(needs.send_bytes)
-    scratch_at = head_bytes + send_room + _small_room(needs.receive_bytes)
-    operation.memory = py.new_bytes(0, scratch_at + _small_room(needs.scratch_bytes))
+    head_bytes, is_small = base_bytes + needs.requests * WORD, needs.scratch_bytes < POOLED_BYTES
+    room = needs.scratch_bytes + CACHE_LINE if is_small and needs.scratch_bytes else 0
+    operation.memory = py.new_bytes(0, head_bytes + room)
     if not operation.memory:
         return False
     start = py.content_of(operation.memory)
     operation.bases, operation.step, bases = start, table + needs.steps, words(start)
-    bases[NOWHERE], bases[TABLE] = 0, table
+    bases[NOWHERE], bases[TABLE], bases[SEND] = 0, table, 0
     bases[BASES], bases[REQUESTS] = start, start + base_bytes
-    # An empty one stays apart too, since Open MPI takes two equal buffers for MPI_IN_PLACE.
-    bases[SEND] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE if send_room else start
-    bases[RECEIVE] = (start + head_bytes + send_room + CACHE_LINE - 1) & -CACHE_LINE
-    bases[SCRATCH] = (start + scratch_at + CACHE_LINE - 1) & -CACHE_LINE
-    if needs.scratch_bytes >= POOLED_BYTES:
+    bases[SCRATCH] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE
+    if not is_small:
         operation.scratch = _lease(needs.scratch_bytes)
         if not operation.scratch:
             return False
         bases[SCRATCH] = py.array_data(operation.scratch)
-    if needs.send_bytes >= POOLED_BYTES:
-        operation.send = _lease(needs.send_bytes)
-        if not operation.send:
-            return False
-        bases[SEND] = py.array_data(operation.send)
-    if needs.receive_bytes >= POOLED_BYTES:
-        operation.receive = _lease(needs.receive_bytes)
-        if not operation.receive:
-            return False
-        bases[RECEIVE] = py.array_data(operation.receive)
     for index in range(inputs):
         bases[FIRST_ARRAY + index] = py.data_of(operation.inputs, index)
     for index in range(py.size_of(operation.outputs)):

@@ -7,22 +7,26 @@ from typing import Any
 from mpicoll._native import layout
 from mpicoll._native.kernels.intrinsics import (
     copy_bytes,
+    gather_from,
     helper,
     indirect_call,
     inlined,
     prefetch_to_read,
     prefetch_to_write,
     record_at,
+    stack_bytes,
     stream_fence,
     stream_line,
+    transfer,
     words,
 )
-from mpicoll._native.layout import CACHE_LINE, CACHED, SEND, STREAMED
+from mpicoll._native.layout import CACHE_LINE, CACHED, RECEIVE, SEND, STREAMED, WORD
 from mpicoll._tuning import PAIRED_COPY_BYTES, PREFETCH_DISTANCE
 
 _copy_at, _COPY_BYTES = record_at(layout.Copy), layout.size_of(layout.Copy)
 _loop_at, _LOOP_BYTES = record_at(layout.Loop), layout.size_of(layout.Loop)
 _call_convert = indirect_call(6)
+_PIECES, _LONGEST_PIECE = 1024, 1 << 16  # of one read from another process
 _SHORTEST_STREAM = 8 * CACHE_LINE  # a shorter run is mostly partial lines
 
 
@@ -147,6 +151,35 @@ def copy(fields: int, step_bytes: int, bases: int, payload_stores: int) -> int:
         return 2 * step_bytes
     _run_copy(fields, target, source, factor, stores)
     return step_bytes
+
+
+@helper
+def fetch(fields: int, bases: int, lender: int) -> bool:
+    """Take a COPY step whose source is a message in another process. Its items are consecutive."""
+    step, loops, pieces = _copy_at(fields), fields + _COPY_BYTES, stack_bytes(_PIECES * 2 * WORD)
+    source, item, items = words(bases)[RECEIVE] + step.source_offset, step.item_bytes, 1
+    for level in range(step.loop_count):
+        items *= _loop_at(loops + level * _LOOP_BYTES).extent
+    held = 0
+    for index in range(items):
+        rest, target = index, words(bases)[step.target] + step.target_offset
+        for level in range(step.loop_count):
+            loop = _loop_at(loops + level * _LOOP_BYTES)
+            rest, at = divmod(rest, loop.extent)
+            target += at * loop.target_stride
+        if item > _LONGEST_PIECE:
+            if not transfer(lender, target, source + index * item, item, False):
+                return False
+            continue
+        words(pieces)[2 * held], words(pieces)[2 * held + 1] = target, item
+        held += 1
+        if held == _PIECES or index == items - 1:
+            if not gather_from(
+                lender, pieces, held, source + (index + 1 - held) * item, held * item
+            ):
+                return False
+            held = 0
+    return True
 
 
 def plain_copy(target: int, source: int, nbytes: int, stores: int) -> int:

@@ -215,6 +215,37 @@ def now() -> int:
     return words(moment)[0] * 1_000_000_000 + words(moment)[1]
 
 
+_read_process, _write_process = (
+    c_function(f"process_vm_{name}", types.int64, types.int32, *[types.int64] * 5)
+    for name in ("readv", "writev")
+)
+_LONGEST_TRANSFER = 1 << 30  # Linux stops short of 2 GiB
+
+
+@helper
+def gather_from(pid: int, pieces: int, count: int, source: int, nbytes: int) -> bool:
+    """Read a range of another process's memory into some (address, length) pieces."""
+    remote = stack_bytes(2 * WORD)
+    words(remote)[0], words(remote)[1] = source, nbytes
+    return _read_process(pid, pieces, count, remote, 1, 0) == nbytes
+
+
+@helper
+def transfer(pid: int, own: int, theirs: int, nbytes: int, is_write: bool) -> bool:
+    """Copy between this process's memory and another's."""
+    local, remote = stack_bytes(2 * WORD), stack_bytes(2 * WORD)
+    for done in range(0, nbytes, _LONGEST_TRANSFER):
+        piece = words(local)[1] = words(remote)[1] = min(nbytes - done, _LONGEST_TRANSFER)
+        words(local)[0], words(remote)[0] = own + done, theirs + done
+        if is_write:
+            moved = _write_process(pid, local, 1, remote, 1, 0)
+        else:
+            moved = _read_process(pid, local, 1, remote, 1, 0)
+        if moved != piece:
+            return False
+    return True
+
+
 def symbol_address(name: str) -> Any:
     """A function that gives the address of a C variable."""
 

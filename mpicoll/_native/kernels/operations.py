@@ -45,7 +45,7 @@ from mpicoll._tuning import (
 
 _needs_at, _loan_at = record_at(layout.Needs), record_at(records.Loan)
 _doubles = pointer_to(types.float64)
-_call_advance = indirect_call(2)
+_call_two = indirect_call(2)
 _STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice of stores
 
 
@@ -70,13 +70,11 @@ def _place_payload(address: int, nbytes: int) -> bool:
     operation = py.operation_at(address)
     plan, bases = py.plan_at(operation.plan), words(operation.bases)
     channel = py.channel_at(plan.channel)
-    bases[SLOT] = window.slot_of(plan.channel, channel.rank, channel.started) + INLINE_OFFSET
-    if not nbytes:  # as on the MPI transport, which has its own SEND
-        return True
+    bases[SLOT] = window.slot_of(plan.channel, channel.local_rank, channel.started) + INLINE_OFFSET
     if nbytes <= INLINE_BYTES:
         bases[SEND] = bases[SLOT]
     elif nbytes <= ANNEX_BYTES:
-        annexes = words(channel.rings)[channel.rank] + ANNEXES_OFFSET
+        annexes = words(channel.rings)[channel.local_rank] + ANNEXES_OFFSET
         bases[SEND], channel.uses_annexes = annexes + channel.started % RING_SLOTS * ANNEX_BYTES, 1
     else:
         borrowed = _borrow(nbytes)
@@ -113,12 +111,21 @@ def _choose_stores(plan_address: int, time: int) -> None:
             plan.cached_time = 0
 
 
+@helper
+def _is_oldest_done(address: int) -> bool:
+    """The progress thread may have finished it, and its result may have been dropped."""
+    channel = py.channel_at(address)
+    oldest = py.list_item(channel.operations, channel.first_pending % OPERATION_PLACES)
+    return channel.unfinished > 0 and py.operation_at(oldest).status != PENDING
+
+
 def start(address: int, arguments: int, count: int) -> int:
     """Number the operation and take the call's steps. No signal handler can come in between."""
     operation = py.operation_at(address)
     plan = py.plan_at(operation.plan)
     channel, runtime = py.channel_at(plan.channel), py.runtime()
-    if channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG:
+    is_due = channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG
+    if is_due or (plan.has_errand and _is_oldest_done(plan.channel)):
         outcome = py.call_with(runtime.make_room, 1, address, 0)
         if not outcome:
             return 0
@@ -129,13 +136,14 @@ def start(address: int, arguments: int, count: int) -> int:
     sequence = operation.sequence = channel.started
     channel.started, operation.lock = sequence + 1, 1
     channel.unfinished += 1
+    operation.progress = operation.lender = operation.finished_at = 0
     py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(address))
 
-    is_timed = TIMED_CAPTURE_BYTES <= nbytes < STREAMING_BYTES
+    is_timed = plan.next_trial != 0 and TIMED_CAPTURE_BYTES <= nbytes < STREAMING_BYTES
     operation.payload_stores = STREAMED if is_timed and plan.streams else CACHED
     thread = py.release_gil() if plan.is_lengthy else 0
     began = now() if is_timed else 0
-    status = _call_advance(runtime.advance, address, STARTING)
+    status = _call_two(runtime.advance, address, STARTING)
     if is_timed:
         _choose_stores(operation.plan, (now() - began) * KIB // nbytes)
     if thread:
@@ -143,6 +151,8 @@ def start(address: int, arguments: int, count: int) -> int:
 
     if status < 0:
         return py.call_with(runtime.fail_to_start, 1, address, 0)
+    if plan.has_errand and status == PENDING:
+        operation.job = _call_two(runtime.submit, runtime.board, address)
     if not plan.keeps_inputs:
         inputs, operation.inputs = operation.inputs, 0
         py.release(inputs)
@@ -173,6 +183,9 @@ def _retire(address: int) -> int:
     operation = py.operation_at(address)
     if not operation.is_over:
         operation.is_over = 1
+        if operation.job:
+            _call_two(py.runtime().withdraw, py.runtime().board, operation.job)
+            operation.job = 0
         channel = py.channel_at(py.plan_at(operation.plan).channel)
         channel.unfinished -= 1
         while channel.first_pending < channel.started:
@@ -181,9 +194,9 @@ def _retire(address: int) -> int:
                 break
             channel.first_pending += 1
         held = (operation.memory, operation.table, operation.inputs, operation.outputs)
-        buffers = (operation.send, operation.receive, operation.scratch)
+        buffers = (operation.scratch,)
         operation.memory = operation.table = operation.inputs = operation.outputs = 0
-        operation.send = operation.receive = operation.scratch = 0
+        operation.scratch = 0
         for reference in held + buffers:
             py.release(reference)
     return py.retained(py.none())
@@ -201,10 +214,10 @@ def _ends_soon(address: int) -> bool:
     if operation.is_watched:
         return False
     is_lengthy = py.plan_at(operation.plan).is_lengthy
-    status = PENDING if is_lengthy else _call_advance(advance, address, BRIEFLY)
+    status = PENDING if is_lengthy else _call_two(advance, address, BRIEFLY)
     if status == PENDING:
         thread = py.release_gil()
-        status = _call_advance(advance, address, PATIENTLY)
+        status = _call_two(advance, address, PATIENTLY)
         py.take_gil(thread)
     return status == DONE
 

@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels.intrinsics import copy_bytes, helper, inlined, stack_bytes, words
-from mpicoll._native.layout import COUNT_BITS, WORD, Arrays
+from mpicoll._native.kernels.intrinsics import (
+    c_ints,
+    copy_bytes,
+    helper,
+    inlined,
+    stack_bytes,
+    words,
+)
+from mpicoll._native.layout import COUNT_BITS, SCRATCH, WORD, Arrays
 
 _FEW_RANKS = 8  # a vectorised pass for each of so many beats one pass that counts for all
 _BLOCK_ROWS = 1024
@@ -112,4 +119,16 @@ def route(
             peer = words(dest)[row]
             copy_bytes(words(cursors)[peer], source + row * row_bytes, row_bytes)
             words(cursors)[peer] += row_bytes
+    return 0
+
+
+def tabulate(sent: int, received: int, size: int, row_bytes: int, places: int, ints: int) -> int:
+    """From a count for each rank: the `places` of `route` from SCRATCH, and MPI's four arrays."""
+    table, sent_before, received_before = c_ints(ints), 0, 0
+    for rank in range(size):
+        words(places)[2 * rank], words(places)[2 * rank + 1] = SCRATCH, sent_before * row_bytes
+        table[rank], table[size + rank] = words(sent)[rank], sent_before
+        table[2 * size + rank], table[3 * size + rank] = words(received)[rank], received_before
+        sent_before += words(sent)[rank]
+        received_before += words(received)[rank]
     return 0

@@ -6,12 +6,13 @@ from numba import types
 
 from mpicoll._native import layout, records
 from mpicoll._native.kernels import folding, window
-from mpicoll._native.kernels.copying import copy
+from mpicoll._native.kernels.copying import copy, fetch
 from mpicoll._native.kernels.intrinsics import (
     c_ints,
     compare_and_swap,
     helper,
     indirect_call,
+    now,
     pause,
     record_at,
     sched_yield,
@@ -37,8 +38,12 @@ from mpicoll._native.layout import (
     PAUSE,
     PENDING,
     PUBLISH,
+    RECEIVE,
     REQUESTS,
+    RUN,
     STARTING,
+    STATUS_BYTES,
+    UNREADABLE,
     WORD,
 )
 from mpicoll._tuning import POLLS_PER_YIELD, YIELDS_PER_WAIT
@@ -49,7 +54,7 @@ _call_any, _call_mpi_test = (
     indirect_call(MOST_ARGUMENTS, types.int32),
     indirect_call(3, types.int32),
 )
-_STATUS_BYTES = 128  # more than any library's MPI_Status
+_call_kernel = indirect_call(2)
 
 
 @helper
@@ -62,10 +67,10 @@ def _call(bases: int, fields: int, count: int) -> int:
 
 
 @helper
-def _test(address: int, mpi_test: int, requests: int) -> int:
-    operation, flag, status = operation_at(address), stack_bytes(WORD), stack_bytes(_STATUS_BYTES)
+def _test(address: int, mpi_test: int, first: int, requests: int) -> int:
+    operation, flag, status = operation_at(address), stack_bytes(WORD), stack_bytes(STATUS_BYTES)
     while operation.progress < requests:
-        request = words(operation.bases)[REQUESTS] + operation.progress * WORD
+        request = words(operation.bases)[REQUESTS] + (first + operation.progress) * WORD
         error = _call_mpi_test(mpi_test, request, flag, status)
         if error:
             return -abs(error)
@@ -82,6 +87,11 @@ def _run(address: int) -> int:
     operation = operation_at(address)
     while True:
         step, fields, status = _step_at(operation.step), operation.step + _STEP_BYTES, DONE
+        if step.kind == COPY and operation.lender and words(fields)[0] == RECEIVE:
+            if not fetch(fields, operation.bases, operation.lender):
+                return UNREADABLE
+            operation.step += step.nbytes
+            continue
         if step.kind == COPY:
             operation.step += copy(fields, step.nbytes, operation.bases, operation.payload_stores)
             continue
@@ -108,8 +118,10 @@ def _run(address: int) -> int:
             status = folding.collect(address, fields)
         elif step.kind == CALL:
             status = _call(operation.bases, fields, (step.nbytes - _STEP_BYTES) // (2 * WORD))
+        elif step.kind == RUN:
+            status = _call_kernel(words(fields)[0], address, fields + WORD)
         else:
-            status = _test(address, words(fields)[0], words(fields)[1])
+            status = _test(address, words(fields)[0], words(fields)[1], words(fields)[2])
         if status != DONE:
             return status
         operation.step += step.nbytes
@@ -120,6 +132,8 @@ def advance(address: int, patience: int) -> int:
     operation = operation_at(address)
     attempts = POLLS_PER_YIELD * YIELDS_PER_WAIT if patience == PATIENTLY else 1
     attempts = POLLS_PER_YIELD if patience == BRIEFLY else attempts
+    if operation.job and patience == PATIENTLY:  # which keeps the progress thread away
+        operation.polled_at = now()
     for attempt in range(1, attempts + 1):
         if patience == STARTING or compare_and_swap(address + _LOCK, 0, 1):
             status = operation.status

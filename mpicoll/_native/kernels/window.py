@@ -1,8 +1,9 @@
 """The shared window's protocol.
 
-Each rank writes only to its own ring and arena, apart from the chunk claims of a shared
-reduction. A call captures its input and publishes a header with a release store. From then on
-any peer can finish alone, and says so in its own slot, which lets the payload be reused.
+Ranks are numbered within their node here. Each writes only to its own ring and arena, apart from
+the reductions that ranks share. A call captures its input and publishes a header with a release
+store. From then on any peer can finish alone, and says so in its own slot, which lets the payload
+be reused.
 """
 
 from __future__ import annotations
@@ -34,6 +35,8 @@ from mpicoll._native.layout import (
     SEND,
     SLOT,
     SLOT_BYTES,
+    TAIL_OFFSET,
+    WHOLE_PAYLOAD,
     WORD,
 )
 
@@ -54,6 +57,24 @@ def channel_of(operation: int) -> int:
 @helper
 def slot_of(channel: int, rank: int, sequence: int) -> int:
     return words(channel_at(channel).rings)[rank] + sequence % RING_SLOTS * SLOT_BYTES
+
+
+@helper
+def slot_for(operation: int, rank: int) -> int:
+    """That of a local rank, for this operation."""
+    return slot_of(channel_of(operation), rank, operation_at(operation).sequence)
+
+
+@helper
+def tail_of(operation: int, rank: int) -> int:
+    return slot_for(operation, rank) + TAIL_OFFSET
+
+
+@helper
+def has_finished(operation: int, rank: int) -> bool:
+    return (
+        load_acquire(slot_for(operation, rank) + FINISHED_OFFSET) > operation_at(operation).sequence
+    )
 
 
 @helper
@@ -80,10 +101,10 @@ def publish(address: int, fields: int) -> None:
         step.balance,
         own.first_pending,
     )
-    header.payload = words(operation.bases)[SEND] - words(own.arenas)[own.rank]
+    header.payload = words(operation.bases)[SEND] - words(own.arenas)[own.local_rank]
     store_release(slot, operation.sequence + 1)
     # The next slot has been out of the cache for a whole turn of the ring.
-    following = slot_of(channel, own.rank, operation.sequence + 1)
+    following = slot_of(channel, own.local_rank, operation.sequence + 1)
     for line in range(DESCRIPTION_OFFSET // CACHE_LINE, SLOT_BYTES // CACHE_LINE):
         prefetch_to_write(following + line * CACHE_LINE)
 
@@ -108,7 +129,7 @@ def await_peers(address: int, fields: int) -> int:
         header = _header_at(slot)
         agree &= header.signature == step.signature
         balance, settled = balance ^ header.balance, min(settled, header.settled)
-    if step.peers == channel_at(channel).size:
+    if step.peers == channel_at(channel).local_size:
         agree &= balance == 0
         store_release(channel + _SETTLED, settled)
     return DONE if agree else MISMATCH
@@ -117,7 +138,10 @@ def await_peers(address: int, fields: int) -> int:
 @helper
 def open_message(address: int, fields: int) -> int:
     step, operation = _open_at(fields), operation_at(address)
-    payload = payload_of(address, step.peer)
+    payload, operation.lender = payload_of(address, step.peer), 0
+    if step.entry == WHOLE_PAYLOAD:
+        words(operation.bases)[RECEIVE] = payload
+        return DONE
     inline = slot_of(channel_of(address), step.peer, operation.sequence) + INLINE_OFFSET
     directory, entries = (inline if step.in_slot else payload) + step.entry * _PARCEL_BYTES, 1
     if step.entry == SEARCHED:
@@ -127,6 +151,9 @@ def open_message(address: int, fields: int) -> int:
         parcel = _parcel_at(directory + entry * _PARCEL_BYTES)
         if parcel.label == step.label:
             words(operation.bases)[RECEIVE] = payload + parcel.offset
+            if parcel.offset < 0:
+                operation.lender = words(channel_at(channel_of(address)).pids)[step.peer]
+                words(operation.bases)[RECEIVE] = -parcel.offset
             return DONE
     return MISMATCH
 
@@ -135,7 +162,7 @@ def open_message(address: int, fields: int) -> int:
 def finish(address: int) -> None:
     channel, sequence = channel_of(address), operation_at(address).sequence
     if channel_at(channel).rings:
-        slot = slot_of(channel, channel_at(channel).rank, sequence)
+        slot = slot_of(channel, channel_at(channel).local_rank, sequence)
         store_release(slot + FINISHED_OFFSET, sequence + 1)
 
 
@@ -145,7 +172,7 @@ def is_repaid(address: int) -> bool:
     loan = _loan_at(address)
     if loan.sequence < load_acquire(loan.channel + _SETTLED):  # which spares reading their slots
         return True
-    for rank in range(channel_at(loan.channel).size):
+    for rank in range(channel_at(loan.channel).local_size):
         finished = slot_of(loan.channel, rank, loan.sequence) + FINISHED_OFFSET
         if loan.readers >> rank % 64 & 1 and load_acquire(finished) <= loan.sequence:
             return False

@@ -1,0 +1,49 @@
+"""Saying how the ranks' calls differ, once an operation has found that they do."""
+
+from __future__ import annotations
+
+import time
+
+from mpicoll._diagnosis import reports
+from mpicoll._diagnosis.views import Channel, Operation
+from mpicoll._errors import CollectiveMismatch
+
+_STRAGGLER_SECONDS = 1.0
+
+
+def explain(operation: Operation, sender: int | None) -> CollectiveMismatch:
+    """`sender` is the rank whose message was not as expected, if that is how it was found."""
+    channel, sequence = operation.channel, operation.sequence
+    subject, window = reports.PendingOperation(operation).headline(), channel.topology.window
+    assert window is not None
+    if sender in window.index and reports.is_roll_call(operation):
+        return not_mutual(subject, channel, channel.rank, sender)
+    # The peers of a neighbour exchange may be late.
+    deadline = time.monotonic() + _STRAGGLER_SECONDS
+    while (
+        not all(window.has_arrived(r, sequence) for r in window.index)
+        and time.monotonic() < deadline
+    ):
+        time.sleep(0.001)
+    calls = {
+        rank: window.description(rank, sequence)
+        if window.has_arrived(rank, sequence)
+        else "nothing yet"
+        for rank in window.index
+    }
+    for witness, text in window.witnesses(sequence):
+        calls[channel.topology.nodes[witness.node][witness.local_rank]] = text
+    far = operation.plan.partners if operation.pattern.is_among_neighbours else ()
+    if sender is not None and sender in far:
+        calls[sender] = "another call, or a message of another shape"
+    elif len(set(calls.values())) == 1:
+        calls |= dict.fromkeys(far, "perhaps another call, or a message of another shape")
+    return reports.mismatch(subject, channel, dict(sorted(calls.items())), operation.call_site)
+
+
+def not_mutual(subject: str, channel: Channel, lister: int, listed: int) -> CollectiveMismatch:
+    first, second = reports.name_ranks(channel, [lister]), reports.name_ranks(channel, [listed])
+    return CollectiveMismatch(
+        f"{subject}: {first} lists {second} among its neighbours, but {second} does not list "
+        f"{first}; make the lists mutual"
+    )

@@ -1,0 +1,80 @@
+"""The messages of a Movement between the ranks of one node."""
+
+from __future__ import annotations
+
+from mpicoll import _tuning
+from mpicoll._model.lengths import round_up
+from mpicoll._model.pattern import Movement, message_digest
+from mpicoll._native import layout
+from mpicoll._native.layout import CACHE_LINE, RECEIVE, SEND, SLOT, WORD
+from mpicoll._transports.placement import Place
+from mpicoll._transports.steps import Steps, message_bytes
+from mpicoll._transports.window import Window
+
+PARCEL_BYTES = layout.size_of(layout.Parcel)
+
+
+def aligned(offset: int, nbytes: int) -> int:
+    """Small messages are packed tightly, so that they fit into the slot."""
+    return offset + (round_up(offset, CACHE_LINE) - offset) * (nbytes > layout.INLINE_BYTES)
+
+
+class Mailing:
+    """Making it captures them. The payload is a directory, then the messages, from `start` on."""
+
+    def __init__(
+        self,
+        steps: Steps,
+        pattern: Movement,
+        window: Window,
+        start: int | None = None,
+        may_lend: bool = False,
+    ) -> None:
+        self._steps, self._pattern, self._window = steps, pattern, window
+        rank, has_one, is_searched = pattern.rank, pattern.is_multicast, pattern.is_among_neighbours
+        readers = [
+            peer for peer in map(int, pattern.sends) if peer != rank and peer in window.index
+        ]
+        # The directory has an entry for each other rank, or for each neighbour, or one for all.
+        entries = len(readers) if is_searched else 1 if has_one else window.size - 1
+        directory, head = [layout.Parcel(0, 0)] * entries, [entries] * is_searched
+        offset = len(head) * WORD + entries * PARCEL_BYTES
+        # In the slot, it saves a reader one trip to this rank's cache.
+        self._in_slot = offset <= layout.INLINE_BYTES
+        offset, lent = offset if start is None else start, {}
+        may_lend &= not has_one or len(readers) <= _tuning.MOST_BORROWERS
+        for index, peer in enumerate(readers[:1] if has_one else readers):
+            boxes = pattern.sends[peer]
+            label = nbytes = message_bytes(boxes, pattern.inputs)
+            if is_searched:
+                label = message_digest(rank, peer, boxes)
+            entry = index if is_searched or has_one else self._entry(rank, peer)
+            offset = aligned(offset, nbytes)
+            directory[entry] = layout.Parcel(offset, label)
+            if may_lend and nbytes >= _tuning.LENT_BYTES and (place := steps.lying_in_input(boxes)):
+                lent[entry] = peer, place
+            else:
+                steps.pack(boxes, Place(SEND, offset))
+                offset += nbytes
+        words = [word for parcel in directory for word in parcel]
+        steps.write(head + words * self._in_slot, Place(SLOT))
+        steps.write(words * (not self._in_slot), Place(SEND))
+        parcels = Place(SLOT, len(head) * WORD) if self._in_slot else Place(SEND)
+        for entry, (_, place) in lent.items():
+            steps.run("lending.lend_message", *parcels.plus(entry * PARCEL_BYTES), *place)
+        self.borrowers = readers if has_one and lent else [peer for peer, _ in lent.values()]
+        steps.payload_bytes = offset
+
+    def open(self, source: int) -> Place:
+        pattern, boxes = self._pattern, self._pattern.receives[source]
+        label = message_bytes(boxes, pattern.outputs)
+        entry = 0 if pattern.is_multicast else self._entry(source, pattern.rank)
+        if pattern.is_among_neighbours:
+            entry, label = layout.SEARCHED, message_digest(source, pattern.rank, boxes)
+        self._steps.add(
+            layout.OPEN, layout.Open(self._window.index[source], entry, self._in_slot, label)
+        )
+        return Place(RECEIVE)
+
+    def _entry(self, source: int, target: int) -> int:
+        return self._window.index[target] - (target > source)

@@ -1,0 +1,132 @@
+"""A node's part in a two-level plan: its leader greets the others, and the rest follow it."""
+
+from __future__ import annotations
+
+import itertools
+
+from mpicoll import _mpi, _tuning
+from mpicoll._model.lengths import larger, round_up, wrapped
+from mpicoll._mpi import MPI
+from mpicoll._native import layout
+from mpicoll._native.layout import CACHE_LINE, SEND
+from mpicoll._transports import window_lowering
+from mpicoll._transports.placement import Place
+from mpicoll._transports.steps import Steps
+from mpicoll._transports.topology import Topology
+
+
+def signature(steps: Steps, is_loose: bool) -> int:
+    """Its last bit says whether the call posts to MPI before the calls are known to match."""
+    own: int = wrapped(2 * steps.pattern.signature + is_loose)
+    return own
+
+
+def pieces(items: int, itemsize: int) -> list[tuple[int, int]]:
+    """The first item and the length of each piece in which a large message crosses."""
+    count = (items * itemsize + _tuning.RELAYED_PIECE_BYTES - 1) // _tuning.RELAYED_PIECE_BYTES
+    count = _tuning.MAX_PIECES if count >= _tuning.MAX_PIECES else max(int(count), 1)
+    ends = [index * items // count for index in range(count + 1)]
+    return [(first, end - first) for first, end in itertools.pairwise(ends)]
+
+
+class Relay:
+    """All ranks of the node make the same calls, and so know the layout of the leader's payload."""
+
+    def __init__(
+        self, steps: Steps, topology: Topology, data_bytes: int = 0, start: int = 0
+    ) -> None:
+        """So much data rides with the greeting. The payloads keep `start` bytes for themselves."""
+        self.steps, self.topology, self.is_leader = steps, topology, topology.is_leader
+        self.comm: MPI.Intracomm = topology.leaders  # type: ignore[assignment]
+        self._start = self._end = round_up(start, CACHE_LINE)
+        self.message = self.reserve(CACHE_LINE + larger(data_bytes, 2 * layout.WITNESS_BYTES))
+        self.inbox = self.reserve(CACHE_LINE + _tuning.GREETING_BYTES)
+        self.data, self._has_ticket, self._stage = self.message + CACHE_LINE, False, 0
+        window_lowering.describe(steps)
+        steps.needs_errand = self.is_leader
+        if self.is_leader:
+            steps.partners = [topology.nodes[peer][0] for peer, _ in topology.rounds]
+
+    def reserve(self, nbytes: int) -> int:
+        """The offset of a buffer in the leader's payload."""
+        start, self._end = self._end, round_up(self._end + nbytes + 1, CACHE_LINE)
+        return start
+
+    def start_of(self, local_rank: int) -> int:
+        """Where a rank's own data begins. Nothing more may be reserved."""
+        return self._start if local_rank else self._end
+
+    @property
+    def own_start(self) -> int:
+        return self.start_of(0 if self.is_leader else 1)
+
+    def publish(self, is_loose: bool = False, calls_mpi: bool = False, data_bytes: int = 0) -> None:
+        """`calls_mpi` says that the leader will start one of MPI's collectives."""
+        steps, self._has_ticket = self.steps, calls_mpi and self.is_leader
+        steps.payload_bytes = larger(steps.payload_bytes, self.own_start)
+        if self._has_ticket:
+            steps.run("leading.take_ticket")
+        window_lowering.publish(steps, signature(steps, is_loose))
+        steps.settle()
+        if self.is_leader:  # it goes on within the call, as far as it can
+            steps.run("leading.meet", self.message, data_bytes)
+        else:
+            steps.add(layout.PAUSE)
+
+    def greet(self, kernel: int = 0) -> None:
+        """The kernel folds the data of two leaders."""
+        if self.is_leader:
+            rounds = self.topology.rounds
+            head = layout.Greet(self.message, self.inbox, kernel, len(rounds))
+            self.steps.run("leading.greet", *head, *self.link(2), *itertools.chain(*rounds))
+            self.steps.run("leading.judge", self.message, self._has_ticket)
+
+    def pass_turn(self) -> None:
+        if self.is_leader:
+            self.steps.run("leading.pass_turn")
+
+    def catch_up(self) -> None:
+        """The node's other ranks go on once the leader has come here."""
+        self._stage += 1
+        self.steps.run("leading.signal" if self.is_leader else "leading.hear", self._stage)
+
+    def link(self, requests: int) -> layout.MpiLink:
+        isend, irecv, test = (_mpi.function_address(f"MPI_{x}") for x in ("Isend", "Irecv", "Test"))
+        return layout.MpiLink(
+            *(wrapped(self.comm.handle), wrapped(MPI.BYTE.handle), isend, irecv, test),
+            *(self.topology.node, len(self.topology.nodes)),
+            self.steps.new_requests(requests) * layout.WORD,
+        )
+
+    def place(self, offset: int) -> Place:
+        """Make a buffer of the leader's readable."""
+        return Place(SEND, offset) if self.is_leader else self.steps.look_at(0).plus(offset)
+
+
+class Checked:
+    """A Gate for one rank on each node: MPI's collective starts once the calls have matched."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay, self.comm = relay, relay.comm
+
+    def before(self) -> None:
+        self._relay.publish(calls_mpi=True)
+        self._relay.greet()
+
+    def after(self) -> None:
+        self._relay.pass_turn()
+
+
+class Accompanied:
+    """A Gate at which all start MPI's collective at once, and compare their calls beside it."""
+
+    def __init__(self, relay: Relay, comm: MPI.Intracomm) -> None:
+        self._relay, self.comm = relay, comm
+
+    def before(self) -> None:
+        """Nothing comes first."""
+
+    def after(self) -> None:
+        self._relay.publish(is_loose=True)
+        self._relay.greet()
+        self._relay.catch_up()

@@ -1,0 +1,103 @@
+"""How a group's ranks lie on nodes, and which ways of communicating they have agreed on."""
+
+from __future__ import annotations
+
+import functools
+from array import array
+from typing import Protocol
+
+from mpicoll._mpi import MPI
+from mpicoll._native.layout import GOES_FIRST, GOES_SECOND, RECEIVES, SENDS
+from mpicoll._transports.window import Window, open_window
+
+SPANS_NODES = "the group spans several nodes"
+
+
+class Topology:
+    """Making one is collective."""
+
+    def __init__(self, comm: MPI.Intracomm, has_thread: bool, may_use_devices: bool) -> None:
+        """`may_use_devices` says that MPI may get device buffers, which stops the thread."""
+        node = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank))
+        firsts = array("i", [node.bcast(comm.rank)]) * comm.size
+        if node.size < comm.size:
+            comm.Allgather(MPI.IN_PLACE, firsts)
+        by_first: dict[int, list[int]] = {}
+        for rank, first in enumerate(firsts):
+            by_first.setdefault(first, []).append(rank)
+        self._place(list(by_first.values()), comm.rank)
+        window = open_window(node, self.local)
+        node.Free()
+
+        #: That of this node.
+        self.window = window if isinstance(window, Window) else None
+        #: Why there is none for the whole group.
+        self.why_no_window = (
+            SPANS_NODES if len(self.nodes) > 1 else "" if self.window else str(window)
+        )
+        may_mix = bool(self.window) and not may_use_devices
+        own = array(
+            "i", [may_mix, may_mix and has_thread, bool(self.window and self.window.may_borrow)]
+        )
+        comm.Allreduce(MPI.IN_PLACE, own, MPI.MIN)
+        #: Whether neighbours use the window within a node, and MPI between nodes.
+        self.may_mix = bool(own[0]) and len(self.nodes) > 1
+        #: Whether leaders speak for their nodes. A thread must do that when they are elsewhere.
+        self.may_relay = bool(own[1]) and len(self.nodes) > 1
+        #: Whether peers may read an input where it lies, for which they too may need their threads.
+        self.may_lend = bool(own[1] and own[2]) and len(self.nodes) == 1
+        self.leaders = MPI.COMM_NULL
+        if self.may_relay:
+            self.leaders = comm.Split(0 if self.is_leader else MPI.UNDEFINED, comm.rank)
+
+    def _place(self, nodes: list[list[int]], rank: int) -> None:
+        #: The group ranks on each node, in order.
+        self.nodes = nodes
+        self.node_of, self.local_rank_of = (
+            array("i", [0]) * sum(map(len, nodes)) for _ in range(2)
+        )
+        for index, ranks in enumerate(nodes):
+            for local_rank, own in enumerate(ranks):
+                self.node_of[own], self.local_rank_of[own] = index, local_rank
+        self.node, self.is_leader = self.node_of[rank], not self.local_rank_of[rank]
+        self.local, self.widest = nodes[self.node], max(map(len, nodes))
+        #: Whether the nodes' ranks follow each other, so that the order of a reduction allows them.
+        self.is_in_blocks = all(ranks[-1] - ranks[0] < len(ranks) for ranks in nodes)
+
+    @functools.cached_property
+    def rounds(self) -> list[tuple[int, int]]:
+        """The peer and the role of this node's leader in each round of a greeting.
+
+        They double their distance. Nodes beyond a power of two first hand over to the next.
+        """
+        own, power = self.node, 1 << len(self.nodes).bit_length() - 1
+        spare = len(self.nodes) - power
+        if own < 2 * spare and not own % 2:
+            return [(own + 1, SENDS), (own + 1, RECEIVES)]
+        place, rounds = own // 2 if own < 2 * spare else own - spare, []
+        for bit in range(power.bit_length() - 1):
+            other = place ^ 1 << bit
+            order = GOES_FIRST if place < other else GOES_SECOND
+            rounds.append(
+                (2 * other + 1 if other < spare else other + spare, SENDS | RECEIVES | order)
+            )
+        if own < 2 * spare:
+            return [(own - 1, RECEIVES | GOES_SECOND), *rounds, (own - 1, SENDS)]
+        return rounds
+
+    def close(self) -> None:
+        if self.leaders:
+            self.leaders.Free()
+        if self.window:
+            self.window.close()
+
+
+class Link(Protocol):
+    """How the ranks of a group reach each other."""
+
+    comm: MPI.Intracomm
+    topology: Topology
+    window: Window | None  # if it is the whole group's
+
+    @property
+    def is_on_one_node(self) -> bool: ...
