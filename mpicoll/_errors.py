@@ -24,3 +24,7 @@ class LaunchError(CollectiveError):
     """The launcher started several tasks, but MPI did not connect them."""
 
     __module__ = "mpicoll"
+
+
+class MemoryErrorOnAllRanks(MemoryError):
+    """They have agreed to raise it, and so are still in step."""

@@ -16,6 +16,7 @@ from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, Waitable, lazy_
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs, Part, Unstarted
 from mpicoll._calls.planning import BATCH, PARTS, Piece
+from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.plan import Into
 from mpicoll._errors import CollectiveError, CollectiveMismatch
@@ -33,6 +34,14 @@ class Buckets(dict[object, "Bucket"]):
     #: What lies behind the results with `out` that were dropped within the scope.
     dropped: tuple[Waitable, ...] = ()
 
+    def __init__(self) -> None:
+        #: The channel of each operation that the scope has started.
+        self.started: list[Channel] = []
+
+    def count_extras(self) -> None:
+        for channel in set(self.started):
+            channel.count_extra(self.started.count(channel) - 1)
+
 
 #: By thread. Usually empty, which is all that a call needs to see.
 open_scopes: dict[int, Buckets] = {}
@@ -49,7 +58,9 @@ class Bucket(BucketRecord):
         self._is_ready = False
 
     def send(self) -> None:
-        operations, group = self.operations, self.operations[0].plan.notes.group
+        if not (operations := self.operations):  # its only call may have failed
+            return
+        group = operations[0].plan.notes.group
         parts = [
             _parts_of(call, notes.parts)[0]
             if (notes := call.plan.notes).has_operands
@@ -65,6 +76,7 @@ class Bucket(BucketRecord):
         if self.has_outs:
             sent.launch()
         sent.code, sent.instruction = operations[0].code, operations[0].instruction
+        self._scope.started.append(group._channel)
         self._sent, self.operations = sent, []
 
     def wait(self, timeout: float | None = None, /) -> None:
@@ -92,17 +104,12 @@ def _used_too_early() -> CollectiveError:
     )
 
 
-def _send_all(buckets: Sequence[Bucket]) -> None:
+def _give_up(buckets: Sequence[Bucket], error: BaseException) -> None:
     """The calls have returned, so the peers count on every bucket."""
-    try:
-        for bucket in buckets:
-            if bucket.operations:  # its only call may have failed
-                bucket.send()
-    except BaseException as error:
-        for bucket in () if isinstance(error, CollectiveMismatch) else buckets:
-            if bucket.operations:
-                bucket.operations[0].channel.fall_out_of_step(error)
-        raise
+    channels = {bucket.operations[0].channel for bucket in buckets if bucket.operations}
+    for channel in channels.union(*(bucket._scope.started for bucket in buckets)):
+        if not isinstance(error, CollectiveMismatch):
+            channel.fall_out_of_step(error)
 
 
 def _parts_of(operation: Operation, parts: tuple[Part, ...]) -> tuple[Part, ...]:
@@ -123,7 +130,12 @@ def _tend_bucket(operation: Operation) -> Bucket:
         bucket = scope[kind] = Bucket(scope)
         bucket.config = config
     elif bucket.nbytes >= BUCKET_BYTES or len(bucket.operations) >= BUCKET_CALLS:
-        _send_all([scope.pop(kind)])
+        try:
+            del scope[kind]
+            bucket.send()
+        except BaseException as error:
+            _give_up([bucket], error)
+            raise
     elif bucket.config.timeout is None or _is_shorter(config.timeout, bucket.config.timeout):
         bucket.config = config
     return bucket
@@ -135,21 +147,25 @@ def _distribute(operation: Operation, is_list: bool) -> Any:
     name, group, parts, _, singles, buckets, is_crossed = plan.notes
     if scope is not None and len(parts) == 1:
         outputs, guard = operation.outputs, Bucket(scope, operation.launch())
+        scope.started.append(plan.channel)
         kind = LazyOut if plan.has_outs else AsyncCollectiveTensor
         results = [lazy_result(output, guard, kind) for output in outputs]
         return results if is_list else results[0]
     by_index: dict[int, Any] = {}
     arrays = _apart_from_outs(operation, singles) if is_crossed else operation.inputs
-    for own, inputs, targets in buckets if scope is None else singles:
-        call = group, operation.tag, plan.config, name, _parts_of(operation, own)
-        outs = [operation.outputs[at] for at in targets] if plan.has_outs else None
-        try:
+    since = plan.channel.started
+    try:
+        for own, inputs, targets in buckets if scope is None else singles:
+            call = group, operation.tag, plan.config, name, _parts_of(operation, own)
+            outs = [operation.outputs[at] for at in targets] if plan.has_outs else None
+            plan.channel.count_extra(bool(by_index) and scope is None)
             results = entry.launch(PARTS, Inputs([arrays[at] for at in inputs]), outs, *call)
-        except BaseException as error:
-            if by_index and not isinstance(error, CollectiveMismatch):
-                plan.channel.fall_out_of_step(error)  # the earlier parts have been sent
-            raise
-        by_index.update(zip(targets, results, strict=True))
+            by_index.update(zip(targets, results, strict=True))
+    except BaseException as error:
+        is_begun = scope is not None or plan.channel.started > since
+        if is_begun and not isinstance(error, CollectiveMismatch):
+            plan.channel.fall_out_of_step(error)
+        raise
     return [by_index[index] for index in range(len(by_index))]
 
 
@@ -195,10 +211,18 @@ class Scope(contextlib.ContextDecorator):
     def __exit__(self, *_: Any) -> None:
         # Also after an exception: the calls that returned have been promised to the peers.
         if open_scopes.get(get_ident()) is (buckets := self._buckets):
-            del open_scopes[get_ident()]
-            buckets.is_open, unsent = False, list(buckets.values())
-            buckets.clear()  # they refer back to it
-            _send_all(unsent)
+            unsent = list(buckets.values())
+            try:
+                del open_scopes[get_ident()]
+                buckets.is_open = False
+                buckets.clear()  # they refer back to it
+                for bucket in unsent:
+                    bucket.send()
+                if unsent and len(buckets.started) > 1:
+                    buckets.count_extras()
+            except BaseException as error:
+                _give_up(unsent, error)
+                raise
             dropped, buckets.dropped = buckets.dropped, ()
             for pending in dropped:
                 pending.wait()

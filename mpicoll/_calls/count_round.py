@@ -55,7 +55,7 @@ def count_round(
     """Fill `received` with a count from each of `ranks`, or of all, and give it as a list too.
 
     The collective takes the agreement's call and text before `arguments`, and describes itself
-    with `as_round`.
+    with `as_round`. The caller guards the whole call, as `Channel.keeping_step` does.
     """
     call, text, _ = agreement
     operation = entry.launch(
@@ -63,8 +63,8 @@ def count_round(
     )
     try:
         operation.wait()
-    except BaseException as error:  # as `keeping_step` does, which would double the round's time
-        if ranks or not isinstance(error, CollectiveMismatch):  # or else all ranks stop here
+    except CollectiveMismatch as error:
+        if ranks:  # or else all ranks stop here
             group._channel.fall_out_of_step(error)
         raise
     counts: list[int] = received.tolist()

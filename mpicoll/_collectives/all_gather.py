@@ -44,7 +44,7 @@ def all_gather_single(
     [0, 1, 1]
     """
     if isinstance(sizes, str):
-        sizes = found_sizes(_CALL, self, gather_dim, group, tag, sizes, out, config)
+        return with_found_sizes(ALL_GATHER, self, out, group, tag, config, sizes, gather_dim)
     return entry.launch(ALL_GATHER, self, out, group, tag, config, gather_dim, sizes)
 
 
@@ -95,17 +95,19 @@ def _adjoint(shape: Shape, rank: int, size: int, dim: int, sizes: Lengths) -> Ad
     return Adjoint("reduce_scatter_single", ("sum", dim, sizes), joined)
 
 
-def found_sizes(
-    call: str,
+def with_found_sizes(
+    collective: Collective,
     value: Any,
-    dim: Any,
+    out: Any,
     group: GroupLike,
     tag: str,
-    sizes: str,
-    out: Any,
     config: Config | None,
-) -> list[int]:
-    """Those that `sizes="auto"` stands for."""
+    sizes: str,
+    dim: Any,
+    *root: int,
+) -> Any:
+    """Launch a gather with the lengths that `sizes="auto"` stands for."""
+    call = collective.name
     dim = integer(call, "gather_dim", dim)
     if sizes != "auto" and sizes.strip().lower() != "auto":
         raise ValueError(f"{call}: sizes={sizes!r} must be 'auto' or a list of lengths")
@@ -116,7 +118,13 @@ def found_sizes(
     agreement = _agreement(call, shape[:axis], shape[axis + 1 :], array.dtype)
     own_group, marked = resolve_group(call, group), shape[axis] | agreement.mark
     received = np.empty(own_group._channel.size, np.int64)
-    return count_round(SIZE_ROUND, marked, received, agreement, own_group, tag, config)
+    since = own_group._channel.started
+    try:
+        found = count_round(SIZE_ROUND, marked, received, agreement, own_group, tag, config)
+        return entry.launch(collective, value, None, own_group, tag, config, dim, *root, found)
+    except BaseException as error:
+        own_group._channel.note_failure(since, error)
+        raise
 
 
 @functools.lru_cache

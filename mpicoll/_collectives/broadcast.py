@@ -13,7 +13,7 @@ from mpicoll._calls.outs import refuse_with
 from mpicoll._collectives.shape_round import announced
 from mpicoll._collectives.shared_table import check_sharable, shared_table
 from mpicoll._config import Config
-from mpicoll._groups.resolve import GroupLike
+from mpicoll._groups.resolve import GroupLike, resolve_group
 
 _CALL = "broadcast"
 
@@ -45,11 +45,12 @@ def broadcast(
     if is_shared := flag(_CALL, "shared", shared):
         refuse_with(_CALL, "shared=True", out)
         check_sharable(self)
-    if shape is not None:
-        self, own = announced(_CALL, self, src, group, tag, shape, out, config)
-    if is_shared:
-        return shared_table(BROADCAST, self, src, group, tag, config)
-    return like_input(entry.launch(BROADCAST, self, out, group, tag, config, src), own)
+    with resolve_group(_CALL, group)._channel.keeping_step():
+        if shape is not None:
+            self, own = announced(_CALL, self, src, group, tag, shape, out, config)
+        if is_shared:
+            return shared_table(BROADCAST, self, src, group, tag, config)
+        return like_input(entry.launch(BROADCAST, self, out, group, tag, config, src), own)
 
 
 BROADCAST = Collective(

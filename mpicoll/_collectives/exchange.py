@@ -52,7 +52,7 @@ def exchange(
     ([2, 3, 12, 13], [2, 2])
     """
     own_group = resolve_group(_CALL, group)
-    size, originals = own_group._channel.size, None
+    originals = None
     if type(self) is np.ndarray and type(dest) is np.ndarray and _is_plain(self, dest):
         inputs, agreement = Inputs((self, dest)), _agreement(self.dtype, self.shape[1:])
     else:
@@ -60,27 +60,36 @@ def exchange(
         originals = [as_array(_CALL, value)[0] for value in (self if is_list else [self])]
         inputs = _plain_inputs(originals, dest)
         agreement = _agreement(*(x for rows in inputs[::2] for x in (rows.dtype, rows.shape[1:])))
-    if neighbours is not None:
-        results, counts = exchange_among(neighbours, inputs, agreement, own_group, tag, config)
-    else:
-        counts, marked = np.empty(size, _INT64), np.empty(size, _INT64)
-        if (
-            bad := load("routing.count_rows").call((inputs[1], counts, marked), agreement.mark)
-        ) >= 0:
-            raise ValueError(
-                f"{_CALL}: dest[{bad}]={on_host(_CALL, dest)[bad]} must be a rank "
-                f"within the group, 0 to {size - 1}"
-            )
-        if size > _tuning.WIDE_GROUP:
-            results = exchange_widely(inputs, counts, marked, agreement, own_group, tag, config)
+    since = own_group._channel.started
+    try:  # `keeping_step` would add a fifth to a small call
+        if neighbours is None:
+            results, counts = _among_all(inputs, agreement, own_group, tag, config)
         else:
-            sent = counts.tolist()
-            received = count_round(_COUNT_ROUND, marked, counts, agreement, own_group, tag, config)
-            results = entry.launch(_EACH, inputs, None, own_group, tag, config, received, sent)
+            results, counts = exchange_among(neighbours, inputs, agreement, own_group, tag, config)
+    except BaseException as error:
+        own_group._channel.note_failure(since, error)
+        raise
     if originals is None:
         return results[0], lazy_result(counts, None)
     results = list(map(like_input, results, originals))
     return results if is_list else results[0], like_input(lazy_result(counts, None), originals[0])
+
+
+def _among_all(
+    inputs: Inputs, agreement: Agreement, group: ProcessGroup, tag: str, config: Config | None
+) -> tuple[list[Any], np.ndarray]:
+    size, dest = group._channel.size, inputs[1]
+    counts, marked = np.empty(size, _INT64), np.empty(size, _INT64)
+    bad = load("routing.count_rows").call((dest, counts, marked), agreement.mark)
+    if bad >= 0:
+        raise ValueError(
+            f"{_CALL}: dest[{bad}]={dest[bad]} must be a rank within the group, 0 to {size - 1}"
+        )
+    if size > _tuning.WIDE_GROUP:
+        return exchange_widely(inputs, counts, marked, agreement, group, tag, config), counts
+    sent = counts.tolist()
+    received = count_round(_COUNT_ROUND, marked, counts, agreement, group, tag, config)
+    return entry.launch(_EACH, inputs, None, group, tag, config, received, sent), counts
 
 
 def _is_plain(rows: np.ndarray, dest: np.ndarray) -> bool:

@@ -35,7 +35,8 @@ def gather(
     if isinstance(sizes, str):
         root = integer("gather", "dst", dst)
         check_group_rank("gather", "dst", root, resolve_group("gather", group).size())
-        sizes = all_gather.found_sizes("gather", self, gather_dim, group, tag, sizes, out, config)
+        options = group, tag, config
+        return all_gather.with_found_sizes(GATHER, self, out, *options, sizes, gather_dim, root)
     return entry.launch(GATHER, self, out, group, tag, config, gather_dim, dst, sizes)
 
 

@@ -54,6 +54,10 @@ class IndexMap:
         if not 0 <= count <= _MOST_ROWS:
             raise ValueError(f"{_CALL}: owned={count} must be a number of rows, 0 to {_MOST_ROWS}")
         self._group, self._ghosts = resolve_group(_CALL, group), wanted
+        with outside_batch(), self._group._channel.keeping_step():
+            self._find_routes(count, wanted)
+
+    def _find_routes(self, count: int, wanted: np.ndarray) -> None:
         bounds = (wanted.min(), wanted.max()) if wanted.size else (0, -1)
         counts, lowest, highest = told_to_all(_CALL, (count, *bounds), self._group).T
         ends, channel = counts.cumsum(), self._group._channel
@@ -68,8 +72,7 @@ class IndexMap:
         _made[channel] += 1
         self._routes = routes = Routes(count, len(wanted), _made[channel])
         owners = ends.searchsorted(wanted, "right")
-        with outside_batch(), channel.keeping_step():
-            asked, askers = (x.wait() for x in exchange(wanted, owners, self._group, _CALL))
+        asked, askers = (x.wait() for x in exchange(wanted, owners, self._group, _CALL))
         routes.owned_rows = _by_rank(asked - self._start, askers)
         routes.ghost_rows = _by_rank(owners.argsort(kind="stable"), np.bincount(owners))
         weakref.finalize(self, plan_cache.forget, functools.partial(_uses, routes)).atexit = False

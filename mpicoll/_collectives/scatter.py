@@ -13,7 +13,7 @@ from mpicoll._calls.describing import Lengths, common_fields, if_uneven, piece_s
 from mpicoll._collectives.shape_round import announced
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._groups.resolve import GroupLike
+from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, whole
 
 
@@ -41,8 +41,9 @@ def scatter(
     if shape is None:
         return entry.launch(SCATTER, self, out, group, tag, config, scatter_dim, src, sizes)
     arguments = _check(scatter_dim, src, sizes)
-    array, own = announced("scatter", self, src, group, tag, shape, out, config)
-    return like_input(entry.launch(SCATTER, array, None, group, tag, config, *arguments), own)
+    with resolve_group("scatter", group)._channel.keeping_step():
+        array, own = announced("scatter", self, src, group, tag, shape, out, config)
+        return like_input(entry.launch(SCATTER, array, None, group, tag, config, *arguments), own)
 
 
 def _check(given_dim: Any, src: Any, sizes: Any) -> Arguments:

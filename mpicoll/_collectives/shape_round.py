@@ -52,11 +52,7 @@ def announced(
 
     def spread(part: bytes, nbytes: int) -> bytes:
         sent, received = np.frombuffer(part.ljust(nbytes), np.uint8), np.empty(nbytes, np.uint8)
-        operation = entry.launch(
-            _ROUND, sent, Into((received,)), own_group, tag, config, call, root
-        )
-        with own_group._channel.keeping_step():
-            operation.wait()
+        entry.launch(_ROUND, sent, Into((received,)), own_group, tag, config, call, root).wait()
         return received.tobytes()
 
     first = spread(text[:_FIRST_BYTES], _FIRST_BYTES)

@@ -20,6 +20,7 @@ from mpicoll._collectives.all_gather import SIZE_ROUND
 from mpicoll._collectives.barrier import barrier
 from mpicoll._config import Config
 from mpicoll._diagnosis import reports
+from mpicoll._errors import MemoryErrorOnAllRanks
 from mpicoll._groups.process_group import ProcessGroup, subgroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Spec
@@ -42,47 +43,38 @@ def shared_table(
     whole, spec = resolve_group(_CALL, group), Spec(array.shape, array.dtype)
     pattern = broadcast.describe(spec, whole, root)
     config, channel = planning.open_group(whole, pattern, tag, config), whole._channel
-    own_node = next(ranks for ranks in channel.topology.nodes if channel.rank in ranks)
+    nodes, topology = channel.topology.nodes, channel.topology
 
     def spread(data: np.ndarray, first: int, among: ProcessGroup) -> None:
         raw = data.reshape(-1).view(np.uint8)
         entry.launch(broadcast, raw, raw, among, tag, config, first).wait()
 
     with outside_batch(), contextlib.ExitStack() as files:
-        node = (
-            whole if len(channel.topology.nodes) == 1 else subgroup(whole, own_node, config.timeout)
-        )
+        node = whole if len(nodes) == 1 else subgroup(whole, topology.local, config.timeout)
         is_first, can_share = node.rank() == 0, bool(node._channel.window and spec.nbytes)
         descriptor = _new_file(spec.nbytes, files) if is_first and can_share else 0
         _agree(f"{pattern.agreed}, shared=True", descriptor < 0, whole, tag, config)
-        with channel.keeping_step():
-            if can_share:
-                owner = np.array([os.getpid(), descriptor])
-                spread(owner, 0, node)
-                descriptor = os.open("/proc/{}/fd/{}".format(*owner), os.O_RDWR)
-                files.callback(os.close, descriptor)
-                table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes))
-            else:
-                table = np.empty(*spec)
-            if channel.rank == root:
-                table[...] = array
+        if can_share:
+            owner = np.array([os.getpid(), descriptor])
+            spread(owner, 0, node)
+            descriptor = os.open("/proc/{}/fd/{}".format(*owner), os.O_RDWR)
+            files.callback(os.close, descriptor)
+            table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes))
+        else:
+            table = np.empty(*spec)
+        if channel.rank == root:
+            table[...] = array
+        if not can_share:
+            _warn_of_copies(node, spec)
+            spread(table, topology.local_rank_of[root] if root in topology.local else 0, node)
+        barrier(node, tag, config=config)
+        if len(nodes) > 1:
+            if is_first:
+                firsts = subgroup(whole, [ranks[0] for ranks in nodes], config.timeout)
+                spread(table, topology.node_of[root], firsts)
             if not can_share:
-                _warn_of_copies(node, spec)
-                spread(table, own_node.index(root) if root in own_node else 0, node)
+                spread(table, 0, node)
             barrier(node, tag, config=config)
-            if len(channel.topology.nodes) > 1:
-                if is_first:
-                    firsts = subgroup(
-                        whole, [ranks[0] for ranks in channel.topology.nodes], config.timeout
-                    )
-                    spread(
-                        table,
-                        [root in ranks for ranks in channel.topology.nodes].index(True),
-                        firsts,
-                    )
-                if not can_share:
-                    spread(table, 0, node)
-                barrier(node, tag, config=config)
         if can_share:
             table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes, access=mmap.ACCESS_READ))
     table.flags.writeable = False
@@ -105,7 +97,7 @@ def _agree(text: str, has_failed: bool, group: ProcessGroup, tag: str, config: C
     marked = agreement.mark | has_failed
     if any(failed := count_round(SIZE_ROUND, marked, received, agreement, group, tag, config)):
         ranks = reports.name_ranks(group._channel, [failed.index(1)])
-        raise MemoryError(f"{_CALL}({text}): {ranks} cannot allocate the table for its node")
+        raise MemoryErrorOnAllRanks(f"{_CALL}({text}): {ranks} cannot allocate its node's table")
 
 
 def _warn_of_copies(node: ProcessGroup, spec: Spec) -> None:

@@ -31,12 +31,13 @@ def split(color: int | None, group: GroupLike, *, key: int = 0) -> ProcessGroup 
     parent = resolve_group("split", group)
     color = int(color) if isinstance(color, bool | np.bool_) else color
     own = MPI.UNDEFINED if color is None else _int64("color", color), _int64("key", key)
-    colors, keys = told_to_all("split", own, parent).T
-    if own[0] == MPI.UNDEFINED:
-        return None
-    members = np.flatnonzero(colors == own[0])
-    ranks = members[keys[members].argsort(kind="stable")].tolist()
-    return subgroup(parent, ranks, default_config().timeout)
+    with parent._channel.keeping_step():
+        colors, keys = told_to_all("split", own, parent).T
+        if own[0] == MPI.UNDEFINED:
+            return None
+        members = np.flatnonzero(colors == own[0])
+        ranks = members[keys[members].argsort(kind="stable")].tolist()
+        return subgroup(parent, ranks, default_config().timeout)
 
 
 def _int64(name: str, value: object) -> int:
@@ -49,9 +50,7 @@ def _int64(name: str, value: object) -> int:
 def told_to_all(call: str, numbers: tuple[int, ...], group: ProcessGroup) -> np.ndarray:
     """A row of integers from each rank, even inside `batch()`. It blocks."""
     own, table = np.array([numbers], np.int64), np.empty((group.size(), len(numbers)), np.int64)
-    operation = entry.launch(_ROUND, own, Into((table,)), group, "", None, call)
-    with group._channel.keeping_step():
-        operation.wait()
+    entry.launch(_ROUND, own, Into((table,)), group, "", None, call).wait()
     return table
 
 

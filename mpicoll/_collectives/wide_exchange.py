@@ -12,6 +12,7 @@ from mpicoll._calls import entry
 from mpicoll._calls.collective import Collective, Inputs, OnHost
 from mpicoll._calls.count_round import Agreement, as_round, count_round
 from mpicoll._calls.describing import as_written, common_fields, same_shape
+from mpicoll._errors import CollectiveError
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.pattern import Pattern, Sorting, Spec, with_entry
 
@@ -22,23 +23,18 @@ def exchange_widely(
     inputs: Inputs, counts: np.ndarray, marked: np.ndarray, agreement: Agreement, *options: Any
 ) -> list[Any]:
     """`counts` holds the rows for each rank, and is given those from each."""
-    sent, group = counts.copy(), options[0]
     if len(inputs[0]) > _tuning.MAX_COUNT:
-        raise _too_many(len(inputs[0]))
+        raise ValueError(_too_many(len(inputs[0])))
+    sent, dest = counts.copy(), inputs[1]
     total = sum(count_round(WIDE_ROUND, marked, counts, agreement, *options))
-    with group._channel.keeping_step():
-        if total > _tuning.MAX_COUNT:
-            raise _too_many(total)
-        return [
-            entry.launch(
-                WIDE_ROWS, Inputs((rows, inputs[1], sent, counts)), None, *options, [total]
-            )[0]
-            for rows in inputs[::2]
-        ]
+    if total > _tuning.MAX_COUNT:
+        raise CollectiveError(_too_many(total))
+    calls = (Inputs((rows, dest, sent, counts)) for rows in inputs[::2])
+    return [entry.launch(WIDE_ROWS, arrays, None, *options, [total])[0] for arrays in calls]
 
 
-def _too_many(rows: int) -> ValueError:
-    return ValueError(
+def _too_many(rows: int) -> str:
+    return (
         f"{_CALL}: on more than {_tuning.WIDE_GROUP} ranks, each may send and get at most "
         f"{_tuning.MAX_COUNT} rows, not {rows}; make several calls"
     )

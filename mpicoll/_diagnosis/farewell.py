@@ -6,6 +6,7 @@ operations that the leaving rank never started.
 
 from __future__ import annotations
 
+import json
 import threading
 from array import array
 from typing import NamedTuple
@@ -21,6 +22,14 @@ class Farewell(NamedTuple):
     exiting: int  # if not, it freed the communicator, and has finished them all
 
 
+class Break(NamedTuple):
+    """A rank refuses further calls. Each rank that hears of it does too, and passes it on."""
+
+    rank: int
+    started: int
+    cause: str
+
+
 class Farewells:
     """Across nodes a rank tells only some peers. One of them raising is enough to end the job."""
 
@@ -34,6 +43,8 @@ class Farewells:
         self._alarms: list[MPI.Request] = []
         self._lock = threading.Lock()
         self.received: dict[int, Farewell] = {}
+        #: The earliest that `collect` has heard of.
+        self.heard_break: Break | None = None
 
     def send(self, farewell: Farewell) -> None:
         """Only the first call counts."""
@@ -45,6 +56,9 @@ class Farewells:
         """Tell the peers that the job is about to be aborted. Nobody receives these messages."""
         self._alarms += self._tell_peers(b"", tags.ALARM)
 
+    def spread(self, news: Break) -> None:
+        self._alarms += self._tell_peers(json.dumps(news).encode(), tags.BREAK)
+
     def hears_alarm(self) -> bool:
         return self._comm.Iprobe(MPI.ANY_SOURCE, tags.ALARM)
 
@@ -55,6 +69,10 @@ class Farewells:
             while self._comm.Iprobe(MPI.ANY_SOURCE, tags.FAREWELL, status):
                 self._comm.Recv(message, status.source, tags.FAREWELL)
                 self.received[status.source] = Farewell(*message)
+            while self._comm.Iprobe(MPI.ANY_SOURCE, tags.BREAK, status):
+                self._comm.Recv(text := bytearray(status.count), status.source, tags.BREAK)
+                news = Break(*json.loads(text))
+                self.heard_break = min(self.heard_break or news, news, key=lambda x: x.started)
             return dict(self.received)
 
     def are_exchanged(self) -> bool:

@@ -9,6 +9,10 @@ from mpicoll._diagnosis.views import Channel, Operation
 from mpicoll._errors import CollectiveMismatch
 
 _STRAGGLER_SECONDS = 1.0
+_LOOKS_ALIKE = (
+    "if these look alike, an earlier error that was caught has left the ranks out of step, "
+    "and the group cannot be used again"
+)
 
 
 def explain(operation: Operation, sender: int | None) -> CollectiveMismatch:
@@ -38,7 +42,10 @@ def explain(operation: Operation, sender: int | None) -> CollectiveMismatch:
         calls[sender] = "another call, or a message of another shape"
     elif len(set(calls.values())) == 1:
         calls |= dict.fromkeys(far, "perhaps another call, or a message of another shape")
-    return reports.mismatch(subject, channel, dict(sorted(calls.items())), operation.call_site)
+    error = reports.mismatch(subject, channel, dict(sorted(calls.items())), operation.call_site)
+    if len(set(calls.values())) == 1 and not operation.pattern.is_among_neighbours:
+        return CollectiveMismatch(f"{error}\n  {_LOOKS_ALIKE}")
+    return error
 
 
 def not_mutual(subject: str, channel: Channel, lister: int, listed: int) -> CollectiveMismatch:

@@ -143,18 +143,19 @@ class _OnChannel:
     def check_peers(self) -> None:
         if not threads.may_call_mpi():
             return
-        for rank, farewell in self._channel.farewells.collect().items():
+        farewells = self._channel.farewells.collect()
+        if news := self._channel.farewells.heard_break:
+            self._channel.join_break(news)
+            if news.started <= self._sequence:
+                raise self._hopeless(news.rank, f"refuses all calls since {news.cause}")
+        for rank, farewell in farewells.items():
             if farewell.started <= self._sequence:
                 deed = "exited" if farewell.exiting else "freed the communicator"
-                raise CollectiveError(
-                    "\n  ".join(
-                        (
-                            f"{self.headline()} can never finish: "
-                            f"{name_ranks(self._channel, [rank])} {deed} without starting it",
-                            *self.details(),
-                        )
-                    )
-                )
+                raise self._hopeless(rank, f"{deed} without starting it")
+
+    def _hopeless(self, rank: int, deed: str) -> CollectiveError:
+        line = f"{self.headline()} can never finish: {name_ranks(self._channel, [rank])} {deed}"
+        return CollectiveError("\n  ".join((line, *self.details())))
 
 
 class PendingOperation(_OnChannel):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from mpicoll._diagnosis.farewell import Farewells
+from mpicoll._diagnosis.farewell import Break, Farewells
 from mpicoll._model.pattern import Pattern
 from mpicoll._transports.topology import Link
 
@@ -22,6 +22,7 @@ class Channel(Link, Protocol):
     def pending(self) -> Sequence[Operation]: ...
     @property
     def history(self) -> Sequence[Operation]: ...
+    def join_break(self, news: Break) -> None: ...
 
 
 class Operation(Protocol):

@@ -7,12 +7,12 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from importlib.util import find_spec
 
-from mpicoll._diagnosis.farewell import Farewells
+from mpicoll._diagnosis import reports, threads
+from mpicoll._diagnosis.farewell import Break, Farewells
 from mpicoll._diagnosis.notes import Notes
-from mpicoll._diagnosis.reports import BackPressure
 from mpicoll._engine import background, waiting
 from mpicoll._engine.operation import Operation
-from mpicoll._errors import CollectiveError, CollectiveMismatch
+from mpicoll._errors import CollectiveError, CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._mpi import MPI
 from mpicoll._native.layout import OPERATION_PLACES, PENDING
 from mpicoll._native.memory import pool
@@ -96,21 +96,47 @@ class Channel(ChannelRecord):
         if self._why_unusable:
             raise CollectiveError(f"group {self.name!r} cannot be used: {self._why_unusable}")
 
+    def count_extra(self, operations: int = 1) -> None:
+        """Note that a call takes more operations than one, as it may not on a rank that differs.
+
+        Such ranks would pair each later call with another. With the count in every signature,
+        they find mismatches instead. Its last bit has another meaning.
+        """
+        self.skew += 2 * operations
+
     @contextlib.contextmanager
     def keeping_step(self) -> Iterator[None]:
-        """Guards a step that peers count on, such as the blocking round that begins a call."""
+        """Guards a call of several operations, such as one that begins with a blocking round."""
+        since = self.started
         try:
             yield
-        except CollectiveMismatch:
-            raise  # every rank stops here
         except BaseException as error:
-            self.fall_out_of_step(error)
+            self.note_failure(since, error)
             raise
+
+    def note_failure(self, since: int, error: BaseException) -> None:
+        """For such a call, before which `since` operations had started."""
+        if self.started == since or isinstance(error, CollectiveMismatch | MemoryErrorOnAllRanks):
+            return
+        if isinstance(error, TypeError | ValueError | IndexError):  # all ranks should raise it
+            self.count_extra()
+        else:
+            self.fall_out_of_step(error)
 
     def fall_out_of_step(self, error: BaseException) -> None:
         """A call was cut short, and the next might be paired with what peers still expect of it."""
-        cause = type(error).__name__
-        self.refuse_calls(f"a {cause} cut a call short, so its ranks are out of step")
+        self.break_off(f"a {type(error).__name__} cut a call short")
+
+    def break_off(self, cause: str) -> None:
+        """Refuse all later calls, on every rank."""
+        self.join_break(Break(self.rank, self.started, cause))
+
+    def join_break(self, news: Break) -> None:
+        if not self._why_unusable:
+            ranks = reports.name_ranks(self, [news.rank])
+            self.refuse_calls(f"on {ranks}, {news.cause}, so its ranks are out of step")
+            if self.is_open and threads.may_call_mpi():
+                self.farewells.spread(news)
 
     def make_room(self, timeout: float | None) -> None:
         """Finish old operations before a new one starts. Waits only under back-pressure."""
@@ -150,5 +176,5 @@ class Channel(ChannelRecord):
             window.prefault(checkpoint, bool(self.uses_annexes))
             is_reached = functools.partial(window.reach_checkpoint, checkpoint, required)
             if not is_reached():
-                waiting.block(is_reached, BackPressure(self, required - 1), timeout)
+                waiting.block(is_reached, reports.BackPressure(self, required - 1), timeout)
         self.next_checkpoint = 0 if self._why_unusable else checkpoint + CHECKPOINT_INTERVAL

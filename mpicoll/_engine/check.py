@@ -53,14 +53,18 @@ def precede_with_check(plan: Plan) -> None:
     )
 
     def check_and_start(operation: Operation) -> Operation:
+        with channel.keeping_step():
+            compare(operation)
+            return start(operation)
+
+    def compare(operation: Operation) -> None:
         calls = np.empty(*everyone)
         comparison = round_plan.bind([own], [calls], operation.tag).launch()
-        with channel.keeping_step():
-            comparison.wait()
+        comparison.wait()
         one_transport = (calls["transport"] == own["transport"]).all()
         balanced = not np.bitwise_xor.reduce(calls["balance"])
         if one_transport and balanced and (calls["signature"] == signed).all():
-            return start(operation)
+            return
         texts = {
             rank: (
                 call["text"] if one_transport else call["text"] + b" on " + call["transport"]

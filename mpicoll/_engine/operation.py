@@ -17,7 +17,7 @@ from mpicoll._errors import CollectiveError
 from mpicoll._model.lengths import resolved
 from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
-from mpicoll._native.layout import DONE, MISMATCH, ONCE, PATIENTLY, PENDING, UNREADABLE
+from mpicoll._native.layout import DONE, FORKED, MISMATCH, ONCE, PATIENTLY, PENDING, UNREADABLE
 from mpicoll._native.loader import load
 from mpicoll._native.records import OperationRecord
 from mpicoll._transports.window import sender_of
@@ -154,19 +154,29 @@ class Operation(OperationRecord):
         self.channel.fall_out_of_step(MPI.Exception(-self.status))
         self.wait_slowly(None)
 
+    def _leaves_group_usable(self, status: int, sender: int | None) -> bool:
+        """Whether no message of this failed call can be taken for one of a later call."""
+        if self.transport == "nodes":
+            return status == MISMATCH and bool(self.channel.topology.window.is_clean(self.sequence))
+        # Neighbours that differ only in a message's shape have posted the same messages.
+        return self.transport == "shm" or status != MISMATCH or sender is not None
+
     def _explain(self, status: int) -> CollectiveError:
-        channel, is_across = self.channel, self.transport == "nodes"
-        is_mismatch = status == MISMATCH or (is_across and _is_truncation(status))
-        is_clean = is_mismatch and (
-            not is_across or channel.topology.window.is_clean(self.sequence)
-        )
-        if not is_clean or self.plan.keeps_inputs:
+        channel, local = self.channel, self.channel.topology.local
+        if status == FORKED:
+            return CollectiveError(
+                f"{reports.PendingOperation(self).headline()} was pending when this process was "
+                "forked from its rank; wait for results before forking"
+            )
+        is_mismatch = status == MISMATCH or (self.transport == "nodes" and _is_truncation(status))
+        sender = sender_of(self.step, local) if is_mismatch else None
+        if self.transport != "shm" or self.plan.keeps_inputs:
             arrays = self.inputs, self.outputs, self.scratch
             _abandoned.append((self.memory, self.table, arrays, self.watch.epilogue))
-        if is_across and not is_clean:
-            channel.refuse_calls(f"its call {self.sequence} failed with messages in flight")
+        if not self._leaves_group_usable(status, sender):
+            channel.break_off(f"call {self.sequence} failed with messages in flight")
         if is_mismatch:
-            return mismatches.explain(self, sender_of(self.step, channel.topology.local))
+            return mismatches.explain(self, sender)
         if status == UNREADABLE:
             return CollectiveError(
                 f"{reports.PendingOperation(self).headline()} cannot read the input that a peer "

@@ -17,6 +17,7 @@ PENDING = 0
 DONE = 1
 MISMATCH = 2
 UNREADABLE = 3  # the memory that a peer lent
+FORKED = 4  # this is a child's copy of it
 
 # How long `advance` keeps trying.
 ONCE = 0

@@ -38,6 +38,8 @@ class ChannelRecord:
     local_rank: int  # on the window, which has the group's ranks on this node
     local_size: int
     started: int
+    #: It is added to signatures. See `Channel.count_extra`.
+    skew: int
     unfinished: int
     settled: int  # every rank is known to have finished the calls before this one
     first_pending: int  # equal to `started` if none is
@@ -88,6 +90,7 @@ class PlanRecord:
 @_shared
 class OperationRecord:
     sequence: int
+    skew: int  # its channel's, at its start
     status: int
     is_over: int
     #: Whether Python must see it end, since it has an event or an epilogue.

@@ -30,7 +30,7 @@ _FORWARD_SECONDS = 0.1
 # How long, and how often, a rank leaves it to others to print its error and abort.
 _DEFERENCE_SECONDS, _DEFERENCES = 10.0, 3
 
-_is_forked_from_rank = False
+is_forked_from_rank = False
 _hook_is_wanted = False
 _tickets = quota.Tickets()  # held until the process ends
 #: The status with which mpi4py will abort, in place of finalizing, once Python has exited.
@@ -125,13 +125,13 @@ def install_hook() -> None:
 
 
 def _note_fork() -> None:
-    global _is_forked_from_rank
-    _is_forked_from_rank = _mpi.is_running()
+    global is_forked_from_rank
+    is_forked_from_rank = _mpi.is_running()
 
 
 def is_rank() -> bool:
     """Whether MPI runs in this very process, rather than in one that it was forked from."""
-    return not _is_forked_from_rank and _mpi.is_running()
+    return not is_forked_from_rank and _mpi.is_running()
 
 
 def _on_uncaught(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import os
 import sys
 import threading
 from typing import Any
@@ -18,7 +19,7 @@ from mpicoll._engine.operation import unreported_failures
 from mpicoll._errors import CollectiveError
 from mpicoll._mpi import MPI
 from mpicoll._native.memory import free_list
-from mpicoll._process import failure, launch_guard
+from mpicoll._process import failure, fork, launch_guard
 from mpicoll._transports import mpi_ops
 
 #: The open channels.
@@ -42,6 +43,8 @@ def start() -> None:
         )
     if _has_shut_down:
         raise CollectiveError(_TOO_LATE)
+    if failure.is_forked_from_rank:
+        raise CollectiveError(fork.WHY_REFUSED)
     if _has_started:
         return
     if not MPI.Is_initialized():
@@ -98,7 +101,7 @@ def exited_world_ranks() -> set[int]:
 def close_freed_channels() -> None:
     """Release what can be released without waiting."""
     with _lock:
-        for channel in list(freed_channels):
+        for channel in () if failure.is_forked_from_rank else list(freed_channels):
             if not all(operation.advance() for operation in channel.pending):
                 continue
             farewells = channel.farewells
@@ -195,3 +198,4 @@ def _all_have_left() -> bool:
 # Registered on import, so that it runs after the exit handlers of the program that imports us.
 atexit.register(_at_exit)
 failure.install_hook()
+os.register_at_fork(after_in_child=lambda: fork.disown(channels))

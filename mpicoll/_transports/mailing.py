@@ -29,6 +29,7 @@ class Mailing:
         window: Window,
         start: int | None = None,
         may_lend: bool = False,
+        has_messages: bool = True,
     ) -> None:
         self._steps, self._pattern, self._window = steps, pattern, window
         rank, has_one, is_searched = pattern.rank, pattern.is_multicast, pattern.is_among_neighbours
@@ -49,11 +50,11 @@ class Mailing:
             if is_searched:
                 label = message_digest(rank, peer, boxes)
             entry = index if is_searched or has_one else self._entry(rank, peer)
-            offset = aligned(offset, nbytes)
+            offset = aligned(offset, nbytes) if has_messages else offset
             directory[entry] = layout.Parcel(offset, label)
             if may_lend and nbytes >= _tuning.LENT_BYTES and (place := steps.lying_in_input(boxes)):
                 lent[entry] = peer, place
-            else:
+            elif has_messages:
                 steps.pack(boxes, Place(SEND, offset))
                 offset += nbytes
         words = [word for parcel in directory for word in parcel]
@@ -75,6 +76,12 @@ class Mailing:
             layout.OPEN, layout.Open(self._window.index[source], entry, self._in_slot, label)
         )
         return Place(RECEIVE)
+
+    def check(self) -> None:
+        """Only compare the labels, of messages that travel otherwise."""
+        for source in map(int, self._pattern.receives):
+            if source != self._pattern.rank:
+                self.open(source)
 
     def _entry(self, source: int, target: int) -> int:
         return self._window.index[target] - (target > source)

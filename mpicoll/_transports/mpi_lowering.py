@@ -24,6 +24,7 @@ from mpicoll._native import layout
 from mpicoll._native.loader import load
 from mpicoll._transports import mpi_ops, window_lowering
 from mpicoll._transports.delivery import Delivery
+from mpicoll._transports.mailing import Mailing
 from mpicoll._transports.mpi_calls import MpiCalls, Span
 from mpicoll._transports.placement import Grid, Place, is_packed
 from mpicoll._transports.steps import Steps, fold_kernel, message_bytes
@@ -41,20 +42,32 @@ class Gate(Protocol):
     def after(self) -> None: ...
 
 
-class _AtOnce:
-    def __init__(self, steps: Steps, link: Link) -> None:
-        self._steps, self._link, self.comm = steps, link, link.comm
+class AtOnce:
+    """Nothing comes before the call to MPI. On one node the window then tells of a mismatch."""
+
+    def __init__(self, steps: Steps, link: Link, transport: str = "mpi") -> None:
+        self._steps, self._link, self._transport, self.comm = steps, link, transport, link.comm
 
     def before(self) -> None:
         """Nothing comes first."""
 
     def after(self) -> None:
-        pause(self._steps, self._link)
+        steps, pattern, window = self._steps, self._steps.pattern, self._link.window
+        labels = None
+        if window and isinstance(pattern, Movement) and pattern.is_among_neighbours:
+            labels = Mailing(steps, pattern, window, has_messages=False)
+        if self._link.topology.window:
+            signature = window_lowering.announce(steps, self._transport)
+        if not window:
+            return steps.add(layout.PAUSE)
+        window_lowering.await_peers(steps, signature, pattern.peers)
+        if labels:
+            labels.check()
 
 
 def lower(steps: Steps, link: Link, copy_input: bool, gate: Gate | None = None) -> None:
     steps.add_prologues()
-    copy_input, gate = must_capture(steps, copy_input), gate or _AtOnce(steps, link)
+    copy_input, gate = must_capture(steps, copy_input), gate or AtOnce(steps, link)
     if isinstance(steps.pattern, Reduction):
         _lower_reduction(steps, link, gate, steps.pattern, copy_input)
     elif isinstance(steps.pattern, Movement):
@@ -69,12 +82,6 @@ def must_capture(steps: Steps, copy_input: bool) -> bool:
     specs = *steps.pattern.inputs, *steps.pattern.outputs
     # An empty view may lie at the other array's address, which MPI would take for an overlap.
     return steps.arrays.has_overlap or any_of(spec.nbytes == 0 for spec in specs)
-
-
-def pause(steps: Steps, link: Link, transport: str = "mpi") -> None:
-    if link.topology.window:
-        window_lowering.announce(steps, transport)
-    steps.add(layout.PAUSE)
 
 
 def spans_within(

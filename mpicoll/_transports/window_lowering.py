@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import accumulation_dtype
-from mpicoll._model.lengths import larger, round_up
+from mpicoll._model.lengths import larger, round_up, wrapped
 from mpicoll._model.pattern import Movement, Reduction, Spread
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND, WORD
@@ -39,13 +39,15 @@ def describe(steps: Steps) -> None:
     steps.add(layout.DESCRIBE, description_words(steps.pattern.description))
 
 
-def announce(steps: Steps, transport: str) -> None:
+def announce(steps: Steps, transport: str) -> int:
     """Show the peers that this rank started an operation on another transport.
 
     They can then name who is missing, and those that chose the window find a mismatch.
     """
     steps.add(layout.DESCRIBE, description_words(f"{steps.pattern.description} on {transport}"))
-    steps.add(layout.PUBLISH, layout.Publish(signature=-1, balance=0))
+    signature: int = wrapped(steps.pattern.signature + 1)
+    publish(steps, signature)
+    return signature
 
 
 def publish(steps: Steps, signature: int) -> None:
@@ -57,6 +59,10 @@ def publish(steps: Steps, signature: int) -> None:
 def meet_peers(steps: Steps, signature: int, local_ranks: Sequence[int]) -> None:
     publish(steps, signature)
     steps.settle()
+    await_peers(steps, signature, local_ranks)
+
+
+def await_peers(steps: Steps, signature: int, local_ranks: Sequence[int]) -> None:
     steps.add(layout.PAUSE)
     steps.add(layout.AWAIT, [*layout.Await(signature, len(local_ranks)), *local_ranks])
     steps.readers = local_ranks

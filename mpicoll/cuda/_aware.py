@@ -40,7 +40,7 @@ class _OnDeviceBuffers(DeviceSchedule):
         )
 
     def sealed(self, config: Config, transport: str) -> DeviceSchedule:
-        mpi_lowering.pause(self._steps, self._channel, transport)
+        mpi_lowering.AtOnce(self._steps, self._channel, transport).after()
         self._steps.test()
         self._plan = Plan(self._channel, self._steps, config, transport).seal()
         return self

@@ -239,10 +239,15 @@ def hear(address: int, fields: int) -> int:
     return MISMATCH if has_ended else PENDING
 
 
+@helper
+def _place_in_order(address: int) -> int:
+    return operation_at(address).sequence + (operation_at(address).skew << 32)
+
+
 def stamp(address: int, fields: int) -> int:
-    """With the place of a message to a neighbour, and its label, to which the sequence is added."""
+    """With the place of a message to a neighbour, and its label, to which the call's place is added."""
     operation, given = operation_at(address), words(fields)
-    words(words(operation.bases)[given[0]] + given[1])[0] = given[2] + operation.sequence
+    words(words(operation.bases)[given[0]] + given[1])[0] = given[2] + _place_in_order(address)
     return DONE
 
 
@@ -250,4 +255,4 @@ def expect(address: int, fields: int) -> int:
     """Likewise, for a message that has come. The rank of its sender follows, for the report."""
     operation, given = operation_at(address), words(fields)
     label = words(words(operation.bases)[given[0]] + given[1])[0]
-    return DONE if label == given[2] + operation.sequence else MISMATCH
+    return DONE if label == given[2] + _place_in_order(address) else MISMATCH

@@ -134,7 +134,7 @@ def start(address: int, arguments: int, count: int) -> int:
     if channel.rings and not _place_payload(address, nbytes):
         return 0
     sequence = operation.sequence = channel.started
-    channel.started, operation.lock = sequence + 1, 1
+    channel.started, operation.skew, operation.lock = sequence + 1, channel.skew, 1
     channel.unfinished += 1
     operation.progress = operation.lender = operation.finished_at = 0
     py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(address))

@@ -96,11 +96,8 @@ def publish(address: int, fields: int) -> None:
     operation, step, channel = operation_at(address), _publish_at(fields), channel_of(address)
     own, slot = channel_at(channel), words(operation.bases)[SLOT] - INLINE_OFFSET
     header = _header_at(slot)
-    header.signature, header.balance, header.settled = (
-        step.signature,
-        step.balance,
-        own.first_pending,
-    )
+    header.signature, header.balance = step.signature + operation.skew, step.balance
+    header.settled = own.first_pending
     header.payload = words(operation.bases)[SEND] - words(own.arenas)[own.local_rank]
     store_release(slot, operation.sequence + 1)
     # The next slot has been out of the cache for a whole turn of the ring.
@@ -121,13 +118,14 @@ def look_ahead(address: int, fields: int) -> None:
 def await_peers(address: int, fields: int) -> int:
     step, peers = _await_at(fields), words(fields + _AWAIT_BYTES)
     channel, sequence = channel_of(address), operation_at(address).sequence
-    balance, agree, settled = 0, True, sequence
+    signature, balance = step.signature + operation_at(address).skew, 0
+    agree, settled = True, sequence
     for index in range(step.peers):
         slot = slot_of(channel, peers[index], sequence)
         if load_acquire(slot) <= sequence:
             return PENDING
         header = _header_at(slot)
-        agree &= header.signature == step.signature
+        agree &= header.signature == signature
         balance, settled = balance ^ header.balance, min(settled, header.settled)
     if step.peers == channel_at(channel).local_size:
         agree &= balance == 0

@@ -96,6 +96,8 @@ class Arena:
 
     def release(self, address: int, nbytes: int) -> None:
         """Give a range's pages back to the system."""
+        if os.getpid() != self.id.pid:
+            return  # they are still the parent's
         start, end = address, address + round_up(nbytes, mmap.PAGESIZE)
         if not libc.advise(start, end - start, libc.MADV_REMOVE):
             return  # it would not read as zeros, so it is not handed out again
