@@ -2,37 +2,84 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
 from collections.abc import Mapping, Set
 from typing import Any
 
+from mpicoll import _mpi
 from mpicoll._model.lengths import Length, any_of
+from mpicoll._model.pattern import Pattern
+from mpicoll._model.quoting import shown
+
+# The limits that docs/api.md states.
+MOST_ENTRIES = 2**16  # of a list, unless the world has more ranks
+_MOST_BITS = 128
+_MOST_BYTES = 2**47  # all that a process can address
+_LONGEST = 2**47
 
 
 def integer(call: str, name: str, value: Any) -> int:
-    if type(value) is int or type(value) is Length:
+    if type(value) is Length:
         return value  # type: ignore[return-value]
+    number = value if type(value) is int else _index(call, name, value)
+    if abs(number) >= 2**_MOST_BITS:
+        raise ValueError(f"{call}: {name}={shown(number)} must fit into {_MOST_BITS} bits")
+    return number
+
+
+def _index(call: str, name: str, value: Any) -> int:
     try:
         if not isinstance(value, bool):
             return operator.index(value)
     except TypeError:
         pass
-    raise TypeError(f"{call}: {name}={value!r} must be an integer")
+    raise TypeError(f"{call}: {name}={shown(value)} must be an integer")
+
+
+def most_entries() -> int:
+    return max(MOST_ENTRIES, _mpi.MPI.COMM_WORLD.size if _mpi.is_running() else 0)
+
+
+def is_too_long(count: int) -> bool:
+    return count > MOST_ENTRIES and count > most_entries()
+
+
+def entries_in(shape: tuple[int, ...]) -> int:
+    """In the nested lists of an array, which has many even if its last axis is empty."""
+    return math.prod([n or 1 for n in shape])
+
+
+def entries(call: str, name: str, values: Any) -> list[Any] | tuple[Any, ...]:
+    """Those of a list, an array or any iterable. An endless one is refused at once."""
+    if hasattr(values, "tolist"):
+        count = entries_in(getattr(values, "shape", ()))
+        listed = () if is_too_long(count) else list(values.tolist())
+    else:
+        is_list = isinstance(values, list | tuple)
+        listed = values if is_list else list(itertools.islice(values, most_entries() + 1))
+        count = len(listed)
+    if is_too_long(count):
+        raise ValueError(
+            f"{call}: {name}={shown(values)} is too long; "
+            f"a list may have at most {most_entries()} entries"
+        )
+    return listed
 
 
 def integers(call: str, name: str, values: Any) -> tuple[int, ...]:
     try:
         if not isinstance(values, str | bytes | Mapping | Set):
-            listed = values.tolist() if hasattr(values, "tolist") else values
-            return tuple([integer(call, name, value) for value in listed])
+            return tuple([integer(call, name, value) for value in entries(call, name, values)])
     except TypeError:
         pass
-    raise TypeError(f"{call}: {name}={values!r} must be a list of integers")
+    raise TypeError(f"{call}: {name}={shown(values)} must be a list of integers")
 
 
 def flag(call: str, name: str, value: Any) -> bool:
     if getattr(value, "ndim", 0) or value not in (True, False):
-        raise TypeError(f"{call}: {name}={value!r} must be True or False")
+        raise TypeError(f"{call}: {name}={shown(value)} must be True or False")
     return bool(value)
 
 
@@ -59,9 +106,29 @@ def check_group_rank(call: str, name: str, rank: int, size: int) -> None:
 def check_lengths(call: str, name: str, lengths: tuple[int, ...], size: int) -> None:
     if len(lengths) != size or any_of(length < 0 for length in lengths):
         raise ValueError(
-            f"{call}: {name}={list(lengths)} must give a length of 0 or more "
+            f"{call}: {name}={shown(list(lengths))} must give a length of 0 or more "
             f"for each of the group's {size} ranks"
         )
+    # No plan with operands serves lengths near this, so the check need not join its formulas.
+    if any(_at_present(length) > _LONGEST for length in lengths):
+        raise ValueError(
+            f"{call}: {name}={shown(list(lengths))} must give lengths of at most 2**47"
+        )
+
+
+def _at_present(length: Any) -> int:
+    value: int = length.formulas.values[length.index] if type(length) is Length else length
+    return value
+
+
+def check_result(call: str, pattern: Pattern) -> None:
+    """One that could never be allocated is refused before anything overflows."""
+    for result in pattern.outputs:
+        if math.prod(map(_at_present, result.shape)) * result.dtype.itemsize > _MOST_BYTES:
+            raise ValueError(
+                f"{call}: the result would have {result}, which is over 128 TiB; "
+                "check the input's shape and any list of lengths"
+            )
 
 
 def split_lengths(
@@ -83,8 +150,8 @@ def split_lengths(
     check_lengths(call, name, lengths, size)
     if sum(lengths) != shape[axis]:
         raise ValueError(
-            f"{call}: {name}={list(lengths)} adds up to {sum(lengths)}, but must add up to "
-            f"{shape[axis]}, the length of dimension {axis} of the input"
+            f"{call}: {name}={shown(list(lengths))} adds up to {sum(lengths)}, but must add up "
+            f"to {shape[axis]}, the length of dimension {axis} of the input"
         )
     return lengths
 
@@ -98,7 +165,7 @@ def joined_lengths(
     check_lengths(call, name, lengths, size)
     if lengths[rank] != own:
         raise ValueError(
-            f"{call}: {name}={list(lengths)} expects a length of {lengths[rank]} from this rank "
+            f"{call}: {name}={shown(list(lengths))} expects a length of {lengths[rank]} from this rank "
             f"(group rank {rank}), but it contributes {own}; make the two equal"
         )
     return lengths

@@ -2,13 +2,34 @@
 
 from __future__ import annotations
 
+import difflib
 import os
+import warnings
 from collections.abc import Sequence
 
 _FLAGS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
+_PREFIX = "MPICOLL_"
+KNOWN = (
+    *("CACHE_DIR", "CHECK", "CUDA_ROUTE", "EXCEPTHOOK", "HISTORY_DIR", "POOL_MB", "PROGRESS"),
+    *("TASK_FARM", "TIMEOUT", "TRACE", "TRANSPORT", "WARN_AFTER"),
+)
+#: The test suite's, and those that a cluster's modules set for every package.
+_OF_OTHERS = ("TEST_GPU", "DIR", "HOME", "PATH", "ROOT", "VERSION")
+
+
+def warn_of_unknown() -> None:
+    for name in sorted(os.environ):
+        is_ours = name.upper().startswith(_PREFIX) and text(name)
+        if is_ours and name.removeprefix(_PREFIX) not in (*KNOWN, *_OF_OTHERS):
+            (nearest,) = difflib.get_close_matches(name[len(_PREFIX) :].upper(), KNOWN, 1, 0)
+            warnings.warn(
+                f"mpicoll ignores the variable {name}, which it does not know; "
+                f"the nearest name is {_PREFIX}{nearest}",
+                stacklevel=2,
+            )
 
 
 def text(name: str) -> str:

@@ -13,6 +13,9 @@ from mpicoll._arrays.adapters import on_host
 from mpicoll._calls.reduce_op import exact_cast, number_kind
 from mpicoll._model.lengths import Float, Length, resolved
 from mpicoll._model.pattern import Bits
+from mpicoll._model.quoting import clipped, shown
+
+_WIDEST_INTEGER = 14_000  # in bits; Python refuses to print one that is much wider
 
 
 class Fill(NamedTuple):
@@ -34,7 +37,9 @@ class Fill(NamedTuple):
                 value = value.item() if isinstance(value, np.void) else value
             value = _hashable(call, value) if isinstance(value, tuple) else value
             if not isinstance(value, np.generic | numbers.Number | str | bytes | tuple):
-                raise TypeError(f"{call}: fill={value!r} must be a single value")
+                raise TypeError(f"{call}: fill={shown(value)} must be a single value")
+        if type(value) is int and value.bit_length() > _WIDEST_INTEGER:
+            raise TypeError(f"{call}: fill={shown(value)} must be a value that a dtype can hold")
         return cls(value, exact_text(value))
 
     def resolved(self, values: Sequence[int]) -> Fill:
@@ -47,7 +52,8 @@ class Fill(NamedTuple):
                 return Bits(bits, dtype.itemsize)
             value = value.pinned()
         if (fill := _holding(value, dtype)) is None or fill.ndim:
-            raise TypeError(f"{call}: fill={self.text} must be a value that dtype {dtype} can hold")
+            text = clipped(self.text)
+            raise TypeError(f"{call}: fill={text} must be a value that dtype {dtype} can hold")
         return fill
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from mpicoll import _mpi
+from mpicoll._arguments import entries_in, is_too_long
 from mpicoll._calls.collective import Collective, FixedPart, OnHost, Shared
 from mpicoll._calls.fill import Fill
 from mpicoll._calls.reduce_op import CustomOp, Premultiplier, ReduceOp
@@ -21,10 +22,17 @@ from mpicoll._mpi import MPI
 
 # Otherwise the entry is a function, whose result is read in the value's place.
 _BY_IDENTITY, _UNREADABLE, _ITEM_BY_ITEM = True, False, None
+_bounds_of = operator.attrgetter("start", "stop", "step")  # a range may be too long to list
 
 
 def _integers_of(array: np.ndarray) -> Any:
-    return array.tolist() if array.dtype.kind in "iu" else NotImplemented
+    is_short = not is_too_long(entries_in(array.shape))
+    return array.tolist() if array.dtype.kind in "iu" and is_short else NotImplemented
+
+
+def has_long_list(arguments: Iterable[Any]) -> bool:
+    """Such a call is checked before it is planned, which takes microseconds for each entry."""
+    return any(isinstance(x, list | tuple) and is_too_long(len(x)) for x in arguments)
 
 
 def _way_to_read(kind: type) -> Any:
@@ -42,7 +50,7 @@ def _way_to_read(kind: type) -> Any:
         return operator.methodcaller("item")
     if _mpi.is_imported() and issubclass(kind, MPI.Comm | MPI.Op):
         return operator.attrgetter("handle")  # freeing a communicator drops its plans
-    return {np.ndarray: _integers_of, range: list, complex: repr}.get(kind, _UNREADABLE)
+    return {np.ndarray: _integers_of, range: _bounds_of, complex: repr}.get(kind, _UNREADABLE)
 
 
 class _ByType(dict[type, Any]):
@@ -59,6 +67,8 @@ def with_operands(value: Any, operands: Iterator[Any], in_list: bool = False) ->
         return next(operands) if in_list else value
     if type(value) is float and not in_list:
         return Float(next(operands), next(operands))
+    if type(value) is range:
+        return range(next(operands), next(operands), next(operands))
     way = key_functions[type(value)]
     if way is _ITEM_BY_ITEM:
         items = [with_operands(item, operands, True) for item in value]

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll import _tuning
+from mpicoll._arguments import check_result
 from mpicoll._calls.collective import FixedPart, Part
-from mpicoll._calls.keys import with_operands
+from mpicoll._calls.keys import has_long_list, with_operands
 from mpicoll._calls.outs import check_fit
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config, default_config
@@ -94,6 +95,8 @@ def make_plan(
         return None
     if isinstance(group, str) and group not in by_name:
         return None  # another library's name, whose meaning may change
+    if call[0] is not PARTS and has_long_list(call[6:]):
+        return None
     numbers, plan = memoryview(operands).cast("q").tolist(), None
     checks = (config if isinstance(config, Config) else default_config()).check
     if key and not checks and len(plan_cache.variants(key)) >= _tuning.FIXED_VARIANTS:
@@ -207,6 +210,7 @@ def describe_all(
             spec = tuple(specs[places[-1]])
         with naming_array(name, collective.name, len(patterns), len(parts)):
             pattern = collective.describe(spec, group, *arguments)
+            check_result(collective.name, pattern)
         if is_paired or products_of:
             paired = frozenset([0] if is_paired else [])
             pattern = dataclasses.replace(pattern, inputs=tuple(specs[places[-1]]), paired=paired)

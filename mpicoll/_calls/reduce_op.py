@@ -14,6 +14,7 @@ from mpicoll._arguments import broadcasts_to
 from mpicoll._arrays.lazy import wait_tensor
 from mpicoll._arrays.meaning import plain_array
 from mpicoll._model.arithmetic import BITWISE_OPS, LOGICAL_OPS, Custom, accumulation_dtype, is_half
+from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
 from mpicoll._native.loader import load
 from mpicoll._native.memory import pool
@@ -57,7 +58,8 @@ class ReduceOp:
             kind = np.asarray(factor).dtype.kind
             if kind not in "biufc" and not isinstance(factor, int):
                 raise TypeError(
-                    f"ReduceOp.PREMUL_SUM: factor={factor!r} must be a number or a numeric array"
+                    f"ReduceOp.PREMUL_SUM: factor={shown(factor)} "
+                    "must be a number or a numeric array"
                 )
         return Premultiplier("premul_sum", factor)
 
@@ -73,7 +75,7 @@ class ReduceOp:
         """
         if not inspect.isfunction(getattr(function, "py_func", function)):
             raise TypeError(
-                f"ReduceOp.custom: function={function!r} must be a Python or njit function; "
+                f"ReduceOp.custom: function={shown(function)} must be a Python or njit function; "
                 "wrap it, as in lambda a, b: function(a, b)"
             )
         return _custom_op(function)
@@ -136,7 +138,7 @@ def resolve_op(call: str, op: object) -> ReduceOp:
         if found := _BY_NAME.get(op) or _BY_NAME.get(op.strip().lower()):
             return found
         fix = f"use one of {', '.join(CANONICAL_NAMES)}, or ReduceOp.PREMUL_SUM(factor)"
-        raise ValueError(f"{call}: reduceOp={op!r} is unknown; {fix}")
+        raise ValueError(f"{call}: reduceOp={shown(op)} is unknown; {fix}")
     if isinstance(op, ReduceOp):
         return op
     if _mpi.is_imported() and isinstance(op, MPI.Op):
@@ -152,7 +154,7 @@ def resolve_op(call: str, op: object) -> ReduceOp:
     if op is ReduceOp.PREMUL_SUM:
         raise TypeError(f"{call}: reduceOp lacks its factor; write ReduceOp.PREMUL_SUM(factor)")
     raise TypeError(
-        f"{call}: reduceOp={op!r} must be a name such as 'sum', a ReduceOp or an MPI op"
+        f"{call}: reduceOp={shown(op)} must be a name such as 'sum', a ReduceOp or an MPI op"
     )
 
 
@@ -203,7 +205,9 @@ def combining_op(call: str, given: object) -> str:
     """An op that needs no count of its sources, and no factor."""
     op = resolve_op(call, given)._name
     if op in ("avg", "premul_sum"):
-        raise ValueError(f"{call}: reduceOp={given!r} is not offered here; use 'sum', and scale it")
+        raise ValueError(
+            f"{call}: reduceOp={shown(given)} is not offered here; use 'sum', and scale it"
+        )
     return op
 
 
@@ -221,7 +225,8 @@ def factor_for(call: str, op: ReduceOp, dtype: np.dtype[Any]) -> np.ndarray:
         factor = exact_cast(given, dtype, accumulation_dtype(dtype))
     if factor is None:
         raise TypeError(
-            f"{call}: the input's dtype {dtype} cannot hold the factor of {op!r}; "
+            f"{call}: the input's dtype {dtype} cannot hold the factor of "
+            f"ReduceOp.PREMUL_SUM({shown(op._factor)}); "
             "convert the input to a dtype that can"
         )
     return factor

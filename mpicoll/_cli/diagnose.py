@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import io
 import operator
 import sys
 import time
@@ -40,6 +41,8 @@ def run(options: argparse.Namespace) -> int:
             file=sys.stderr,
         )
         return _CANNOT_READ
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a letter of a tag or a path
+        sys.stdout.reconfigure(errors="backslashreplace")
     print("\n\n".join(report(histories)))
     return 0
 
@@ -47,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
 def _read(folder: Path) -> dict[int, History]:
     paths = list(folder.glob(history_file.PATTERN))
     if not paths and (nested := list(folder.glob(f"*/{history_file.PATTERN}"))):
-        latest = max(nested, key=lambda path: path.stat().st_mtime).parent
+        latest = max(nested, key=lambda path: path.lstat().st_mtime).parent
         paths = [path for path in nested if path.parent == latest]
     histories = []
     for path in sorted(paths):

@@ -20,6 +20,7 @@ from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.lengths import all_equal
 from mpicoll._model.pattern import Flow, Movement, Pattern, Shape, Spec, cut, whole, with_entry
+from mpicoll._model.quoting import shown
 
 Sizes = Sequence[int] | Literal["auto"] | None
 _CALL = "all_gather_single"
@@ -110,7 +111,7 @@ def with_found_sizes(
     call = collective.name
     dim = integer(call, "gather_dim", dim)
     if sizes != "auto" and sizes.strip().lower() != "auto":
-        raise ValueError(f"{call}: sizes={sizes!r} must be 'auto' or a list of lengths")
+        raise ValueError(f"{call}: sizes={shown(sizes)} must be 'auto' or a list of lengths")
     refuse_with(call, "sizes='auto'", out)
     array = as_array(call, value)[0]
     shape = array.shape or (1,)

@@ -17,6 +17,7 @@ from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.arithmetic import LOCATED, simplify
 from mpicoll._model.pattern import Epilogue, Prologue, Reduction, Spec, Spread, whole
+from mpicoll._model.quoting import shown
 
 _CALL = "all_reduce_loc"
 _HIGHEST = 2**63 - 1
@@ -56,7 +57,7 @@ def _check_index(indices: np.ndarray) -> None:
 def _check(given: Any) -> Arguments:
     op = resolve_op(_CALL, given)._name
     if op not in ("min", "max"):
-        raise ValueError(f"{_CALL}: reduceOp={given!r} has no location; use 'min' or 'max'")
+        raise ValueError(f"{_CALL}: reduceOp={shown(given)} has no location; use 'min' or 'max'")
     return (op,)
 
 

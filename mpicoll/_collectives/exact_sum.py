@@ -16,6 +16,7 @@ from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.pattern import Epilogue, Prologue, Reduction, Shape, Spec, Spread, whole
+from mpicoll._model.quoting import shown
 from mpicoll._native.layout import ACCUMULATOR_WORDS
 
 _CALL = "exact_sum"
@@ -57,7 +58,7 @@ def _summed(shape: Shape, axes: Shape | None) -> Sequence[int]:
         return range(len(shape))
     summed = [axis_of(_CALL, "axis", int(axis), shape) for axis in axes]
     if len(set(summed)) < len(summed):
-        raise ValueError(f"{_CALL}: axis={axes} names an axis twice; list each once")
+        raise ValueError(f"{_CALL}: axis={shown(axes)} names an axis twice; list each once")
     return summed
 
 

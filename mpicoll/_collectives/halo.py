@@ -6,13 +6,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mpicoll._arguments import axis_of, integer, integers
+from mpicoll._arguments import axis_of, entries, integer, integers
 from mpicoll._groups.mesh import DeviceMesh, neighbour
 from mpicoll._model.pattern import Box, Shape
+from mpicoll._model.quoting import shown
 
 Widths = tuple[tuple[int, int], ...]
 Width = int | Sequence[int | Sequence[int]]
 _NO_SOURCE = 2  # in the place of a step
+_MOST_DIMENSIONS = 10  # with ghost cells, since each triples the number of boxes
 MODES = ("constant", "edge", "reflect", "symmetric", "keep")
 
 
@@ -22,24 +24,28 @@ def _is_list(value: Any) -> bool:
 
 def check_geometry(call: str, width: Any, mesh: DeviceMesh, axes: Any) -> tuple[Any, ...]:
     """The arguments of `Halo` that follow the rank, in a plain form."""
-    entries = width if _is_list(width) else [width] * mesh.ndim
+    given = entries(call, "width", width) if _is_list(width) else [width] * mesh.ndim
     widths = tuple(
         [
             integers(call, "width", x) if _is_list(x) else (integer(call, "width", x),) * 2
-            for x in entries
+            for x in given
         ]
     )
     if len(widths) != mesh.ndim or any(len(pair) != 2 or min(pair) < 0 for pair in widths):
         raise ValueError(
-            f"{call}: width={width!r} must be one number of 0 or more, or one for each of the "
+            f"{call}: width={shown(width)} must be one number of 0 or more, or one for each of the "
             f"mesh's {mesh.ndim} dimensions; each of those may be a pair, as in ((1, 2),)"
+        )
+    if mesh.ndim > _MOST_DIMENSIONS and sum(map(any, widths)) > _MOST_DIMENSIONS:
+        raise ValueError(
+            f"{call}: width={shown(width)} must be 0 along all but {_MOST_DIMENSIONS} dimensions"
         )
     if axes is None:
         return widths, mesh.shape, mesh.periodic, None
     own = integers(call, "axes", axes) if _is_list(axes) else (integer(call, "axes", axes),)
     if len(own) != mesh.ndim:
         raise ValueError(
-            f"{call}: axes={axes!r} must give an array axis for each of the mesh's "
+            f"{call}: axes={shown(axes)} must give an array axis for each of the mesh's "
             f"{mesh.ndim} dimensions"
         )
     return widths, mesh.shape, mesh.periodic, own

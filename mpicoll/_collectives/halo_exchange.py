@@ -17,6 +17,7 @@ from mpicoll._config import Config
 from mpicoll._groups.mesh import MeshLike, as_mesh
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.pattern import Flow, Messages, Movement, Shape, Spec
+from mpicoll._model.quoting import shown
 
 _CALL = "halo_exchange"
 
@@ -88,7 +89,7 @@ def _check(
     geometry = check_geometry(call, width, as_mesh(call, mesh), axes)
     if not isinstance(mode, str) or mode.strip().lower() not in MODES:
         raise ValueError(
-            f"{call}: mode={mode!r} is unknown; use one of {', '.join(MODES)}, "
+            f"{call}: mode={shown(mode)} is unknown; use one of {', '.join(MODES)}, "
             "or a periodic mesh to wrap around"
         )
     return *geometry, mode.strip().lower(), flag(call, "corners", corners), Fill.of(call, fill)

@@ -13,6 +13,7 @@ from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.pattern import Flow, Movement, Shape, Spec, whole
+from mpicoll._model.quoting import shown
 
 
 def permute_tensor(
@@ -35,7 +36,7 @@ def permute_tensor(
 def _describe(spec: Spec, group: ProcessGroup, src_dst: tuple[int, ...]) -> Movement:
     if sorted(src_dst) != list(range(group.size())):
         raise ValueError(
-            f"permute_tensor: src_dst={list(src_dst)} must list each group rank "
+            f"permute_tensor: src_dst={shown(list(src_dst))} must list each group rank "
             f"from 0 to {group.size() - 1} once"
         )
     return Movement(

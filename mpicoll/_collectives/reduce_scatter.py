@@ -15,6 +15,7 @@ from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.pattern import Reduction, Shape, Spec, Spread, cut
+from mpicoll._model.quoting import shown
 
 _CALL = "reduce_scatter_single"
 
@@ -76,7 +77,7 @@ def _check_each(count: int, given_op: Any, given_dims: Any) -> list[Arguments]:
     op, dims = op_argument(call, given_op), integers(call, "scatter_dim", given_dims)
     if len(dims) != count:
         raise ValueError(
-            f"{call}: scatter_dim={list(dims)} must give one dimension for each of the "
+            f"{call}: scatter_dim={shown(list(dims))} must give one dimension for each of the "
             f"{count} inputs"
         )
     return [(op, dim, None) for dim in dims]

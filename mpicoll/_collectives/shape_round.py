@@ -19,6 +19,7 @@ from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Movement, Shape, Spec
+from mpicoll._model.quoting import shown
 
 _HEAD_BYTES = 8  # the length of what follows
 _FIRST_BYTES = 192  # this fits into a slot. Only a record's description needs a second message.
@@ -36,7 +37,7 @@ def announced(
 ) -> tuple[np.ndarray, Any]:
     """A host array that stands for the root's, and the caller's own array, if it has one."""
     if not isinstance(shape, str) or shape.strip().lower() != "auto":
-        raise ValueError(f"{call}: shape={shape!r} must be 'auto' or None")
+        raise ValueError(f"{call}: shape={shown(shape)} must be 'auto' or None")
     refuse_with(call, "shape='auto'", out)
     root, own_group = integer(call, "src", src), resolve_group(call, group)
     check_group_rank(call, "src", root, own_group.size())

@@ -22,6 +22,7 @@ from mpicoll._groups.process_group import (
     by_name,
     rank_text,
 )
+from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
 from mpicoll._process import session
 
@@ -58,7 +59,7 @@ def check_communicator(call: str, argument: str, comm: object) -> MPI.Intracomm:
         raise ValueError(f"{call}: {argument} is MPI.COMM_NULL: it was freed, or lacks this rank")
     session.start()
     if not isinstance(comm, MPI.Comm) or comm.Is_inter():
-        raise TypeError(f"{call}: {argument}={comm!r} must be an mpi4py intracommunicator")
+        raise TypeError(f"{call}: {argument}={shown(comm)} must be an mpi4py intracommunicator")
     return MPI.Intracomm(comm)
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mpicoll import _mpi
-from mpicoll._arguments import integer, integers
+from mpicoll._arguments import entries, integer, integers
 from mpicoll._groups import cartesian, communicators
 from mpicoll._groups.process_group import (
     OF_WORLD,
@@ -23,9 +23,11 @@ from mpicoll._groups.process_group import (
 )
 from mpicoll._groups.resolve import Grid, converted, converters, resolve_group
 from mpicoll._model.pattern import Shape
+from mpicoll._model.quoting import clipped, shown
 from mpicoll._mpi import MPI
 
 Dimension = int | str
+_MOST_DIMENSIONS = 64  # NumPy's limit
 _keys: dict[str, str] = {}
 
 
@@ -63,11 +65,12 @@ class DeviceMesh(Grid):
         family: Family = OF_WORLD,
     ) -> None:
         if device_type not in ("cpu", "cuda"):
-            raise ValueError(f"{call}: device_type={device_type!r} must be 'cpu' or 'cuda'")
+            raise ValueError(f"{call}: device_type={shown(device_type)} must be 'cpu' or 'cuda'")
+        _check_extent(call, ranks)
         try:
             grid = np.array(ranks, ndmin=1)
         except ValueError:
-            raise ValueError(f"{call}: ranks={ranks!r} must be rows of equal length") from None
+            raise ValueError(f"{call}: ranks={shown(ranks)} must be rows of equal length") from None
         members = checked_ranks(call, "ranks", grid.ravel().tolist())
         self._device_type, self._ranks = device_type, grid.astype(np.int32)
         self._ranks.flags.writeable = False
@@ -100,7 +103,7 @@ class DeviceMesh(Grid):
     def _position(self, call: str) -> tuple[int, ...]:
         if self._coordinate is None:
             raise ValueError(
-                f"{call}: rank {WORLD.rank()} is not in {self!r}; "
+                f"{call}: rank {WORLD.rank()} is not in {clipped(repr(self))}; "
                 "check that get_coordinate() is not None"
             )
         return self._coordinate
@@ -115,7 +118,7 @@ class DeviceMesh(Grid):
         if isinstance(dim, str):
             if dim not in (self._names or ()):
                 raise ValueError(
-                    f"{call}: {argument}, {dim!r}, is not among mesh_dim_names={self._names}"
+                    f"{call}: {argument}, {shown(dim)}, is not among mesh_dim_names={self._names}"
                 )
             return (self._names or ()).index(dim)
         axis = integer(call, argument, dim)
@@ -249,7 +252,7 @@ class DeviceMesh(Grid):
         wanted, known = names if isinstance(names, tuple) else (names,), self._names or ()
         if not wanted or wanted != tuple(name for name in known if name in wanted):
             raise KeyError(
-                f"{names!r} must be names from mesh_dim_names={self._names}, in that order"
+                f"{shown(names)} must be names from mesh_dim_names={self._names}, in that order"
             )
         if wanted == known:
             return self
@@ -319,7 +322,7 @@ def as_mesh(call: str, given: Any) -> DeviceMesh:
     mesh = given if isinstance(given, DeviceMesh) else converted(given)
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(
-            f"{call}: mesh={given!r} must be a DeviceMesh or a Cartesian communicator; "
+            f"{call}: mesh={shown(given)} must be a DeviceMesh or a Cartesian communicator; "
             "see init_device_mesh"
         )
     return mesh
@@ -335,22 +338,33 @@ def neighbour(here: Shape, step: Shape, grid: Shape, periodic: tuple[bool, ...])
     return rank
 
 
+def _check_extent(call: str, ranks: Any, depth: int = 0) -> None:
+    """NumPy would spell out a range of any length."""
+    if isinstance(ranks, list | tuple | range) or getattr(ranks, "ndim", 0):
+        if depth == _MOST_DIMENSIONS:
+            raise ValueError(f"{call}: ranks must have at most {_MOST_DIMENSIONS} dimensions")
+        for row in entries(call, "ranks", ranks):
+            _check_extent(call, row, depth + 1)
+
+
 def _checked_names(call: str, names: Any, ndim: int) -> tuple[str, ...] | None:
     if names is None:
         return None
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{call}: mesh_dim_names={names!r} must be a tuple of strings")
+        raise TypeError(f"{call}: mesh_dim_names={shown(names)} must be a tuple of strings")
     if not len(set(names)) == len(names) == ndim:
-        raise ValueError(f"{call}: mesh_dim_names={names!r} must be {ndim} different names")
+        raise ValueError(f"{call}: mesh_dim_names={shown(names)} must be {ndim} different names")
     return tuple(names)
 
 
 def _checked_flags(call: str, periodic: Any, ndim: int) -> tuple[bool, ...]:
     flags = periodic if isinstance(periodic, list | tuple | np.ndarray) else (periodic,) * ndim
     if not all(flag in (True, False) for flag in flags):
-        raise TypeError(f"{call}: periodic={periodic!r} must be True, False, or a tuple of them")
+        raise TypeError(
+            f"{call}: periodic={shown(periodic)} must be True, False, or a tuple of them"
+        )
     if len(flags) != ndim:
-        raise ValueError(f"{call}: periodic={periodic!r} must be one flag, or {ndim} of them")
+        raise ValueError(f"{call}: periodic={shown(periodic)} must be one flag, or {ndim} of them")
     return tuple(map(operator.truth, flags))
 
 
@@ -372,8 +386,12 @@ def init_device_mesh(
     """
     call = "init_device_mesh"
     shape = integers(call, "mesh_shape", mesh_shape)
+    if len(shape) > _MOST_DIMENSIONS:
+        raise ValueError(f"{call}: mesh_shape must have at most {_MOST_DIMENSIONS} dimensions")
     if not shape or any(extent < 1 and extent != -1 for extent in shape):
-        raise ValueError(f"{call}: mesh_shape={shape} must hold positive sizes, or -1 to fill in")
+        raise ValueError(
+            f"{call}: mesh_shape={shown(shape)} must hold positive sizes, or -1 to fill in"
+        )
     ranks, family = WORLD._channel.world_ranks, OF_WORLD
     if comm is not None:
         comm = communicators.check_communicator(call, "comm", comm)
@@ -381,8 +399,8 @@ def init_device_mesh(
     fixed = math.prod(extent for extent in shape if extent != -1)
     if fixed > len(ranks) or (-1 in shape and len(ranks) % fixed):
         raise ValueError(
-            f"{call}: mesh_shape={shape} does not fit {len(ranks)} ranks; "
-            f"change it, or start {'a multiple of ' * (-1 in shape)}{fixed} ranks"
+            f"{call}: mesh_shape={shown(shape)} does not fit {len(ranks)} ranks; "
+            f"change it, or start {'a multiple of ' * (-1 in shape)}{shown(fixed)} ranks"
         )
     if -1 in shape:
         shape = tuple(MPI.Compute_dims(len(ranks), [max(extent, 0) for extent in shape]))

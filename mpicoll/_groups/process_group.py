@@ -9,11 +9,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from mpicoll._arguments import entries
 from mpicoll._config import default_config
 from mpicoll._diagnosis.reports import format_ranks
 from mpicoll._engine.channel import Channel
 from mpicoll._errors import CollectiveMismatch
 from mpicoll._groups.creation import comm_within, in_listed_order
+from mpicoll._model.quoting import clipped, shown
 from mpicoll._mpi import MPI
 from mpicoll._process import opening, session
 
@@ -90,18 +92,23 @@ def _world_channel() -> Channel:
 
 def checked_ranks(call: str, argument: str, ranks: Iterable[Any]) -> Ranks:
     try:
-        listed = list(ranks)
+        listed = list(entries(call, argument, ranks))
         if any(isinstance(rank, bool) for rank in listed):
             raise TypeError
         numbers = tuple(map(operator.index, listed))
     except TypeError:
-        raise TypeError(f"{call}: {argument}={ranks!r} must list world ranks as integers") from None
+        raise TypeError(
+            f"{call}: {argument}={shown(ranks)} must list world ranks as integers"
+        ) from None
     size = WORLD.size()
     if not numbers or len(set(numbers)) != len(numbers):
-        raise ValueError(f"{call}: {argument}={listed} must list one or more ranks, each once")
+        raise ValueError(
+            f"{call}: {argument}={shown(listed)} must list one or more ranks, each once"
+        )
     if outside := [rank for rank in numbers if not 0 <= rank < size]:
         raise ValueError(
-            f"{call}: {argument} lists rank {outside[0]}, but the world has ranks 0 to {size - 1}"
+            f"{call}: {argument} lists rank {shown(outside[0])}, "
+            f"but the world has ranks 0 to {size - 1}"
         )
     return numbers
 
@@ -223,7 +230,7 @@ def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
     [1, 0]
     """
     if name is not None and not isinstance(name, str):
-        raise TypeError(f"new_group: name={name!r} must be a string or None")
+        raise TypeError(f"new_group: name={shown(name)} must be a string or None")
     members = checked_ranks("new_group", "ranks", ranks)
     with _lock:
         if name is None:
@@ -231,13 +238,13 @@ def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
         elif name in by_name:
             group = by_name[name]
         elif not name or name.startswith(("ranks[", "periodic[", "comm[", "split[")):
-            raise ValueError(f"new_group: name={name!r} is reserved; choose another")
+            raise ValueError(f"new_group: name={shown(name)} is reserved; choose another")
         else:
             group = _register(name, members, functools.partial(_create_comm, name, members))
     if (taken := group._channel.world_ranks) != members:
         raise ValueError(
-            f"new_group: name={name!r} belongs to the group of ranks {format_ranks(taken)}; "
-            "choose another"
+            f"new_group: name={shown(name)} belongs to the group of ranks "
+            f"{clipped(format_ranks(taken))}; choose another"
         )
     if group.rank() >= 0:
         try:

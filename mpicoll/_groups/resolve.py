@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from mpicoll import _mpi
+from mpicoll._arguments import entries
 from mpicoll._groups.communicators import group_of_communicator
 from mpicoll._groups.process_group import (
     OF_WORLD,
@@ -16,6 +17,7 @@ from mpicoll._groups.process_group import (
     by_name,
     checked_ranks,
 )
+from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
 
 if TYPE_CHECKING:
@@ -65,19 +67,20 @@ def _look_up(call: str, group: Any) -> ProcessGroup:
     if isinstance(group, str) and group in by_name:
         return by_name[group]
     if isinstance(group, list | range | np.ndarray):
-        return _of_list(call, group.tolist() if isinstance(group, np.ndarray) else group)
+        return _of_list(call, group)
     if _mpi.is_imported() and isinstance(group, MPI.Comm):
         return group_of_communicator(call, group)
     if (ours := converted(group)) is not group:
         return _look_up(call, ours)
     if isinstance(group, str):
         raise ValueError(
-            f"{call}: group={group!r} names no group; call new_group(ranks, name={group!r}), "
-            f"or pass (mesh, {group!r}) for a mesh dimension"
+            f"{call}: group={shown(group)} names no group; "
+            f"call new_group(ranks, name={shown(group)}), "
+            f"or pass (mesh, {shown(group)}) for a mesh dimension"
         )
     raise TypeError(
-        f"{call}: group={group!r} is no group; pass WORLD, a ProcessGroup or its name, an mpi4py "
-        "communicator, a list of ranks, a DeviceMesh, or (mesh, dimension)"
+        f"{call}: group={shown(group)} is no group; pass WORLD, a ProcessGroup or its name, an "
+        "mpi4py communicator, a list of ranks, a DeviceMesh, or (mesh, dimension)"
     )
 
 
@@ -87,7 +90,8 @@ def converted(value: Any) -> Any:
     return value
 
 
-def _of_list(call: str, listed: Any) -> ProcessGroup:
+def _of_list(call: str, given: Any) -> ProcessGroup:
+    listed = entries(call, "group", given) if getattr(given, "ndim", 1) else given
     if not (isinstance(listed, list) and listed and isinstance(listed[0], list | tuple | range)):
         return OF_WORLD.group(checked_ranks(call, "group", listed))
     rows = [checked_ranks(call, "group", row) for row in listed]
@@ -96,6 +100,6 @@ def _of_list(call: str, listed: Any) -> ProcessGroup:
         if WORLD.rank() in row:
             return OF_WORLD.group(row)
     raise ValueError(
-        f"{call}: rank {WORLD.rank()} is in no row of group={listed}; "
+        f"{call}: rank {WORLD.rank()} is in no row of group={shown(listed)}; "
         "only the listed ranks may make this call"
     )

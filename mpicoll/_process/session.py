@@ -9,6 +9,7 @@ import sys
 import threading
 from typing import Any
 
+from mpicoll import _environment
 from mpicoll._config import default_config
 from mpicoll._diagnosis import beacons, history, history_requests, reports, trace
 from mpicoll._diagnosis.farewell import Farewell
@@ -56,6 +57,7 @@ def start() -> None:
         # A bad environment variable must surface now, not in the middle of an operation.
         default_config(), free_list.cap_bytes(), waiting.warn_after_seconds()
         background.is_enabled()
+        _environment.warn_of_unknown()
         trace.start()
         waiting.lookouts.append(_check_notes)
         history.start(channels)

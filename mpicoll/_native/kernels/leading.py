@@ -245,7 +245,7 @@ def _place_in_order(address: int) -> int:
 
 
 def stamp(address: int, fields: int) -> int:
-    """With the place of a message to a neighbour, and its label, to which the call's place is added."""
+    """With the place of a message to a neighbour, and its label, which it ties to this call."""
     operation, given = operation_at(address), words(fields)
     words(words(operation.bases)[given[0]] + given[1])[0] = given[2] + _place_in_order(address)
     return DONE
