@@ -71,7 +71,7 @@ def draw(path: Path, f: np.ndarray) -> None:
     axes = figure.add_subplot(xlabel="x", ylabel="y")
     image = axes.imshow(vorticity, "RdBu_r", vmin=-limit, vmax=limit, origin="lower")
     figure.colorbar(image, label="vorticity")
-    figure.savefig(path, format="png")
+    figure.savefig(path, format="png", bbox_inches="tight")
 
 
 def main() -> int:

@@ -165,8 +165,8 @@ def joined_lengths(
     check_lengths(call, name, lengths, size)
     if lengths[rank] != own:
         raise ValueError(
-            f"{call}: {name}={shown(list(lengths))} expects a length of {lengths[rank]} from this rank "
-            f"(group rank {rank}), but it contributes {own}; make the two equal"
+            f"{call}: {name}={shown(list(lengths))} expects a length of {lengths[rank]} from "
+            f"this rank (group rank {rank}), but it contributes {own}; make the two equal"
         )
     return lengths
 

@@ -146,7 +146,12 @@ class _Methods(templates.AttributeTemplate):
 
     @templates.bound_function("BoundCall.wait")
     def resolve_wait(self, call: Any, arguments: Any, options: Any) -> Any:
-        return None if arguments or options else templates.signature(call.result)
+        if arguments or options:
+            raise errors.TypingError(
+                "in compiled code wait() takes no timeout; bind the call with "
+                "config=Config(timeout=...)"
+            )
+        return templates.signature(call.result)
 
 
 def _use(actions: int, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -242,15 +247,17 @@ def _all_reduce(self, reduceOp, group, tag=""):  # type: ignore[no-untyped-def] 
     tag = getattr(tag, "literal_value", getattr(tag, "value", tag))
     if not isinstance(self, types.Number | types.Boolean):
         raise errors.TypingError(
-            f"all_reduce: in compiled code it takes a number, not {self}; use bind for an array"
+            f"all_reduce: in compiled code it takes a number, not {self}; "
+            "use bind for an array, and x[()] or float(x) for a 0-d one"
+        )
+    if group != GROUP:
+        raise errors.TypingError(
+            f"all_reduce: in compiled code group must be a ProcessGroup or a mesh, not {group}; "
+            "for one dimension, pass mesh.get_group(dim)"
         )
     if not isinstance(reduceOp, types.StringLiteral) or not isinstance(tag, str):
         raise errors.TypingError(
             "all_reduce: in compiled code reduceOp and tag must be literal strings"
-        )
-    if group != GROUP:
-        raise errors.TypingError(
-            f"all_reduce: in compiled code group must be a ProcessGroup or a mesh, not {group}"
         )
     dtype = as_dtype(types.unliteral(self))
     try:

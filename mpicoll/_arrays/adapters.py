@@ -64,6 +64,8 @@ def as_array(call: str, value: Any, name: str = "the input") -> tuple[Any, Array
             value = value.wait()
         if library := library_of(value):
             return library.as_array(value), library
+        if value is None or isinstance(value, set | frozenset):
+            raise TypeError(f"{call}: {name} is {_instead_of(value, call)}")
         value = plain_array(call, value, name)
     if value.dtype.hasobject:
         raise TypeError(
@@ -71,6 +73,13 @@ def as_array(call: str, value: Any, name: str = "the input") -> tuple[Any, Array
             "convert it to a numeric, record or fixed-width string dtype"
         )
     return value, None
+
+
+def _instead_of(value: Any, call: str) -> str:
+    if value is not None:
+        return "a set, which has no order; pass sorted() of it"
+    fix = "; with shape='auto', only src needs one" * (call in ("broadcast", "scatter"))
+    return f"None, but must be an array or a number{fix}"
 
 
 def on_host(call: str, value: Any, name: str = "the input") -> np.ndarray:

@@ -53,6 +53,7 @@ def check_fit(
         if out.shape != result.shape:
             raise ValueError(
                 f"{call}: {name} has shape {out.shape}, but must have the result's, {result.shape}"
+                + "; a rank that gets no result may pass out=None" * (result.shape == (0,))
             )
         if any(not step and n > 1 and out.nbytes for n, step in zip(out.shape, steps, strict=True)):
             raise ValueError(f"{call}: {name} is a broadcast view, whose cells coincide; copy it")

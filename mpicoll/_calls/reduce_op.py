@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias, cast
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from mpicoll import _mpi
 from mpicoll._arguments import broadcasts_to
 from mpicoll._arrays.lazy import wait_tensor
 from mpicoll._arrays.meaning import plain_array
+from mpicoll._model import user_functions
 from mpicoll._model.arithmetic import BITWISE_OPS, LOGICAL_OPS, Custom, accumulation_dtype, is_half
 from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
@@ -78,7 +79,7 @@ class ReduceOp:
                 f"ReduceOp.custom: function={shown(function)} must be a Python or njit function; "
                 "wrap it, as in lambda a, b: function(a, b)"
             )
-        return _custom_op(function)
+        return _custom_op(function, user_functions.digest(function))
 
     def __repr__(self) -> str:
         factor = "" if self._factor is None else f"({self._factor!r})"
@@ -97,20 +98,22 @@ class Premultiplier(ReduceOp):
 
 
 class CustomOp(ReduceOp):
-    __slots__ = ()
+    __slots__ = ("_function",)
+    _function: Callable[[Any, Any], Any]
 
     def __repr__(self) -> str:
-        return f"ReduceOp.{self._name}"
+        return f"ReduceOp.custom({self._function.__name__})"
 
     def __reduce__(self) -> Any:
-        return ReduceOp.custom, (cast(Custom, self._name).function,)
+        return ReduceOp.custom, (self._function,)
 
 
 @functools.cache  # which also keeps its name alive, as the keys of plans need
-def _custom_op(function: Callable[[Any, Any], Any]) -> CustomOp:
-    name = Custom(f"custom({function.__name__})")
-    name.function = function
-    return CustomOp(name)
+def _custom_op(function: Callable[[Any, Any], Any], digest: str) -> CustomOp:
+    name = Custom(f"custom({function.__name__}, digest {digest})")
+    name.function, op = user_functions.frozen(function), CustomOp(name)
+    op._function = function
+    return op
 
 
 _INEXACT = (np.float32, np.float64, np.complex64, np.complex128)
@@ -155,6 +158,7 @@ def resolve_op(call: str, op: object) -> ReduceOp:
         raise TypeError(f"{call}: reduceOp lacks its factor; write ReduceOp.PREMUL_SUM(factor)")
     raise TypeError(
         f"{call}: reduceOp={shown(op)} must be a name such as 'sum', a ReduceOp or an MPI op"
+        + "; for a function, write ReduceOp.custom(function)" * callable(op)
     )
 
 

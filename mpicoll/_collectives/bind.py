@@ -33,7 +33,10 @@ def bind(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BoundCal
             f"bind: function={name} must be barrier or a collective that takes out=; "
             "pass the function itself, and then its arguments"
         )
-    inspect.signature(function).bind(*args, **kwargs)
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"bind: the arguments do not fit {name}: {error}") from None
     binding = Binding(out := kwargs.get("out"))
     planning: Any = plan_barrier if function is barrier else function
     planned = planning(*args, **kwargs | {"out": binding})

@@ -69,7 +69,7 @@ def _fingerprint(target: str) -> str:
     digest = hashlib.sha256(f"{target} {sys.implementation.cache_tag}{sys.abiflags}".encode())
     native = Path(__file__).parent
     for source in (
-        *sorted(native.rglob("*.py")),
+        *sorted((*native.glob("*.py"), *native.glob("kernels/*.py"))),
         *(native.parent / name for name in _ALSO_COMPILED),
     ):
         digest.update(source.read_bytes())

@@ -100,3 +100,26 @@ def test_times_have_an_order_and_nat_spreads(op, rng, rank, size, config):
         assert_same(owner, getattr(np, f"arg{op}")(inputs, 0))
     with pytest.raises(TypeError, match="times have only min and max"):
         all_reduce(inputs, "sum", WORLD)
+
+
+CAP = 0.0
+
+
+def capped_sum(a, b):
+    return min(a + b, CAP)
+
+
+@pytest.mark.ranks(2)
+def test_a_custom_op_keeps_the_globals_that_it_was_made_with(monkeypatch):
+    ops = []
+    for cap in (1.5, 10.0):
+        monkeypatch.setitem(globals(), "CAP", cap)
+        ops.append(ReduceOp.custom(capped_sum))
+    assert [float(mpicoll.all_reduce(1.0, op, WORLD)) for op in ops] == [1.5, 2]
+
+
+@pytest.mark.ranks(2)
+def test_custom_ops_that_differ_are_a_mismatch(rank):
+    for function in (lambda a, b: a + b) if rank else (lambda a, b: a * b), lambda a, b: a + rank:
+        with pytest.raises(mpicoll.CollectiveMismatch, match="custom"):
+            mpicoll.all_reduce(1.0, ReduceOp.custom(function), WORLD).wait()

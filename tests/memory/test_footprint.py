@@ -107,3 +107,36 @@ def test_a_million_calls_whose_lengths_never_repeat(transport):
         assert megabytes("VmRSS") - before < 2, (before, megabytes("VmRSS"))
     """
     jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": transport}).succeeded()
+
+
+def test_with_out_and_no_copy_a_call_needs_under_a_quarter_of_its_message():
+    script = """
+        world, config = mpicoll.WORLD, mpicoll.Config(copy_input=False)
+        calls = {
+            "all_reduce": lambda x, y, **k: mpicoll.all_reduce(x, "sum", world, out=y, **k),
+            "in place": lambda x, y, **k: mpicoll.all_reduce(y, "sum", world, out=y, **k),
+            "scan": lambda x, y, **k: mpicoll.scan(x, "sum", world, out=y, **k),
+            "reduce_scatter": lambda x, y, **k: mpicoll.reduce_scatter_single(
+                x, "sum", 0, world, out=y[: len(y) // 2], **k
+            ),
+            "broadcast": lambda x, y, **k: mpicoll.broadcast(x, 0, world, out=y, **k),
+            "broadcast in place": lambda x, y, **k: mpicoll.broadcast(y, 0, world, out=y, **k),
+            "all_gather": lambda x, y, **k: mpicoll.all_gather_single(
+                x[: len(x) // 2], 0, world, out=y, **k
+            ),
+            "all_to_all": lambda x, y, **k: mpicoll.all_to_all_single(
+                x, None, None, world, out=y, **k
+            ),
+            "permute": lambda x, y, **k: mpicoll.permute_tensor(x, [1, 0], world, out=y, **k),
+        }
+        arrays, extra = np.ones((2, 2**23)), {}
+        for name, call in calls.items():
+            call(*arrays[:, : 2**16], config=config)
+            open("/proc/self/clear_refs", "w").write("5")  # forget the peak so far
+            before = megabytes("VmRSS")
+            call(*arrays, config=config)
+            extra[name] = megabytes("VmHWM") - before
+        if world._channel.topology.may_lend:
+            assert max(extra.values()) < 32 / 4, extra
+    """
+    jobs.run_script(PRELUDE + script, env={"MPICOLL_POOL_MB": "0"}).succeeded()
