@@ -109,6 +109,9 @@ PREFETCH_DISTANCE = 2 * KIB
 #: Results from this size come from the pool. malloc hands such blocks back to the kernel,
 #: and faulting them in again costs several times the copy into them.
 POOLED_BYTES = 128 * KIB
+#: So many blocks up to this size are reused natively. Asking the pool costs a third of filling one.
+KEPT_LEASES = 4
+KEPT_LEASE_BYTES = 1 * MIB
 #: Blocks from this size are aligned to huge pages and ask for them.
 HUGE_PAGE_BYTES = 2 * MIB
 #: Idle memory kept by the result pool, and again by the window, unless MPICOLL_POOL_MB is set:

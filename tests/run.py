@@ -10,7 +10,20 @@ import sys
 
 from tests.support import jobs
 
-WORLDS = ("plain", "1", "2", "3", "4", "8", "two-nodes")
+WORLDS = ("plain", "1", "2", "3", "4", "8", "two-nodes", "1+3", "2+2+2", "1+1+1", "no-thread")
+#: These worlds span nodes in other ways, which takes MPICH. By default they run `_ON_ANY_NODES`.
+_LAYOUTS = {
+    "1+3": (4, {"HYDRA_HOST_FILE": str(jobs.ROOT / "tests/cluster/one-and-three")}),
+    "2+2+2": (6, {"MPIR_CVAR_NUM_CLIQUES": "3", "MPIR_CVAR_CLIQUES_BY_BLOCK": "0"}),  # round-robin
+    "1+1+1": (3, {"MPIR_CVAR_NUM_CLIQUES": "3"}),
+    "no-thread": (4, {"MPIR_CVAR_NUM_CLIQUES": "2", "MPICOLL_PROGRESS": "0"}),
+}
+_ON_ANY_NODES = (
+    *("tests/conformance", "tests/collectives/test_properties.py", "tests/cluster/test_nodes.py"),
+    *("tests/runtime/test_independence.py", "tests/failures/test_mismatches.py"),
+    *("tests/time_loops/test_grids.py", "tests/time_loops/test_ghosts.py"),
+    *("-k", "not [mpi and not -mpi"),
+)
 _PYTEST = (
     sys.executable,
     "-m",
@@ -24,8 +37,9 @@ _PYTEST = (
 _LIMIT_SECONDS = 900
 _NO_TESTS_COLLECTED = 5
 
-_MPICH_AS_TWO_NODES = {
-    "MPIR_CVAR_NUM_CLIQUES": "2",
+_MPICH_OVER_TCP = {
+    "HYDRA_LAUNCHER": "fork",
+    "HYDRA_IFACE": "lo",
     "MPIR_CVAR_CLIQUES_BY_BLOCK": "1",
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "FI_PROVIDER": "tcp",
@@ -42,8 +56,11 @@ def run_world(world, arguments):
         return jobs.run([*_PYTEST, "-m", "not mpi", *arguments], **options)
     settings = {"MPICOLL_TIMEOUT": "120"}
     if world == "two-nodes":
-        world = "4"
-        settings |= _MPICH_AS_TWO_NODES if jobs.is_mpich() else _OPEN_MPI_OVER_TCP
+        world, two = "4", {"MPIR_CVAR_NUM_CLIQUES": "2"}
+        settings |= _MPICH_OVER_TCP | two if jobs.is_mpich() else _OPEN_MPI_OVER_TCP
+    elif world in _LAYOUTS:
+        world, layout = _LAYOUTS[world]
+        settings, arguments = settings | _MPICH_OVER_TCP | layout, arguments or _ON_ANY_NODES
     # With `-m mpi4py` and `-x`, a failure on one rank ends them all.
     command = ("-m", "mpi4py", *_PYTEST[1:], "-x", "--with-mpi", "-m", "mpi", *arguments)
     return jobs.run_python(*command, ranks=world, env=settings, **options)
@@ -56,6 +73,8 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running job is ended
     passed = failed = skipped = 0
     for world in options.worlds.split(","):
+        if world in _LAYOUTS and not jobs.is_mpich():
+            continue
         print(f"{world:>9}: ", end="", flush=True)
         job = run_world(world, arguments)
         tallies = re.findall(r"\d+ (?:passed|skipped|deselected)[\w ,]*? in [\d.]+s", job.stdout)

@@ -30,6 +30,7 @@ _ON_CPU = (
     movements.ALL_TO_ALL,
     movements.BROADCAST,
     movements.PERMUTE,
+    *movements.WITHOUT_COPIES,
     reductions.PREMUL_SUM,
     reductions.FLOAT16,
     reductions.BFLOAT16,

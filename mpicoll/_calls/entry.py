@@ -6,7 +6,8 @@
 caller wrote them. `outputs` says what is returned:
 
 - None, or the caller's `out`: a lazy result, or a list of them. The call joins an open `batch()`.
-- An `Into`: the started Operation that fills those arrays.
+- An `Into`: the started Operation that fills those arrays. For a Migration, its finished results.
+- `IF_PLANNED`: the same for a call that has a plan. Any other gives None, and nothing is done.
 - An `Unstarted`: an Operation that is yet to be launched.
 - A `Binding`: finished results, which show what a bound call's wait will give.
 
@@ -56,6 +57,9 @@ class Binding:
         self.out = out
         #: Set if it reads and writes the caller's arrays themselves, and so can be repeated.
         self.operation: Operation | None = None
+
+
+IF_PLANNED = runtime.if_planned = Into()
 
 
 def _load_and_launch(*call: Any) -> Any:
@@ -110,7 +114,8 @@ def _detour(
         return results if is_list else results[0]
 
     views = outs.writable(name, given or arrays[:1] * bool(library and binding), library)
-    views, host = views[: len(given)], [on_host(name, array) for array in arrays]
+    views = views[: len(given)]
+    host = [on_host(name, x) if own else x for x, own in zip(arrays, libraries, strict=True)]
     if binding:
         results = _bind(binding, name, parts, values, host, views, *options)
     elif views:

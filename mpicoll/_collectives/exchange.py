@@ -11,19 +11,20 @@ import numpy as np
 from mpicoll import _tuning
 from mpicoll._arrays.adapters import as_array, like_input, on_host
 from mpicoll._arrays.lazy import lazy_result
-from mpicoll._calls import entry
+from mpicoll._calls import entry, planning
 from mpicoll._calls.collective import Coalesced, Collective, Inputs
 from mpicoll._calls.count_round import Agreement, as_round, count_round
 from mpicoll._calls.describing import Lengths, as_written, same_shape
+from mpicoll._calls.entry import IF_PLANNED
 from mpicoll._collectives.all_to_all import transpose
 from mpicoll._collectives.all_to_all_single import rows_shape
-from mpicoll._collectives.neighbourhood import exchange_among
+from mpicoll._collectives.migration import MIGRATION, migrate, rows_text
+from mpicoll._collectives.neighbourhood import bad_destination, exchange_among, listed
 from mpicoll._collectives.wide_exchange import exchange_widely
-from mpicoll._config import Config
+from mpicoll._config import Config, default_config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
-from mpicoll._model.dtypes import dtype_text
-from mpicoll._model.pattern import Movement, Pattern, Spec
+from mpicoll._model.pattern import Movement, Pattern, Shape, Spec
 from mpicoll._native.loader import load
 
 _CALL = "exchange"
@@ -51,28 +52,63 @@ def exchange(
     >>> rows.tolist(), counts.tolist()  # on rank 0
     ([2, 3, 12, 13], [2, 2])
     """
+    if type(self) is type(dest) is np.ndarray:
+        pair = Inputs((self, dest))
+        if found := entry.launch(MIGRATION, pair, IF_PLANNED, group, tag, config, neighbours, None):
+            return found  # type: ignore[no-any-return]
+    return _exchange(self, dest, group, tag, neighbours, config)
+
+
+def _exchange(
+    self: Any, dest: Any, group: GroupLike, tag: str, neighbours: Any, config: Config | None
+) -> tuple[Any, Any]:
     own_group = resolve_group(_CALL, group)
-    originals = None
+    channel, originals = own_group._channel, None
     if type(self) is np.ndarray and type(dest) is np.ndarray and _is_plain(self, dest):
-        inputs, agreement = Inputs((self, dest)), _agreement(self.dtype, self.shape[1:])
+        inputs = Inputs((self, dest))
     else:
         is_list = isinstance(self, list | tuple) and bool(self) and all(map(_has_rows, self))
         originals = [as_array(_CALL, value)[0] for value in (self if is_list else [self])]
         inputs = _plain_inputs(originals, dest)
-        agreement = _agreement(*(x for rows in inputs[::2] for x in (rows.dtype, rows.shape[1:])))
-    since = own_group._channel.started
-    try:  # `keeping_step` would add a fifth to a small call
-        if neighbours is None:
-            results, counts = _among_all(inputs, agreement, own_group, tag, config)
-        else:
-            results, counts = exchange_among(neighbours, inputs, agreement, own_group, tag, config)
+    if not channel.is_open:
+        _open(inputs, own_group, tag, config)
+    on_window = channel.window and getattr(config or default_config(), "transport", "") != "mpi"
+    if on_window and originals is None:
+        return migrate(inputs, group, tag, config, neighbours, None)
+    since = channel.started
+    try:  # `keeping_step` would add a tenth to a small call
+        send = _one_by_one if on_window else _after_counts
+        results, counts = send(inputs, neighbours, own_group, tag, config)
     except BaseException as error:
-        own_group._channel.note_failure(since, error)
+        channel.note_failure(since, error)
         raise
     if originals is None:
-        return results[0], lazy_result(counts, None)
+        return results[0], counts
     results = list(map(like_input, results, originals))
-    return results if is_list else results[0], like_input(lazy_result(counts, None), originals[0])
+    return results if is_list else results[0], like_input(counts, originals[0])
+
+
+def _open(inputs: Inputs, group: ProcessGroup, tag: str, config: Config | None) -> None:
+    """The way of the rows depends on where the group's ranks lie."""
+    planning.check_options(_CALL, tag, config)
+    fields = {"rank": group.rank(), "size": group.size(), "inputs": (), "outputs": ()}
+    call = Pattern(name=_CALL, agreed=_agreement_on(inputs).text, **fields)  # type: ignore[arg-type]
+    planning.open_group(group, call, tag, config)
+
+
+def _one_by_one(inputs: Inputs, neighbours: Any, *options: Any) -> tuple[list[Any], Any]:
+    text = _agreement_on(inputs).text if len(inputs) > 2 else None
+    near = None if neighbours is None else listed(neighbours)
+    pairs = [migrate(Inputs((rows, inputs[1])), *options, near, text) for rows in inputs[::2]]
+    return [rows for rows, _ in pairs], pairs[0][1]
+
+
+def _after_counts(inputs: Inputs, neighbours: Any, *options: Any) -> tuple[list[Any], Any]:
+    if neighbours is None:
+        results, counts = _among_all(inputs, _agreement_on(inputs), *options)
+    else:
+        results, counts = exchange_among(neighbours, inputs, _agreement_on(inputs), *options)
+    return results, lazy_result(counts, None)
 
 
 def _among_all(
@@ -82,9 +118,7 @@ def _among_all(
     counts, marked = np.empty(size, _INT64), np.empty(size, _INT64)
     bad = load("routing.count_rows").call((dest, counts, marked), agreement.mark)
     if bad >= 0:
-        raise ValueError(
-            f"{_CALL}: dest[{bad}]={dest[bad]} must be a rank within the group, 0 to {size - 1}"
-        )
+        raise bad_destination(dest, bad, group.rank(), size)
     if size > _tuning.WIDE_GROUP:
         return exchange_widely(inputs, counts, marked, agreement, group, tag, config), counts
     sent = counts.tolist()
@@ -95,7 +129,7 @@ def _among_all(
 def _is_plain(rows: np.ndarray, dest: np.ndarray) -> bool:
     """Whether `_plain_inputs` would leave them as they are."""
     is_usual = dest.dtype is _INT64 and dest.strides == (8,) and rows.flags.c_contiguous
-    return is_usual and rows.shape[:1] == dest.shape
+    return is_usual and rows.shape[:1] == dest.shape and not rows.dtype.hasobject
 
 
 def _plain_inputs(arrays: list[Any], dest: Any) -> Inputs:
@@ -119,14 +153,15 @@ def _has_rows(value: Any) -> bool:
     return len(getattr(value, "shape", ())) > 0
 
 
+def _agreement_on(inputs: Inputs) -> Agreement:
+    return _agreement(*[(rows.dtype, rows.shape[1:]) for rows in inputs[::2]])
+
+
 @functools.lru_cache
-def _agreement(*kinds: Any) -> Agreement:
-    """From the dtype and the shape of a row, for each array in turn."""
-    for dtype in kinds[::2]:
+def _agreement(*kinds: tuple[np.dtype[Any], Shape]) -> Agreement:
+    for dtype, _ in kinds:
         as_array(_CALL, np.empty(0, dtype))  # refuses Python objects
-    rows = zip(kinds[::2], kinds[1::2], strict=True)
-    fields = ", ".join(f"{dtype_text(x.newbyteorder('='))}{list(shape)}" for x, shape in rows)
-    return Agreement.on(_CALL, f"rows of {fields}")
+    return Agreement.on(_CALL, rows_text(kinds))
 
 
 def _describe_round(spec: Spec, group: ProcessGroup, call: str, rows: str) -> Pattern:

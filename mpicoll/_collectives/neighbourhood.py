@@ -33,7 +33,7 @@ class _Neighbourhood(Shared):
         self.text = f"neighbours={[rank for rank in self.ranks if rank != group.rank()]}"
 
 
-_neighbourhood = functools.lru_cache(_Neighbourhood)
+neighbourhood = functools.lru_cache(_Neighbourhood)
 _INT = frozenset([int])
 
 
@@ -47,7 +47,7 @@ def exchange_among(
 ) -> tuple[list[Any], np.ndarray]:
     """`inputs` holds each array followed by `dest`. Gives the lazy rows, and the counts."""
     is_plain = type(neighbours) in (list, tuple) and _INT.issuperset(map(type, neighbours))
-    near = _neighbourhood(group, tuple(neighbours) if is_plain else _listed(neighbours))
+    near = neighbourhood(group, tuple(neighbours) if is_plain else listed(neighbours))
     dest, channel, count = inputs[1], group._channel, len(near.ranks)
     places, counts, marked = (
         np.empty(len(dest), _INT64),
@@ -56,10 +56,7 @@ def exchange_among(
     )
     arrays = places, counts, marked, dest, near.as_array
     if (bad := load("routing.count_among").call(arrays, agreement.mark)) >= 0:
-        raise ValueError(
-            f"{_CALL}: dest[{bad}]={dest[bad]} is neither this rank, {channel.rank}, nor among "
-            f"{near.text}; list that rank, and this one in its list"
-        )
+        raise bad_destination(dest, bad, channel.rank, channel.size, near.text)
     sent = counts.tolist()
     options = group, tag, _for_roll_call(config), near.ranks, near
     received = count_round(_ROLL_CALL, marked, counts, agreement, *options)
@@ -75,7 +72,17 @@ def exchange_among(
     return results, counts
 
 
-def _listed(neighbours: Any) -> tuple[int, ...]:
+def bad_destination(dest: np.ndarray, row: int, rank: int, size: int, near: str = "") -> ValueError:
+    subject = f"{_CALL}: dest[{row}]={dest[row]}"
+    if not near:
+        return ValueError(f"{subject} must be a rank within the group, 0 to {size - 1}")
+    return ValueError(
+        f"{subject} is neither this rank, {rank}, nor among {near}; "
+        "list that rank, and this one in its list"
+    )
+
+
+def listed(neighbours: Any) -> tuple[int, ...]:
     is_set = isinstance(neighbours, set | frozenset)
     return integers(_CALL, "neighbours", list(neighbours) if is_set else neighbours)
 

@@ -20,7 +20,6 @@ from mpicoll._mpi import MPI
 from mpicoll._native.layout import DONE, FORKED, MISMATCH, ONCE, PATIENTLY, PENDING, UNREADABLE
 from mpicoll._native.loader import load
 from mpicoll._native.records import OperationRecord
-from mpicoll._transports.window import sender_of
 from mpicoll._tuning import PEER_CHECK_SECONDS
 
 #: Operations that failed while nobody was waiting for them. They are reported at exit.
@@ -162,14 +161,14 @@ class Operation(OperationRecord):
         return self.transport == "shm" or status != MISMATCH or sender is not None
 
     def _explain(self, status: int) -> CollectiveError:
-        channel, local = self.channel, self.channel.topology.local
+        channel = self.channel
         if status == FORKED:
             return CollectiveError(
                 f"{reports.PendingOperation(self).headline()} was pending when this process was "
                 "forked from its rank; wait for results before forking"
             )
         is_mismatch = status == MISMATCH or (self.transport == "nodes" and _is_truncation(status))
-        sender = sender_of(self.step, local) if is_mismatch else None
+        sender = self.sender - 1 if self.sender else None
         if self.transport != "shm" or self.plan.keeps_inputs:
             arrays = self.inputs, self.outputs, self.scratch
             _abandoned.append((self.memory, self.table, arrays, self.watch.epilogue))

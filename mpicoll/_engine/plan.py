@@ -67,7 +67,8 @@ class Plan(PlanRecord):
         self.streams, self.next_trial = True, 2 if transport == "shm" else 0
 
         is_large = transport in ("shm", "mpi", "nodes") and steps.nbytes >= _tuning.BACKGROUND_BYTES
-        self.has_errand = bool((steps.needs_errand or is_large) and background.thread())
+        wants_thread = (steps.needs_errand or is_large) and not steps.inspect
+        self.has_errand, self.inspect = bool(wants_thread and background.thread()), steps.inspect
         if trace.is_enabled():
             self.starter = _start_traced
 

@@ -11,10 +11,10 @@ import numpy as np
 from mpicoll._engine.operation import Operation
 from mpicoll._native import capi
 from mpicoll._native.loader import load
-from mpicoll._native.memory import pool
+from mpicoll._native.memory import free_list, pool
 from mpicoll._native.records import runtime
 from mpicoll._transports import payloads
-from mpicoll._tuning import PLAN_BUCKETS
+from mpicoll._tuning import KEPT_LEASE_BYTES, KEPT_LEASES, PLAN_BUCKETS
 
 
 class _IsLibrary(dict[Any, bool]):
@@ -40,6 +40,7 @@ runtime.wait_slowly, runtime.fail_to_start = Operation.wait_slowly, Operation.fa
 @functools.cache
 def launcher() -> Any:
     """The native `launch`. The first call loads the kernels that every collective needs."""
+    runtime.leases = [None] * min(KEPT_LEASES, free_list.cap_bytes() // (4 * KEPT_LEASE_BYTES))
     runtime.array_from_any, runtime.copy_array, runtime.new_array, runtime.set_base = map(
         capi.numpy_function,
         (69, 85, 94, 282),  # PyArray_FromAny, _NewCopy, _NewFromDescr and _SetBaseObject

@@ -286,6 +286,29 @@ class Sorting(Pattern):
     """
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Migration(Pattern):
+    """Rows for other ranks, of which none knows how many it will get. The call blocks for that.
+
+    Its inputs are the rows and their ranks. It has no outputs, and makes its results at the end.
+    """
+
+    #: This rank and its neighbours, in order. None stands for all.
+    ranks: Sequence[int] | None
+
+    @property
+    def is_among_neighbours(self) -> bool:
+        return self.ranks is not None
+
+    @property
+    def peers(self) -> Sequence[int]:
+        return self.ranks or range(self.size)
+
+    @property
+    def batch_bytes(self) -> int:
+        return 0
+
+
 class Spread(enum.Enum):
     """Who gets what of a Reduction."""
 

@@ -160,6 +160,7 @@ class Open(NamedTuple):
     entry: int  # which Parcel of its directory, or SEARCHED
     in_slot: int  # whether that lies in its slot, wherever the payload does
     label: int  # the Parcel must have it
+    peer_in_group: int
 
 
 #: Among neighbours a directory lists only the messages that there are. The slot has their number,
@@ -319,6 +320,16 @@ class Borrow(NamedTuple):
     target: int
     target_offset: int
     divisor: int
+
+
+class Migrate(NamedTuple):
+    """For the kernels of `migrating`, as a table's first constant. The peers' ranks follow."""
+
+    rank: int
+    size: int
+    rows: int
+    row_bytes: int
+    peers: int  # this rank among them
 
 
 # Between nodes

@@ -65,6 +65,7 @@ class PlanRecord:
     is_split: int  # whether other plans do its work, a part each
     has_errand: int  # whether the progress thread takes its operations on
     has_outs: int  # whether its outputs are the caller's
+    inspect: int  # a kernel that sees the operation before it starts, and gives 0 if it raised
     # Formulas. Each patch is the index of a word of the table, and of the value that it gets.
     values: int
     lines: int
@@ -102,12 +103,14 @@ class OperationRecord:
     payload_stores: int
     lender: int  # the process in whose memory RECEIVE lies, or 0
     ticket: int
+    sender: int  # 1 + the rank whose message a kernel found to be unexpected
     # With an errand
     job: int
     polled_at: int
     finished_at: int
     instruction: int  # with `code`, where the call was made
     code: Any
+    found: Any  # the results that a step has made, or the type of the error that prevented it
     inputs: tuple[Any, ...]
     memory: bytes  # the bases, requests and small buffers
     operands: bytes  # if the plan has formulas
@@ -166,6 +169,7 @@ class Runtime:
     new_array: int
     copy_array: int
     set_base: int
+    lease_turn: int
     last_dtype: int  # one of `dtypes`
     spare: Any  # an Operation that can be used again
     number: Any  # a 0-d float64, which holds a call's input whenever nothing else refers to it
@@ -181,9 +185,11 @@ class Runtime:
     is_library: dict[Any, bool]
     key_functions: dict[type, Any]
     lease_block: Any
+    leases: list[Any]  # the latest small ones, which serve again once nothing else refers to them
     loans: list[Loan]
     make_plan: Any
     refuse_bound_call: Any
+    refuse_destination: Any
     make_room: Any
     open_scopes: dict[int, Any]
     plans: list[tuple[Any, ...]]
@@ -197,6 +203,8 @@ class Runtime:
     float64_type: type
     group_type: type
     mesh_type: type
+    if_planned: Any
+    int64_dtype: Any
     into_type: type
     lazy_out_type: type
     lazy_type: type

@@ -73,7 +73,8 @@ class Mailing:
         if pattern.is_among_neighbours:
             entry, label = layout.SEARCHED, message_digest(source, pattern.rank, boxes)
         self._steps.add(
-            layout.OPEN, layout.Open(self._window.index[source], entry, self._in_slot, label)
+            layout.OPEN,
+            layout.Open(self._window.index[source], entry, self._in_slot, label, source),
         )
         return Place(RECEIVE)
 

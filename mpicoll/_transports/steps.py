@@ -50,6 +50,8 @@ class Steps:
         self.partners: Sequence[int] = ()
         #: Whether peers need a step that comes after the call.
         self.needs_errand = False
+        #: The kernel that sees an operation before it starts. Such a call waits for its own steps.
+        self.inspect = 0
         #: Whether a step after the PAUSE, or MPI, reads the inputs.
         self.keeps_inputs = False
         self._constants: list[int] = []
@@ -122,7 +124,7 @@ class Steps:
 
     def look_at(self, local_rank: int) -> Place:
         """Make a peer's payload readable."""
-        self.add(layout.OPEN, layout.Open(local_rank, layout.WHOLE_PAYLOAD, 0, 0))
+        self.add(layout.OPEN, layout.Open(local_rank, layout.WHOLE_PAYLOAD, 0, 0, 0))
         return Place(RECEIVE)
 
     def clear(self, place: Place, nbytes: int) -> None:

@@ -96,16 +96,6 @@ def _populate(table: int, first: int, entry_bytes: int) -> None:
     libc.advise(start, nbytes, libc.MADV_POPULATE_WRITE)
 
 
-def sender_of(step: int, local_ranks: Sequence[int]) -> int | None:
-    """The group rank whose message the step at this address checks, if it checks one."""
-    kind, _, first = (_WORD * 3).from_address(step)
-    if kind == layout.OPEN:
-        return local_ranks[first]
-    if kind == layout.RUN and first == load("leading.expect").address:
-        return int((_WORD * 7).from_address(step)[-1])
-    return None
-
-
 def _may_read(pid: int, address: int) -> bool:
     word = _WORD()
     local, remote = (

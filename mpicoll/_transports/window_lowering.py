@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.lengths import larger, round_up, wrapped
-from mpicoll._model.pattern import Movement, Reduction, Spread
+from mpicoll._model.pattern import Migration, Movement, Reduction, Spec, Spread, whole
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND, WORD
+from mpicoll._native.loader import load
 from mpicoll._transports import tree
 from mpicoll._transports.delivery import Delivery
 from mpicoll._transports.mailing import Mailing, aligned
@@ -27,6 +28,8 @@ def lower(steps: Steps, topology: Topology, copy_input: bool) -> None:
     may_lend = topology.may_lend and not copy_input and not steps.arrays.tangled
     if isinstance(pattern, Movement):
         _lower_movement(steps, pattern, window, may_lend)
+    elif isinstance(pattern, Migration):
+        _lower_migration(steps, pattern)
     elif isinstance(pattern, Reduction) and tree.serves(pattern):
         tree.lower(steps, pattern, window)
     else:
@@ -71,10 +74,31 @@ def await_peers(steps: Steps, signature: int, local_ranks: Sequence[int]) -> Non
 def _lower_movement(steps: Steps, pattern: Movement, window: Window, may_lend: bool) -> None:
     # The kernels that take the ghosts of a grid cannot read another process.
     may_lend &= pattern.uniform or not pattern.is_among_neighbours
+    if may_lend and steps.stores == layout.STREAMED:  # a fifth quicker beside Linux's own copy
+        steps.stores = layout.PREFETCHED
     delivery, mailing = Delivery(steps, pattern), Mailing(steps, pattern, window, may_lend=may_lend)
     meet_peers(steps, pattern.signature, pattern.peers)
     delivery.finish(mailing.open)
     _await_borrowers(steps, mailing.borrowers)
+
+
+def _lower_migration(steps: Steps, pattern: Migration) -> None:
+    ((rows, *row), dtype), peers = pattern.inputs[0], pattern.peers
+    row_bytes, (length,) = Spec(tuple(row), dtype).nbytes, pattern.inputs[1].shape
+    # Asking makes it a requirement of the plan, which so serves no call that needs converting.
+    for at, spec in enumerate(pattern.inputs):
+        if length != rows or not (
+            steps.lying_in_input([whole(spec.shape, at)]) or spec.nbytes == 0
+        ):
+            raise AssertionError("the inputs of a Migration must be C-ordered and equally long")
+    steps.constant(
+        [*layout.Migrate(pattern.rank, pattern.size, rows, row_bytes, len(peers)), *peers]
+    )
+    steps.arrays.buffer((len(peers) + 1 + rows) * WORD)
+    steps.inspect, steps.keeps_inputs = load("migrating.inspect").address, True
+    steps.run("migrating.pack")
+    meet_peers(steps, pattern.signature, peers)
+    steps.run("migrating.collect")
 
 
 def _await_borrowers(steps: Steps, ranks: Sequence[int]) -> None:

@@ -94,7 +94,7 @@ def _assert_mismatch(call, rank, size, config, expected):
 
 
 @pytest.mark.mpi
-@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.ranks(2, 3, 4, 6)
 @pytest.mark.one_node
 @_each_kind
 def test_window_always_notices(call, rank, size):
@@ -102,14 +102,14 @@ def test_window_always_notices(call, rank, size):
 
 
 @pytest.mark.mpi
-@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.ranks(2, 3, 4, 6)
 @_each_kind
 def test_check_mode_raises_in_the_call(call, rank, size, transport):
     _assert_mismatch(call, rank, size, Config(transport, check=True), _KINDS[call])
 
 
 @pytest.mark.mpi
-@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.ranks(2, 3, 4, 6)
 @pytest.mark.one_node
 def test_check_mode_compares_transports(rank, size):
     _assert_mismatch(_transport, rank, size, Config(check=True), ("on mpi", "on shm"))
@@ -150,3 +150,23 @@ def test_mismatch_ends_the_job(scene, ending, env):
 def test_check_mode_on_one_rank_only(scene):
     job = scene.fail("warm_up(), fault(), total(config=Config(check=rank == 1)).wait()")
     assert "rank 1: all_reduce(checking" in job.stderr
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "all_to_all_single(np.ones(4 + odd), [1] * 4, [1 + odd, 1, 1, 1], WORLD)",
+        "halo_exchange(np.ones((2, 3, 2) if odd else (2, 2, 3)), (1, 0, 0), mesh)",
+        "shift(x, 1 + odd, WORLD)",
+    ],
+    ids=["splits", "faces", "offset"],
+)
+def test_messages_that_differ_across_nodes(scene, two_nodes, call):
+    source = f"""
+        mesh, odd = init_device_mesh("cpu", (4, 1, 1)), int(rank > 1)
+        for odd in 0, odd:
+            {call}.wait()
+            fault()
+        comm.Barrier()
+    """
+    assert "CollectiveMismatch" in scene.fail(source, ranks=4, env=two_nodes).stderr

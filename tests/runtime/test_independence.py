@@ -10,7 +10,7 @@ import mpicoll
 from mpicoll import WORLD, _tuning, all_reduce
 from tests.collectives.turns import check_one_rank_at_a_time
 
-pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3, 4)]
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3, 4, 6)]
 
 
 @pytest.mark.parametrize("scale", [1, 30_000])

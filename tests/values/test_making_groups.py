@@ -18,7 +18,7 @@ def members(group):
 @pytest.mark.ranks(2, 3, 4)
 def test_orders_that_differ(rank, size):
     own_first = [(rank + step) % size for step in range(size)]
-    with pytest.raises(CollectiveMismatch, match=r"rank 1: ranks \[1,.*name='rotated'"):
+    with pytest.raises(CollectiveMismatch, match=r"rank 1: ranks \[1[,-].*name='rotated'"):
         new_group(own_first, name="rotated")
     backwards = list(range(size))[::-1]
     assert members(new_group(backwards, name="rotated")) == backwards

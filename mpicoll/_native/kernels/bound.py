@@ -19,8 +19,6 @@ from mpicoll._native.kernels.intrinsics import (
 from mpicoll._native.layout import START, WAIT, WORD
 
 _bound_at = record_at(records.BoundRecord)
-_ensure_gil = c_function("PyGILState_Ensure", types.int32)
-_restore_gil = c_function("PyGILState_Release", types.void, types.int32)
 _item_by_text = c_function("PyMapping_GetItemString", types.int64, types.int64, types.int64)
 _call_use = indirect_call(3)
 _NOT_STARTED = -1
@@ -125,15 +123,15 @@ def wait(address: int, arguments: int, count: int) -> int:
 
 
 def use_from_compiled(address: int, actions: int) -> int:
-    state = _ensure_gil()
+    state = py.ensure_gil()
     is_sound = _use(address, actions, py.none())
-    _restore_gil(state)
+    py.restore_gil(state)
     return is_sound
 
 
 def reduce_number(calls: int, text: int, number: int) -> int:
     """Replace a number with its reduction. `calls[text]` is a BoundCall in place on a 0-d array."""
-    state = _ensure_gil()
+    state = py.ensure_gil()
     bound, is_sound = _item_by_text(calls, text), 0
     if bound:
         cell = _bound_at(bound)._result
@@ -143,5 +141,5 @@ def reduce_number(calls: int, text: int, number: int) -> int:
             is_sound = _use(bound, START | WAIT, py.none())
             copy_bytes(number, py.array_data(cell), py.item_bytes(cell))
     py.release(bound)
-    _restore_gil(state)
+    py.restore_gil(state)
     return is_sound

@@ -16,7 +16,7 @@ from mpicoll._native.layout import (
     TABLE,
     WORD,
 )
-from mpicoll._tuning import POOLED_BYTES
+from mpicoll._tuning import KEPT_LEASE_BYTES, POOLED_BYTES
 
 _needs_at = record_at(layout.Needs)
 _output_at, _OUTPUT_BYTES = record_at(layout.Output), layout.size_of(layout.Output)
@@ -25,43 +25,52 @@ _call_set_base, _call_new_array = indirect_call(2), indirect_call(8)
 
 @helper
 def _lease(nbytes: int) -> int:
+    runtime = py.runtime()
+    kept = py.size_of(runtime.leases) if nbytes <= KEPT_LEASE_BYTES else 0
+    for index in range(kept):
+        lease = py.list_item(runtime.leases, index)
+        is_idle = lease != py.none() and py.is_unshared(lease)
+        if is_idle and nbytes <= py.array_shape(lease)[0] <= 2 * nbytes:
+            return py.retained(lease)
     size = py.new_int(nbytes)
-    lease = py.call_with(py.runtime().lease_block, 1, size, 0) if size else 0
+    lease = py.call_with(runtime.lease_block, 1, size, 0) if size else 0
     py.release(size)
+    if lease and kept:
+        runtime.lease_turn = (runtime.lease_turn + 1) % kept
+        py.set_list_item(runtime.leases, runtime.lease_turn, py.retained(lease))
     return lease
 
 
 @helper
+def new_array(dtype: int, ndim: int, shape: int, nbytes: int) -> int:
+    runtime, lease, data = py.runtime(), 0, 0
+    if nbytes >= POOLED_BYTES:
+        lease = _lease(nbytes)
+        if not lease:
+            return 0
+        data = py.array_data(lease)
+    kind, flags = runtime.array_type, py.WRITEABLE if lease else 0
+    own = py.retained(dtype)
+    array = _call_new_array(runtime.new_array, kind, own, ndim, shape, 0, data, flags, 0)
+    if not array:
+        py.release(lease)
+    elif lease:
+        _call_set_base(runtime.set_base, array, lease)
+    return array
+
+
+@helper
 def make_outputs(address: int) -> bool:
-    runtime, operation = py.runtime(), py.operation_at(address)
+    operation = py.operation_at(address)
     table, dtypes = py.content_of(operation.table), py.plan_at(operation.plan).dtypes
     operation.outputs, place = py.new_tuple(py.size_of(dtypes)), table + _needs_at(table).outputs
     for index in range(py.size_of(dtypes) if operation.outputs else 0):
-        output, dtype, lease, data = _output_at(place), py.items_of(dtypes)[index], 0, 0
+        output, dtype, shape = _output_at(place), py.items_of(dtypes)[index], place + _OUTPUT_BYTES
         if output.like >= 0:
             dtype = py.array_dtype(py.items_of(operation.inputs)[output.like])
-        if output.nbytes >= POOLED_BYTES:
-            lease = _lease(output.nbytes)
-            if not lease:
-                return False
-            data = py.array_data(lease)
-        shape, flags = place + _OUTPUT_BYTES, py.WRITEABLE if lease else 0
-        array = _call_new_array(
-            runtime.new_array,
-            runtime.array_type,
-            py.retained(dtype),
-            output.ndim,
-            shape,
-            0,
-            data,
-            flags,
-            0,
-        )
+        array = new_array(dtype, output.ndim, shape, output.nbytes)
         if not array:
-            py.release(lease)
             return False
-        if lease:
-            _call_set_base(runtime.set_base, array, lease)
         py.items_of(operation.outputs)[index] = array
         place = shape + output.ndim * WORD
     return operation.outputs != 0

@@ -83,7 +83,8 @@ def _choose_plan(address: int, arguments: int, count: int) -> bool:
         plan = py.retained(keys.find_plan(here))
     # The detour comes back with parts, which are planned even if they cannot be read.
     is_final = words(arguments)[_SUBJECT] == runtime.parts_subject
-    if not plan and (key.state == keys.WHOLE or (is_sound and is_final)):
+    may_plan = words(arguments)[_OUTPUTS] != runtime.if_planned
+    if not plan and may_plan and (key.state == keys.WHOLE or (is_sound and is_final)):
         plan = _make_plan(here, arguments, count, operation.inputs, operation.outputs)
         is_sound = plan != 0
         if is_sound and plan != py.none():
@@ -166,6 +167,8 @@ def _launch(address: int, arguments: int, count: int) -> int:
         is_sound = _choose_plan(address, arguments, count)
         if not is_sound:
             return 0
+    if not operation.plan and given[_OUTPUTS] == runtime.if_planned:
+        return py.retained(py.none())
     if not operation.plan:
         return py.call(runtime.detour, arguments, count, 0)
     if is_into:
@@ -177,7 +180,8 @@ def _launch(address: int, arguments: int, count: int) -> int:
     if is_unstarted or operation.plan == given[_SUBJECT]:
         return py.retained(address)
     if is_into:
-        return results.start(address)
+        is_blocking = py.plan_at(operation.plan).inspect
+        return results.found_results(address) if is_blocking else results.start(address)
     return results.lazy_results(address, is_list)
 
 

@@ -255,4 +255,7 @@ def expect(address: int, fields: int) -> int:
     """Likewise, for a message that has come. The rank of its sender follows, for the report."""
     operation, given = operation_at(address), words(fields)
     label = words(words(operation.bases)[given[0]] + given[1])[0]
-    return DONE if label == given[2] + _place_in_order(address) else MISMATCH
+    if label == given[2] + _place_in_order(address):
+        return DONE
+    operation.sender = 1 + given[3]
+    return MISMATCH

@@ -28,6 +28,9 @@ def _api(name: str, count: int, result: Any = types.int64) -> Any:
 
 _retain, _release = _api("Py_IncRef", 1, types.void), _api("Py_DecRef", 1, types.void)
 release_gil, take_gil = _api("PyEval_SaveThread", 0), _api("PyEval_RestoreThread", 1, types.void)
+ensure_gil = c_function("PyGILState_Ensure", types.int32)
+restore_gil = c_function("PyGILState_Release", types.void, types.int32)
+error_type, set_error = _api("PyErr_Occurred", 0), _api("PyErr_SetNone", 1, types.void)
 new_tuple, new_list = _api("PyTuple_New", 1), _api("PyList_New", 1)
 new_bytes, new_int = _api("PyBytes_FromStringAndSize", 2), _api("PyLong_FromLongLong", 1)
 new_instance, call = _api("PyType_GenericAlloc", 2), _api("PyObject_Vectorcall", 4)

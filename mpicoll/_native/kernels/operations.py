@@ -136,7 +136,7 @@ def start(address: int, arguments: int, count: int) -> int:
     sequence = operation.sequence = channel.started
     channel.started, operation.skew, operation.lock = sequence + 1, channel.skew, 1
     channel.unfinished += 1
-    operation.progress = operation.lender = operation.finished_at = 0
+    operation.progress = operation.lender = operation.sender = operation.finished_at = 0
     py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(address))
 
     is_timed = plan.next_trial != 0 and TIMED_CAPTURE_BYTES <= nbytes < STREAMING_BYTES

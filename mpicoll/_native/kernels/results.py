@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from mpicoll._native import layout, records
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels.intrinsics import helper, indirect_call, record_at
+from mpicoll._native.kernels.intrinsics import helper, indirect_call, record_at, stack_bytes, words
+from mpicoll._native.layout import WORD
 from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS
 
 _bucket_at, _needs_at = record_at(records.BucketRecord), record_at(layout.Needs)
 _call_start, _call_copy = indirect_call(3), indirect_call(2)
+_call_inspect = indirect_call(1)
 _C_ORDER = 0
 
 
@@ -21,7 +23,27 @@ def start(operation: int) -> int:
 
 
 @helper
-def _lazy(kind: int, array: int, pending: int) -> int:
+def found_results(address: int) -> int:
+    """Run an operation whose last step makes its results, and give those."""
+    operation, passed = py.operation_at(address), stack_bytes(WORD)
+    if not _call_inspect(py.plan_at(operation.plan).inspect, address):
+        return 0
+    words(passed)[0] = started = start(address)
+    outcome = py.call_method(py.runtime().wait_name, passed, 1, 0) if started else 0
+    py.release(started)
+    if not outcome:
+        return 0
+    py.release(outcome)
+    found, operation.found = operation.found, 0
+    if py.type_of(found) == py.tuple_type():
+        return found
+    py.set_error(found)
+    py.release(found)
+    return 0
+
+
+@helper
+def new_lazy(kind: int, array: int, pending: int) -> int:
     lazy = py.new_instance(kind, 0)
     if lazy:
         py.body_of(lazy)[0], py.body_of(lazy)[1] = py.retained(array), py.retained(pending)
@@ -45,10 +67,10 @@ def _wrap(address: int, pending: int, is_list: bool) -> int:
     kind = runtime.lazy_out_type if py.plan_at(operation.plan).has_outs else runtime.lazy_type
     outputs = operation.outputs
     if not is_list:
-        return _lazy(kind, py.items_of(outputs)[0], pending)
+        return new_lazy(kind, py.items_of(outputs)[0], pending)
     results = py.new_list(py.size_of(outputs))
     for index in range(py.size_of(outputs) if results else 0):
-        lazy = _lazy(kind, py.items_of(outputs)[index], pending)
+        lazy = new_lazy(kind, py.items_of(outputs)[index], pending)
         if not lazy:
             _discard(results, is_list)
             return 0

@@ -153,6 +153,7 @@ def open_message(address: int, fields: int) -> int:
                 operation.lender = words(channel_at(channel_of(address)).pids)[step.peer]
                 words(operation.bases)[RECEIVE] = -parcel.offset
             return DONE
+    operation.sender = 1 + step.peer_in_group
     return MISMATCH
 
 

@@ -1,0 +1,73 @@
+"""What is particular to groups that span nodes."""
+
+import time
+
+import numpy as np
+import pytest
+
+import mpicoll
+from mpicoll import WORLD, CollectiveMismatch, all_reduce
+from tests.collectives.definitions import DEFINITIONS, Ranks
+from tests.support.arrays import assert_same
+
+pytestmark = [pytest.mark.mpi, pytest.mark.several_nodes]
+
+
+@pytest.fixture
+def with_leaders():
+    if not WORLD._channel.topology.may_relay:
+        pytest.skip("without a progress thread, the group makes plain MPI calls")
+
+
+def test_leaders_are_used_just_when_all_ranks_have_a_thread():
+    all_reduce(1, "sum", WORLD).wait()
+    has_thread = mpicoll._engine.background.is_enabled()
+    assert WORLD._channel.history[-1].transport == ("nodes" if has_thread else "mpi")
+
+
+@pytest.mark.parametrize("scale", [1, 30_000])
+def test_ranks_in_any_order_and_late(scale, rng, size):
+    group = mpicoll.new_group(rng.permutation(size).tolist())
+    for draw in DEFINITIONS:
+        trial, late = draw(rng, Ranks(group.rank(), size, scale)), rng.integers(size)
+        time.sleep(0.01 * (group.rank() == late))
+        assert_same(trial.call(trial.own, group), trial.expected)
+
+
+@pytest.mark.parametrize("length", [1, 300_000])
+def test_a_rank_may_go_straight_into_a_barrier(length, rank, size, comm):
+    x = np.ones((size, length // size + 1))
+    for waiter in range(size):
+        results = [
+            all_reduce(x, "sum", WORLD),
+            mpicoll.all_to_all_single(x * size, None, None, WORLD),
+            mpicoll.broadcast(x * size, size - 1, WORLD),
+        ]
+        if rank != waiter:
+            comm.Barrier()
+        assert all((result.wait(60) == size).all() for result in results)
+        if rank == waiter:
+            comm.Barrier()
+
+
+@pytest.mark.usefixtures("with_leaders")
+@pytest.mark.parametrize("length", [1, 300_000])
+def test_a_mismatch_raises_on_every_rank_and_loses_nothing(length, rank, size):
+    for odd in (0, size - 1):
+        with pytest.raises(CollectiveMismatch, match=rf"(?s)rank {odd}: all_reduce.*int64"):
+            all_reduce(np.ones(length, "i8" if rank == odd else "f8"), "sum", WORLD).wait()
+        with pytest.raises(CollectiveMismatch, match="broadcast"):
+            call = (mpicoll.broadcast, 0) if rank == odd else (all_reduce, "sum")
+            call[0](np.ones(length), call[1], WORLD).wait()
+        assert all_reduce(1, "sum", WORLD) == size
+
+
+@pytest.mark.ranks(4, 6)
+def test_a_shift_waits_only_for_its_partners(rank, size, comm):
+    if rank == size - 1:
+        comm.recv(source=1)
+    result = mpicoll.shift([rank + 1], 1, WORLD)
+    if rank == 1:
+        result.wait(30)
+        comm.send(None, size - 1)
+    assert result.tolist() == [rank]
