@@ -17,7 +17,9 @@ from mpicoll._transports.topology import Topology
 
 def signature(steps: Steps, is_loose: bool) -> int:
     """Its last bit says whether the call posts to MPI before the calls are known to match."""
-    own: int = wrapped(2 * steps.pattern.signature + is_loose)
+    pattern = steps.pattern
+    digest = window_lowering.signature_in_flight(pattern) if is_loose else pattern.signature
+    own: int = wrapped(2 * digest + is_loose)
     return own
 
 

@@ -7,7 +7,16 @@ from collections.abc import Sequence
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.lengths import larger, round_up, wrapped
-from mpicoll._model.pattern import Migration, Movement, Reduction, Spec, Spread, whole
+from mpicoll._model.pattern import (
+    Migration,
+    Movement,
+    Pattern,
+    Reduction,
+    Spec,
+    Spread,
+    digest_of_text,
+    whole,
+)
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND, WORD
 from mpicoll._native.loader import load
@@ -48,9 +57,16 @@ def announce(steps: Steps, transport: str) -> int:
     They can then name who is missing, and those that chose the window find a mismatch.
     """
     steps.add(layout.DESCRIBE, description_words(f"{steps.pattern.description} on {transport}"))
-    signature: int = wrapped(steps.pattern.signature + 1)
+    signature: int = wrapped(signature_in_flight(steps.pattern) + 1)
     publish(steps, signature)
     return signature
+
+
+def signature_in_flight(pattern: Pattern) -> int:
+    """For a call that has gone to MPI. Rounds that differ only in their marks can finish."""
+    if pattern.is_round and not pattern.is_among_neighbours:
+        return digest_of_text(f"a round of {getattr(pattern, 'flow', 'counts')}")
+    return pattern.signature
 
 
 def publish(steps: Steps, signature: int) -> None:

@@ -22,7 +22,7 @@ from mpicoll._calls.collective import Inputs
 from mpicoll._calls.fill import exact_text
 from mpicoll._calls.planning import check_options, without_factor
 from mpicoll._calls.reduce_op import CustomOp, Premultiplier, ReduceOp, resolve_op
-from mpicoll._collectives.all_gather import found_sizes
+from mpicoll._collectives.all_gather import with_found_sizes
 from mpicoll._collectives.shape_round import announced
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
@@ -132,7 +132,7 @@ def _untraced(reason: str) -> Callable[..., Any]:
 def register() -> None:
     stand_ins: dict[Any, Any] = {
         entry.load(): _launch,
-        found_sizes: _untraced("sizes='auto' is not traced; pass the sizes"),
+        with_found_sizes: _untraced("sizes='auto' is not traced; pass the sizes"),
         announced: _untraced("shape='auto' is not traced; pass an array of the shape"),
         mpicoll.batch: _batch,
         resolve_op: _resolve_op,

@@ -56,9 +56,9 @@ def test_a_mismatch_raises_on_every_rank_and_loses_nothing(length, rank, size):
     for odd in (0, size - 1):
         with pytest.raises(CollectiveMismatch, match=rf"(?s)rank {odd}: all_reduce.*int64"):
             all_reduce(np.ones(length, "i8" if rank == odd else "f8"), "sum", WORLD).wait()
+        call, argument = (mpicoll.broadcast, 0) if rank == odd else (all_reduce, "sum")
         with pytest.raises(CollectiveMismatch, match="broadcast"):
-            call = (mpicoll.broadcast, 0) if rank == odd else (all_reduce, "sum")
-            call[0](np.ones(length), call[1], WORLD).wait()
+            call(np.ones(length), argument, WORLD).wait()
         assert all_reduce(1, "sum", WORLD) == size
 
 

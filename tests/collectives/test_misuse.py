@@ -36,7 +36,7 @@ MISTAKES = [
     (lambda: mc.all_reduce(1.0, PREMUL([2]), WORLD), ValueError, "broadcast"),
     (lambda: PREMUL("2"), TypeError, "factor='2'"),
     (lambda: PREMUL(None), TypeError, "factor=None"),
-    (lambda: mc.broadcast(None, 0, WORLD), TypeError, "Python objects"),
+    (lambda: mc.broadcast(None, 0, WORLD), TypeError, "shape=.auto."),
     (lambda: mc.broadcast(np.array([{}]), 0, WORLD), TypeError, "Python objects"),
     (lambda: mc.broadcast([[1], [1, 2]], 0, WORLD), ValueError, "rectangular"),
     (lambda: mc.all_reduce(np.ma.array([1], mask=[1]), "sum", WORLD), TypeError, "mask"),

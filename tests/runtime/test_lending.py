@@ -19,7 +19,7 @@ def test_ranks_that_lend_meet_those_that_capture(draw, lenders, rng, rank, size)
     config = LENDING if lenders == "all" or rank % 2 else Config()
     for _ in range(2):
         trial = draw(rng, Ranks(rank, size, 40_000))
-        own = np.ascontiguousarray(trial.own)
+        own = trial.own.copy()
         result = trial.call(own, WORLD, config=config)
         result.wait()
         own.reshape(-1).view("u1")[:] = 0x5A  # the wait has given it back
