@@ -24,9 +24,13 @@ def integer(call: str, name: str, value: Any) -> int:
     if type(value) is Length:
         return value  # type: ignore[return-value]
     number = value if type(value) is int else _index(call, name, value)
+    check_width(call, name, number)
+    return number
+
+
+def check_width(call: str, name: str, number: int) -> None:
     if abs(number) >= 2**_MOST_BITS:
         raise ValueError(f"{call}: {name}={shown(number)} must fit into {_MOST_BITS} bits")
-    return number
 
 
 def _index(call: str, name: str, value: Any) -> int:

@@ -80,7 +80,8 @@ def _exchange(
         send = _one_by_one if on_window else _after_counts
         results, counts = send(inputs, neighbours, own_group, tag, config)
     except BaseException as error:
-        channel.note_failure(since, error)
+        if not on_window or len(inputs) > 2:
+            channel.note_failure(since, error)
         raise
     if originals is None:
         return results[0], counts
@@ -128,7 +129,7 @@ def _among_all(
 
 def _is_plain(rows: np.ndarray, dest: np.ndarray) -> bool:
     """Whether `_plain_inputs` would leave them as they are."""
-    is_usual = dest.dtype is _INT64 and dest.strides == (8,) and rows.flags.c_contiguous
+    is_usual = dest.dtype is _INT64 and dest.flags.c_contiguous and rows.flags.c_contiguous
     return is_usual and rows.shape[:1] == dest.shape and not rows.dtype.hasobject
 
 

@@ -118,7 +118,7 @@ def _check_numbers(history: History) -> None:
         runs = _runs(group["ranks"])
         _require("ranks", sum(map(len, runs)) <= _MOST_RANKS)
         for call in group["calls"]:
-            _require("balance", re.fullmatch("[0-9a-f]{1,16}", call["balance"]))
+            _require("balance", re.fullmatch("-?[0-9a-f]{1,16}", call["balance"]))
 
 
 def _require(name: str, holds: object) -> None:

@@ -9,10 +9,7 @@ from mpicoll._diagnosis.views import Channel, Operation
 from mpicoll._errors import CollectiveMismatch
 
 _STRAGGLER_SECONDS = 1.0
-_LOOKS_ALIKE = (
-    "if these look alike, an earlier error that was caught has left the ranks out of step, "
-    "and the group cannot be used again"
-)
+_LOOKS_ALIKE = "an earlier error, which was caught, has left the ranks out of step"
 
 
 def explain(operation: Operation, sender: int | None) -> CollectiveMismatch:
@@ -43,7 +40,9 @@ def explain(operation: Operation, sender: int | None) -> CollectiveMismatch:
     elif len(set(calls.values())) == 1:
         calls |= dict.fromkeys(far, "perhaps another call, or a message of another shape")
     error = reports.mismatch(subject, channel, dict(sorted(calls.items())), operation.call_site)
-    if len(set(calls.values())) == 1 and not operation.pattern.is_among_neighbours:
+    is_whole = not any(text.endswith("...") for text in calls.values())
+    if len(set(calls.values())) == 1 and is_whole and not operation.pattern.is_among_neighbours:
+        channel.break_off("calls that look alike did not match")
         return CollectiveMismatch(f"{error}\n  {_LOOKS_ALIKE}")
     return error
 

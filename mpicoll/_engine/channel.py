@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from importlib.util import find_spec
 
@@ -27,6 +28,10 @@ def trim_memory() -> None:
     """Apply the pools' caps, which a program that has gone on to small calls would not do."""
     pool.idle_blocks().trim()
     payloads.trim()
+
+
+def _has_cupy() -> bool:
+    return bool(sys.modules.get("cupy") or find_spec("cupy"))
 
 
 class Channel(ChannelRecord):
@@ -65,7 +70,7 @@ class Channel(ChannelRecord):
         comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.cuda_policy = device_routes.agree(comm)  # now, so that no call has to wait for it
         has_thread = background.is_enabled() and not background.was_stopped()
-        may_use_devices = self.cuda_policy != device_routes.STAGED and bool(find_spec("cupy"))
+        may_use_devices = self.cuda_policy != device_routes.STAGED and _has_cupy()
         self.topology = topology = Topology(comm, has_thread, may_use_devices)
         self.why_no_window = topology.why_no_window
         if window := topology.window:

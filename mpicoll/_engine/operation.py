@@ -13,7 +13,7 @@ from mpicoll._diagnosis import mismatches, reports
 from mpicoll._diagnosis.timeline import Event
 from mpicoll._diagnosis.trace import now
 from mpicoll._engine import waiting
-from mpicoll._errors import CollectiveError
+from mpicoll._errors import CollectiveError, CollectiveTimeout
 from mpicoll._model.lengths import resolved
 from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
@@ -39,6 +39,7 @@ class Watch:
     #: `epilogue(advance)` stands in for `advance()`, to add work that no step can do.
     epilogue: Callable[[Callable[[], int]], int] | None = None
     error: CollectiveError | None = None
+    has_raised = False  # whether a wait has said that it can never finish
 
 
 class Operation(OperationRecord):
@@ -141,7 +142,12 @@ class Operation(OperationRecord):
         return self.advance(PATIENTLY)
 
     def wait_slowly(self, timeout: float | None) -> None:
-        self.complete(timeout)
+        try:
+            self.complete(timeout)
+        except CollectiveError as hopeless:
+            if not isinstance(hopeless, CollectiveTimeout):
+                hopeless._is_known, self.watch.has_raised = self.watch.has_raised, True
+            raise
         if self.is_watched and (error := self._watch.error):
             error._is_known = unreported_failures.pop(self, True) is True
             raise error.with_traceback(None)

@@ -340,7 +340,7 @@ def neighbour(here: Shape, step: Shape, grid: Shape, periodic: tuple[bool, ...])
 
 def _check_extent(call: str, ranks: Any, depth: int = 0) -> None:
     """NumPy would spell out a range of any length."""
-    if isinstance(ranks, list | tuple | range) or getattr(ranks, "ndim", 0):
+    if isinstance(ranks, list | tuple | range) or bool(getattr(ranks, "ndim", False)):
         if depth == _MOST_DIMENSIONS:
             raise ValueError(f"{call}: ranks must have at most {_MOST_DIMENSIONS} dimensions")
         for row in entries(call, "ranks", ranks):

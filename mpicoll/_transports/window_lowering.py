@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import accumulation_dtype
+from mpicoll._model.digests import digest_of_text
 from mpicoll._model.lengths import larger, round_up, wrapped
 from mpicoll._model.pattern import (
     Migration,
@@ -14,8 +15,7 @@ from mpicoll._model.pattern import (
     Reduction,
     Spec,
     Spread,
-    digest_of_text,
-    whole,
+    c_strides,
 )
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND, WORD
@@ -102,10 +102,12 @@ def _lower_migration(steps: Steps, pattern: Migration) -> None:
     ((rows, *row), dtype), peers = pattern.inputs[0], pattern.peers
     row_bytes, (length,) = Spec(tuple(row), dtype).nbytes, pattern.inputs[1].shape
     # Asking makes it a requirement of the plan, which so serves no call that needs converting.
-    for at, spec in enumerate(pattern.inputs):
-        if length != rows or not (
-            steps.lying_in_input([whole(spec.shape, at)]) or spec.nbytes == 0
-        ):
+    for spec, grid in zip(pattern.inputs, steps.arrays.inputs, strict=True):
+        axes = zip(
+            spec.shape, grid.strides, c_strides(spec.shape, spec.dtype.itemsize), strict=True
+        )
+        is_packed = all(stride == packed or n == 1 for n, stride, packed in axes)
+        if length != rows or not (is_packed or spec.nbytes == 0):
             raise AssertionError("the inputs of a Migration must be C-ordered and equally long")
     steps.constant(
         [*layout.Migrate(pattern.rank, pattern.size, rows, row_bytes, len(peers)), *peers]

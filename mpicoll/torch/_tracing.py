@@ -17,6 +17,7 @@ from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import mpicoll
+from mpicoll._arguments import check_width
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs
 from mpicoll._calls.fill import exact_text
@@ -113,6 +114,10 @@ def _exact_text(value: Any) -> str:
     return repr(guard_scalar(value) if isinstance(value, int | float) else value)
 
 
+def _check_width(call: str, name: str, number: Any) -> None:
+    """A length that depends on the data has no value yet. The graph's call checks it."""
+
+
 def _premul_sum(factor: Any) -> ReduceOp:
     return Premultiplier("premul_sum", factor)
 
@@ -137,6 +142,7 @@ def register() -> None:
         mpicoll.batch: _batch,
         resolve_op: _resolve_op,
         exact_text: _exact_text,
+        check_width: _check_width,
         ReduceOp.PREMUL_SUM: _premul_sum,
     }
     on_host = ("exchange", "exact_sum", "all_reduce_loc", "halo_reduce", "ghost_gather")

@@ -40,3 +40,19 @@ def test_a_count_round_catches_the_dtype_of_an_empty_list(rank, size, config):
     with pytest.raises(mpicoll.CollectiveMismatch, match="sizes='auto'"):
         mpicoll.all_gather_single(own, 0, mpicoll.WORLD, sizes="auto", config=config)
     assert mpicoll.all_reduce(1, "sum", mpicoll.WORLD, config=config) == size
+
+
+def test_a_plan_serves_no_input_that_is_laid_out_otherwise(rng, rank, size):
+    """All have the same dtypes and dimensions, and the lengths soon become operands."""
+    for n in rng.integers(4, size=60).tolist():
+        block, ranks = rng.random((size, 2 * n, 4)), rng.integers(size, size=(size, 2 * n))
+        rows = block[:, : 2 * n : 2] if rng.random() < 0.3 else block[:, :n]
+        rows = rows[..., :: int(rng.choice([1, 1, 4]))]
+        dest = ranks[:, ::2] if rng.random() < 0.3 else ranks[:, :n]
+        got, counts = mpicoll.exchange(rows[rank], dest[rank], mpicoll.WORLD)
+        assert got.tolist() == rows[dest == rank].tolist()
+        assert counts.tolist() == (dest == rank).sum(1).tolist()
+        with pytest.raises(ValueError, match="one rank for each row"):
+            mpicoll.exchange(rows[rank], np.zeros(n + 1, int), mpicoll.WORLD)
+        with pytest.raises(ValueError, match=rf"dest\[0\]={size}" if n else "one rank"):
+            mpicoll.exchange(rows[rank], np.full(n or 1, size), mpicoll.WORLD)

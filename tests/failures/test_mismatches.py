@@ -167,6 +167,6 @@ def test_messages_that_differ_across_nodes(scene, two_nodes, call):
         for odd in 0, odd:
             {call}.wait()
             fault()
-        comm.Barrier()
+        barrier(WORLD)
     """
     assert "CollectiveMismatch" in scene.fail(source, ranks=4, env=two_nodes).stderr

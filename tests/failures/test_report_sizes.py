@@ -15,8 +15,9 @@ SIZE = 10_000
 
 
 def _channel(rank=0):
+    links = {"window": None, "topology": SimpleNamespace(window=None)}
     return SimpleNamespace(
-        name="world", rank=rank, size=SIZE, world_ranks=range(SIZE), window=None, pending=[]
+        name="world", rank=rank, size=SIZE, world_ranks=range(SIZE), pending=[], **links
     )
 
 
@@ -26,6 +27,7 @@ def _operation(channel, sequence, splits, signature=1):
         description=f"all_to_all_single(dtype=float64, sent={splits}, received={splits})",
         signature=signature,
         balance=0,
+        is_round=False,
         peers=range(SIZE),
     )
     fields = {"tag": "", "transport": "mpi", "call_site": "run.py:7 in step", "is_over": True}

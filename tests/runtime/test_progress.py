@@ -14,9 +14,9 @@ def test_it_finishes_while_the_caller_holds_the_gil(size, config):
     sleep_with_the_gil = ctypes.PyDLL(None).usleep
     total = mpicoll.all_reduce(np.ones(2**23, np.float32), "avg", mpicoll.WORLD, config=config)
     operation, deadline = total._pending, time.monotonic() + 60
-    while not operation.finished_in_background() and time.monotonic() < deadline:
+    while not operation.finished_at and time.monotonic() < deadline:
         sleep_with_the_gil(50_000)
-    assert operation.finished_in_background()
+    assert operation.finished_at
     assert (total == 1).all()
 
 
@@ -48,7 +48,7 @@ def test_the_thread_starts_late_sleeps_when_idle_and_wakes_again():
         assert thread() is None
         for _ in range(2):
             total = mpicoll.all_reduce(np.ones(2**20, "f4"), "sum", mpicoll.WORLD)
-            until(total._pending.finished_in_background)
+            until(lambda: total._pending.finished_at)
             until(is_asleep)
             assert total[0] == 2
     """).succeeded()

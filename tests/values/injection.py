@@ -54,7 +54,7 @@ def cases():
             own + 1 - 2 * rank,
         ),
         "exact_sum": (lambda g: mpicoll.exact_sum(own, g), np.array(16.0)),
-        "all_reduce_loc": (lambda g: mpicoll.all_reduce_loc(own, "max", g)[0], own + 1 - rank),
+        "all_reduce_loc": (lambda g: mpicoll.all_reduce_loc(own, 0, "max", g)[0], own + 1 - rank),
         "bound": (lambda g: mpicoll.bind(mpicoll.all_reduce, own, "sum", g)(), total),
         "halo": (lambda g: mpicoll.halo_exchange(own, 1, meshes[g]), padded),
         "fold": (

@@ -57,21 +57,33 @@ def test_a_list_that_is_two_operations_on_one_rank(transport, in_batch):
     run(source + LATER_CALLS_RAISE, transport)
 
 
-@TRANSPORTS
-def test_no_room_for_the_rows_that_a_round_announces(transport):
-    source = """
+NO_ROOM_ON_RANK_1 = """
         def fail(*_):
             raise MemoryError
 
         rows = np.ones((0 if rank else 8, 2**16))
         if rank == 1:
             mpicoll._native.records.runtime.lease_block = fail
+"""
+
+
+def test_no_room_for_the_rows_that_a_round_announces():
+    source = """
         with pytest.raises(MemoryError if rank == 1 else CollectiveError, match=(
             None if rank == 1 else "rank 1 refuses all calls since a MemoryError cut a call short"
         )):
             mpicoll.exchange(rows, np.ones(len(rows), int), WORLD)[0].wait(20)
     """
-    run(source + LATER_CALLS_RAISE, transport, ranks=3 if transport == "shm" else 2)
+    run(NO_ROOM_ON_RANK_1 + source + LATER_CALLS_RAISE, "mpi", ranks=3)
+
+
+def test_no_room_for_the_rows_on_the_window_loses_no_other_call():
+    source = """
+        with pytest.raises(MemoryError) if rank else memoryview(b""):
+            mpicoll.exchange(rows, np.ones(len(rows), int), WORLD)
+        assert [all_reduce(10**step, "sum", WORLD) for step in range(3)] == [2, 20, 200]
+    """
+    run(NO_ROOM_ON_RANK_1 + source)
 
 
 def test_a_round_that_times_out():
