@@ -3,6 +3,7 @@
 No test module may start MPI when it is imported: a process that has cannot launch a job.
 """
 
+import hashlib
 import os
 import zlib
 
@@ -22,6 +23,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--with-mpi") or config.getoption("--only-mpi")):
+        items[:] = filter(_is_sampled, items)
         return
     mpicoll.barrier(mpicoll.WORLD)  # the first use of a group waits for peers
     size, one_node = mpicoll.WORLD.size(), _on_one_node()
@@ -30,10 +32,19 @@ def pytest_collection_modifyitems(config, items):
         counts = item.get_closest_marker("ranks")
         if counts and size not in counts.args:
             return False
-        return not item.get_closest_marker("several_nodes" if one_node else "one_node")
+        if item.get_closest_marker("several_nodes" if one_node else "one_node"):
+            return False
+        is_first_chance = one_node and counts and 2 not in counts.args and size == counts.args[0]
+        return is_first_chance or item.path.name == "test_nodes.py" or _is_sampled(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
     items[:] = filter(fits, items)
+
+
+def _is_sampled(item):
+    """`tests.run` gives each world a seed, and says that one test in so many is to run."""
+    seed, _, period = os.environ.get("TEST_SAMPLE", ":1").rpartition(":")
+    return hashlib.sha256(f"{seed} {item.nodeid}".encode()).digest()[0] % int(period) == 0
 
 
 def _on_one_node():

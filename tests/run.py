@@ -1,46 +1,51 @@
-"""Run the whole suite: the plain tests once, then the `mpi` ones in worlds of several sizes.
+"""Run the suite: the plain tests once, then the `mpi` ones in worlds of several shapes.
 
-Usage: python -m tests.run [--worlds plain,2,two-nodes] [pytest arguments]
+Usage: python -m tests.run [--worlds plain,2,two-nodes] [--all | --thin N] [pytest arguments]
 """
 
 import argparse
 import re
 import signal
 import sys
+from typing import NamedTuple
 
 from tests.support import jobs
 
-WORLDS = ("plain", "1", "2", "3", "4", "8", "two-nodes", "1+3", "2+2+2", "1+1+1", "no-thread")
-#: These worlds span nodes in other ways, which takes MPICH. By default they run `_ON_ANY_NODES`.
-_LAYOUTS = {
-    "1+3": (4, {"HYDRA_HOST_FILE": str(jobs.ROOT / "tests/cluster/one-and-three")}),
-    "2+2+2": (6, {"MPIR_CVAR_NUM_CLIQUES": "3", "MPIR_CVAR_CLIQUES_BY_BLOCK": "0"}),  # round-robin
-    "1+1+1": (3, {"MPIR_CVAR_NUM_CLIQUES": "3"}),
-    "no-thread": (4, {"MPIR_CVAR_NUM_CLIQUES": "2", "MPICOLL_PROGRESS": "0"}),
+
+class World(NamedTuple):
+    ranks: int
+    #: It runs one test in so many, and those that only it can.
+    period: int = 1
+    #: The settings with which MPICH takes the machine for several nodes.
+    nodes: dict | None = None
+
+
+def _cliques(count, **settings):
+    return {"MPIR_CVAR_NUM_CLIQUES": str(count), "MPIR_CVAR_CLIQUES_BY_BLOCK": "1", **settings}
+
+
+WORLDS = {
+    "plain": World(0),
+    "2": World(2),
+    "1": World(1, 8),
+    "3": World(3, 8),
+    "4": World(4, 8),
+    "8": World(8, 16),
+    "two-nodes": World(4, 8, _cliques(2)),
+    "1+3": World(4, 16, {"HYDRA_HOST_FILE": str(jobs.ROOT / "tests/cluster/one-and-three")}),
+    "2+2+2": World(6, 16, _cliques(3, MPIR_CVAR_CLIQUES_BY_BLOCK="0")),  # dealt round-robin
+    "1+1+1": World(3, 16, _cliques(3)),
+    "no-thread": World(4, 16, _cliques(2, MPICOLL_PROGRESS="0")),
 }
-_ON_ANY_NODES = (
-    *("tests/conformance", "tests/collectives/test_properties.py", "tests/cluster/test_nodes.py"),
-    *("tests/runtime/test_independence.py", "tests/failures/test_mismatches.py"),
-    *("tests/time_loops/test_grids.py", "tests/time_loops/test_ghosts.py"),
-    *("-k", "not [mpi and not -mpi"),
-)
-_PYTEST = (
-    sys.executable,
-    "-m",
-    "pytest",
-    "-q",
-    "-p",
-    "no:cacheprovider",
-    "--tb=short",
-    "--color=no",
-)
-_LIMIT_SECONDS = 900
+_PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--color=no")
+_LIMIT_SECONDS = 1500
 _NO_TESTS_COLLECTED = 5
+#: Importing PyTorch on many ranks takes longer than the rest of a sample.
+_LEFT_OUT_OF_SAMPLES = ("--ignore=tests/torch", "--ignore=tests/bench")
 
 _MPICH_OVER_TCP = {
     "HYDRA_LAUNCHER": "fork",
     "HYDRA_IFACE": "lo",
-    "MPIR_CVAR_CLIQUES_BY_BLOCK": "1",
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
@@ -50,33 +55,36 @@ _MPICH_OVER_TCP = {
 _OPEN_MPI_OVER_TCP = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
 
 
-def run_world(world, arguments):
-    options = {"timeout": _LIMIT_SECONDS, "cwd": jobs.ROOT}
-    if world == "plain":
-        return jobs.run([*_PYTEST, "-m", "not mpi", *arguments], **options)
-    settings = {"MPICOLL_TIMEOUT": "120"}
-    if world == "two-nodes":
-        world, two = "4", {"MPIR_CVAR_NUM_CLIQUES": "2"}
-        settings |= _MPICH_OVER_TCP | two if jobs.is_mpich() else _OPEN_MPI_OVER_TCP
-    elif world in _LAYOUTS:
-        world, layout = _LAYOUTS[world]
-        settings, arguments = settings | _MPICH_OVER_TCP | layout, arguments or _ON_ANY_NODES
+def run_world(name, period, arguments):
+    world, options = WORLDS[name], {"timeout": _LIMIT_SECONDS, "cwd": jobs.ROOT}
+    settings = {"TEST_SAMPLE": f"{name}:{period}"}
+    if not world.ranks:
+        command = [sys.executable, *_PYTEST, "-m", "not mpi", *arguments]
+        return jobs.run(command, env=settings, **options)
+    settings["MPICOLL_TIMEOUT"] = "240"
+    if world.nodes:
+        settings |= _MPICH_OVER_TCP | world.nodes if jobs.is_mpich() else _OPEN_MPI_OVER_TCP
+    if period > 1 and (world.nodes or world.ranks > 4):
+        arguments = (*_LEFT_OUT_OF_SAMPLES, *arguments)
     # With `-m mpi4py` and `-x`, a failure on one rank ends them all.
-    command = ("-m", "mpi4py", *_PYTEST[1:], "-x", "--with-mpi", "-m", "mpi", *arguments)
-    return jobs.run_python(*command, ranks=world, env=settings, **options)
+    command = ("-m", "mpi4py", *_PYTEST, "-x", "--with-mpi", "-m", "mpi", *arguments)
+    return jobs.run_python(*command, ranks=world.ranks, env=settings, **options)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    parser.add_argument("--worlds", default=",".join(WORLDS))
+    usual = [name for name, x in WORLDS.items() if jobs.is_mpich() or not x.nodes]
+    parser.add_argument("--worlds", default=",".join(dict.fromkeys((*usual, "two-nodes"))))
+    parser.add_argument("--all", action="store_true", help="every test in every world")
+    parser.add_argument("--thin", type=int, default=1, help="take samples so many times smaller")
     options, arguments = parser.parse_known_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running job is ended
+    is_narrowed = any(word == "-k" or word.startswith("tests") for word in arguments)
     passed = failed = skipped = 0
-    for world in options.worlds.split(","):
-        if world in _LAYOUTS and not jobs.is_mpich():
-            continue
-        print(f"{world:>9}: ", end="", flush=True)
-        job = run_world(world, arguments)
+    for name in options.worlds.split(","):
+        print(f"{name:>9}: ", end="", flush=True)
+        period = 1 if options.all or is_narrowed else WORLDS[name].period
+        job = run_world(name, period * options.thin, arguments)
         tallies = re.findall(r"\d+ (?:passed|skipped|deselected)[\w ,]*? in [\d.]+s", job.stdout)
         tally = tallies[-1] if tallies else ""
         nothing_selected = job.status == _NO_TESTS_COLLECTED and arguments
