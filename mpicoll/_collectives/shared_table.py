@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from mpicoll._collectives.all_gather import SIZE_ROUND
 from mpicoll._collectives.barrier import barrier
 from mpicoll._config import Config
 from mpicoll._diagnosis import reports
-from mpicoll._errors import MemoryErrorOnAllRanks
+from mpicoll._engine.plan import Into
+from mpicoll._errors import CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._groups.process_group import ProcessGroup, subgroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Spec
@@ -47,11 +49,15 @@ def shared_table(
 
     def spread(data: np.ndarray, first: int, among: ProcessGroup) -> None:
         raw = data.reshape(-1).view(np.uint8)
-        entry.launch(broadcast, raw, raw, among, tag, config, first).wait()
+        entry.launch(broadcast, raw, Into((raw,)), among, tag, config, first).wait()
 
     with outside_batch(), contextlib.ExitStack() as files:
         node = whole if len(nodes) == 1 else subgroup(whole, topology.local, config.timeout)
         is_first, can_share = node.rank() == 0, bool(node._channel.window and spec.nbytes)
+        firsts = node
+        if is_first and len(nodes) > 1:
+            firsts = subgroup(whole, [ranks[0] for ranks in nodes], config.timeout)
+        files.enter_context(_failing_together(node, firsts))
         descriptor = _new_file(spec.nbytes, files) if is_first and can_share else 0
         _agree(f"{pattern.agreed}, shared=True", descriptor < 0, whole, tag, config)
         if can_share:
@@ -70,7 +76,6 @@ def shared_table(
         barrier(node, tag, config=config)
         if len(nodes) > 1:
             if is_first:
-                firsts = subgroup(whole, [ranks[0] for ranks in nodes], config.timeout)
                 spread(table, topology.node_of[root], firsts)
             if not can_share:
                 spread(table, 0, node)
@@ -79,6 +84,19 @@ def shared_table(
             table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes, access=mmap.ACCESS_READ))
     table.flags.writeable = False
     return lazy_result(table, None)
+
+
+@contextlib.contextmanager
+def _failing_together(*groups: ProcessGroup) -> Iterator[None]:
+    """The peers may be waiting on any of these."""
+    try:
+        yield
+    except (MemoryErrorOnAllRanks, CollectiveMismatch):
+        raise
+    except BaseException as error:
+        for group in groups:
+            group._channel.fall_out_of_step(error)
+        raise
 
 
 def _new_file(nbytes: int, files: contextlib.ExitStack) -> int:

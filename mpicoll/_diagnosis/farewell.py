@@ -19,14 +19,15 @@ _NEAR_RANKS = 32
 
 class Farewell(NamedTuple):
     started: int  # how many of the group's operations the rank started
-    exiting: int  # if not, it freed the communicator, and has finished them all
+    exiting: int  # if not, it freed the communicator
+    has_finished: int = True  # them all. If not, another farewell follows.
 
 
 class Break(NamedTuple):
     """A rank refuses further calls. Each rank that hears of it does too, and passes it on."""
 
     rank: int
-    started: int
+    started: int  # the first call that cannot count on it
     cause: str
 
 
@@ -39,7 +40,9 @@ class Farewells:
         far = (1 << power for power in range((size - 1).bit_length()))
         self._distances = sorted({*near, *far})
         self._comm = comm
-        self._sending: list[MPI.Request] | None = None
+        self._sending: list[MPI.Request] = []
+        #: If so, the peers may be in MPI_Finalize, where a send to them can block for good.
+        self.has_left = False
         self._alarms: list[MPI.Request] = []
         self._lock = threading.Lock()
         self.received: dict[int, Farewell] = {}
@@ -47,24 +50,26 @@ class Farewells:
         self.heard_break: Break | None = None
 
     def send(self, farewell: Farewell) -> None:
-        """Only the first call counts."""
-        if self._sending is None:
-            self._message = array("q", farewell)
-            self._sending = self._tell_peers(self._message, tags.FAREWELL)
+        """None counts after the first that `has_finished`."""
+        if not self.has_left:
+            self.has_left = bool(farewell.has_finished)
+            self._sending += self._tell_peers(array("q", farewell), tags.FAREWELL)
 
     def raise_alarm(self) -> None:
         """Tell the peers that the job is about to be aborted. Nobody receives these messages."""
-        self._alarms += self._tell_peers(b"", tags.ALARM)
+        if not self.has_left:
+            self._alarms += self._tell_peers(b"", tags.ALARM)
 
     def spread(self, news: Break) -> None:
-        self._alarms += self._tell_peers(json.dumps(news).encode(), tags.BREAK)
+        if not self.has_left:
+            self._alarms += self._tell_peers(json.dumps(news).encode(), tags.BREAK)
 
     def hears_alarm(self) -> bool:
         return self._comm.Iprobe(MPI.ANY_SOURCE, tags.ALARM)
 
     def collect(self) -> dict[int, Farewell]:
         """Those that have come so far, by group rank."""
-        status, message = MPI.Status(), array("q", (0, 0))
+        status, message = MPI.Status(), array("q", Farewell(0, 0))
         with self._lock:
             while self._comm.Iprobe(MPI.ANY_SOURCE, tags.FAREWELL, status):
                 self._comm.Recv(message, status.source, tags.FAREWELL)
@@ -76,8 +81,8 @@ class Farewells:
             return dict(self.received)
 
     def are_exchanged(self) -> bool:
-        everyone = len(self.collect()) == len(self._distances)
-        return everyone and self._sending is not None and MPI.Request.Testall(self._sending)
+        everyone = sum(x.has_finished for x in self.collect().values()) == len(self._distances)
+        return everyone and self.has_left and MPI.Request.Testall(self._sending)
 
     def _tell_peers(self, message: bytes | array[int], tag: int) -> list[MPI.Request]:
         comm = self._comm

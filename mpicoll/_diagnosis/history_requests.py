@@ -29,6 +29,7 @@ _ANSWER_SECONDS = 3.0
 _RELAY_SECONDS = 1.0
 #: After SIGTERM, since the first rank to die may take along those that are to print.
 _LINGER_SECONDS = 0.5
+_ECHO_SECONDS = 1.0  # on a busy node, the second notice of one signal may come so much later
 _NAP_SECONDS = 0.01
 
 # Python's own view misses the handlers that C libraries and faulthandler have set.
@@ -60,6 +61,8 @@ def _handler_of_mpi(signum: int) -> Callable[[int], object] | None:
 
 
 class _Listener:
+    _answered_at = -_ECHO_SECONDS
+
     def __init__(self) -> None:
         self._rank = MPI.COMM_WORLD.rank
         self._beacon = beacons.light(_LISTENING)

@@ -33,7 +33,7 @@ class Notes:
 
     def send(self, operation: Operation) -> None:
         self._sending = [request for request in self._sending if not request.Test()]
-        for peer in operation.plan.partners:
+        for peer in () if self._channel.farewells.has_left else operation.plan.partners:
             self._sending.append(self._channel.comm.isend(_note_of(operation), peer, tags.NOTE))
 
     def check(self) -> None:
@@ -52,15 +52,14 @@ class Notes:
                 continue
             own, subject = _note_of(operation), reports.PendingOperation(operation).headline()
             is_expected = note.rank in operation.pattern.peers
-            if (
-                own.signature == note.signature
-                and not is_expected
-                and reports.is_roll_call(operation)
-            ):
+            if own.signature == note.signature and is_expected:
+                continue
+            peer = reports.name_ranks(channel, [note.rank])
+            channel.break_off(f"call {note.sequence} did not match that of {peer}", note.sequence)
+            if own.signature == note.signature and reports.is_roll_call(operation):
                 raise mismatches.not_mutual(subject, channel, note.rank, channel.rank)
-            if own.signature != note.signature or not is_expected:
-                calls = dict(sorted((x.rank, x.description) for x in (own, note)))
-                raise reports.mismatch(subject, channel, calls, operation.call_site)
+            calls = dict(sorted((x.rank, x.description) for x in (own, note)))
+            raise reports.mismatch(subject, channel, calls, operation.call_site)
 
 
 def _note_of(operation: Operation) -> _Note:

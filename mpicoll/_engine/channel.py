@@ -132,9 +132,9 @@ class Channel(ChannelRecord):
         """A call was cut short, and the next might be paired with what peers still expect of it."""
         self.break_off(f"a {type(error).__name__} cut a call short")
 
-    def break_off(self, cause: str) -> None:
-        """Refuse all later calls, on every rank."""
-        self.join_break(Break(self.rank, self.started, cause))
+    def break_off(self, cause: str, sequence: int | None = None) -> None:
+        """Refuse all later calls on every rank, and end the waits for those from `sequence` on."""
+        self.join_break(Break(self.rank, self.started if sequence is None else sequence, cause))
 
     def join_break(self, news: Break) -> None:
         if not self._why_unusable:

@@ -179,7 +179,7 @@ class Operation(OperationRecord):
             arrays = self.inputs, self.outputs, self.scratch
             _abandoned.append((self.memory, self.table, arrays, self.watch.epilogue))
         if not self._leaves_group_usable(status, sender):
-            channel.break_off(f"call {self.sequence} failed with messages in flight")
+            channel.break_off(f"call {self.sequence} failed with messages in flight", self.sequence)
         if is_mismatch:
             return mismatches.explain(self, sender)
         if status == UNREADABLE:

@@ -163,6 +163,7 @@ def _shut_down(how: str, why_refused: str) -> None:
         _finish_everything()
         trace.write()
     except BaseException as error:
+        error.add_note(f"  this was found as the rank {how}")
         failure.end_job(error)
     for channel in channels:
         channel.refuse_calls(why_refused)
@@ -174,12 +175,14 @@ def _finish_everything() -> None:
         raise CollectiveError(f"{opening.headline()} had not finished at exit")
     # Farewells go first: a peer may not start what we wait for until it learns that we left.
     for channel in channels:
-        channel.farewells.send(Farewell(channel.started, exiting=True))
+        channel.farewells.send(Farewell(channel.started, True, not channel.pending))
     for channel in channels:
         for operation in channel.pending:
             operation.complete(None)
     for operation in unreported_failures:
         raise operation.watch.error or CollectiveError()
+    for channel in channels:
+        channel.farewells.send(Farewell(channel.started, exiting=True))
     # This waits no longer than MPI_Finalize would, and leaves no message unreceived.
     # Ranks often wait long for one that writes the output, so only a rank that left alone warns.
     waiting.block(_all_have_left, reports.Exit(), None, lambda: not exited_world_ranks())

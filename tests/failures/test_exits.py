@@ -187,3 +187,15 @@ def test_ranks_that_never_use_mpicoll_may_leave_early(scene):
         prelude=False,
     ).succeeded()
     assert job.stderr == ""
+
+
+def test_a_mismatch_between_nodes_does_not_hang_the_exit(scene, two_nodes):
+    """Rank 0 waits for a message that rank 3 never sends, while the others are done."""
+    source = """
+        warm_up()
+        permute_tensor(x, [3, 2, 1, 0], WORLD).wait()
+        fault()
+        permute_tensor(x, [0, 1, 2, 3] if rank == 3 else [3, 2, 1, 0], WORLD)
+    """
+    tcp = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+    assert "do not match" in scene.fail(source, ranks=4, env=two_nodes | tcp).stderr
