@@ -29,7 +29,7 @@ _ANSWER_SECONDS = 3.0
 _RELAY_SECONDS = 1.0
 #: After SIGTERM, since the first rank to die may take along those that are to print.
 _LINGER_SECONDS = 0.5
-_ECHO_SECONDS = 1.0  # on a busy node, the second notice of one signal may come so much later
+_ECHO_SECONDS = 0.2  # on a busy node, the second notice of one signal may come so much later
 _NAP_SECONDS = 0.01
 
 # Python's own view misses the handlers that C libraries and faulthandler have set.
@@ -117,7 +117,9 @@ class _Listener:
     def _answer_signal(self) -> None:
         time.sleep(_NAP_SECONDS)  # so that both notices of one signal are read together
         if signal.SIGUSR1 in os.read(self._signals, 4096) and self._has_sigusr1():
-            note = history.write("signal")
+            if time.monotonic() - self._answered_at < _ECHO_SECONDS:
+                return
+            note, self._answered_at = history.write("signal"), time.monotonic()
             if self._rank == 0:
                 reports.say(f"rank 0 received SIGUSR1 and goes on\n  {note}")
             if self._mpi_handler:
