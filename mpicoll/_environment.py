@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import warnings
 from collections.abc import Sequence
@@ -24,6 +23,8 @@ def warn_of_unknown() -> None:
     for name in sorted(os.environ):
         is_ours = name.upper().startswith(_PREFIX) and text(name)
         if is_ours and name.removeprefix(_PREFIX) not in (*KNOWN, *_OF_OTHERS):
+            import difflib
+
             (nearest,) = difflib.get_close_matches(name[len(_PREFIX) :].upper(), KNOWN, 1, 0)
             warnings.warn(
                 f"mpicoll ignores the variable {name}, which it does not know; "

@@ -17,7 +17,7 @@ from mpicoll._model.lengths import Formulas, Length, Operator, wrapped
 from mpicoll._model.pattern import Pattern, Sorting
 from mpicoll._native.layout import Words
 from mpicoll._native.records import PlanRecord, runtime
-from mpicoll._transports import mpi_lowering, nodes_lowering, window_lowering
+from mpicoll._transports import mpi_lowering, window_lowering
 from mpicoll._transports.placement import Out, Strides
 from mpicoll._transports.steps import Steps
 
@@ -89,6 +89,8 @@ class Plan(PlanRecord):
         if transport == "shm":
             window_lowering.lower(steps, channel.topology, config.copy_input)
         elif transport == "nodes":
+            from mpicoll._transports import nodes_lowering  # a job on one node starts sooner
+
             nodes_lowering.lower(steps, channel, config.copy_input)
         else:
             mpi_lowering.lower(steps, channel, config.copy_input)
