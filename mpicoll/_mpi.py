@@ -43,4 +43,6 @@ def library() -> ctypes.CDLL:
 
 @functools.cache
 def function_address(name: str) -> int:
-    return ctypes.cast(getattr(library(), name), ctypes.c_void_p).value or 0
+    """As the loader finds it for mpi4py, where a profiler that is preloaded comes first."""
+    own = getattr(library(), name)
+    return ctypes.cast(getattr(ctypes.CDLL(None), name, own), ctypes.c_void_p).value or 0

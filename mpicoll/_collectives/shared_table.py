@@ -26,6 +26,7 @@ from mpicoll._errors import CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._groups.process_group import ProcessGroup, subgroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Spec
+from mpicoll._native.memory import libc
 
 _CALL = "broadcast"
 
@@ -102,9 +103,9 @@ def _failing_together(*groups: ProcessGroup) -> Iterator[None]:
 def _new_file(nbytes: int, files: contextlib.ExitStack) -> int:
     """With its pages in place, so that a shortage is no SIGBUS. Gives -1 if there is one."""
     try:
-        descriptor = os.memfd_create("mpicoll-table")
+        descriptor = libc.anonymous_file("mpicoll-table")
         files.callback(os.close, descriptor)
-        os.posix_fallocate(descriptor, 0, nbytes)
+        libc.give_pages(descriptor, 0, nbytes)
     except OSError:
         return -1
     return descriptor

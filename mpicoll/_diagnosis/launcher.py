@@ -27,7 +27,8 @@ def find() -> Launcher | None:
     launcher = _innermost()
     if launcher is None or _is_child_of_a_rank(launcher):
         return None
-    return None if launcher.is_srun and _is_typed_at_a_prompt() else launcher
+    is_no_task = launcher.is_srun and (_is_typed_at_a_prompt() or _is_in_batch_script(launcher))
+    return None if is_no_task else launcher
 
 
 def srun_interface() -> str:
@@ -38,7 +39,7 @@ def srun_interface() -> str:
 def _innermost() -> Launcher | None:
     """mpiexec comes before srun, since in a Slurm job it starts its daemons as a step.
 
-    SLURM_NTASKS is never read: a batch script has it too, and is a single process.
+    SLURM_NTASKS is no count of tasks: a batch script has it too, and is a single process.
     """
     candidates = [("Open MPI's mpiexec", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")]
     if "MPI_LOCALNRANKS" in os.environ:
@@ -77,6 +78,17 @@ def ancestors() -> Iterator[Path]:
     while pid:
         yield (process := Path(f"/proc/{pid}"))
         pid = int((process / "stat").read_bytes().rpartition(b")")[2].split()[1])
+
+
+def _is_in_batch_script(launcher: Launcher) -> bool:
+    """A job that was submitted from inside a step inherits that step's variables."""
+    if _whole_number("SLURM_NTASKS") not in (0, launcher.tasks):  # srun makes them equal
+        return _environment.text("ENVIRONMENT") == "BATCH"
+    with contextlib.suppress(OSError):
+        for process in ancestors():
+            if (command := (process / "cmdline").read_bytes()).startswith(b"slurmstepd:"):
+                return b".batch]" in command
+    return False
 
 
 def _is_typed_at_a_prompt() -> bool:

@@ -75,3 +75,14 @@ def test_fills_that_compare_equal_stay_apart(size):
     for dtype, lossy in (("U2", "hello"), ("i4,i4", 1.5), ("M8[D]", moment), ("i4,i4", (1,))):
         with pytest.raises(TypeError, match="can hold"):
             filled(np.zeros((), dtype), lossy)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("other", [(4, 3, 2), (4, 2, 2)], ids=["equal bytes", "fewer bytes"])
+def test_faces_that_differ_are_a_mismatch(other, rank, size, config):
+    mesh = mpicoll.init_device_mesh("cpu", (2, 1, 1))
+    if config.transport == "mpi" and other == (4, 2, 2):
+        pytest.skip("MPI itself fails on a message that is too long")
+    with pytest.raises(mpicoll.CollectiveMismatch, match="halo_exchange"):
+        mpicoll.halo_exchange(np.ones(other if rank else (4, 2, 3)), 1, mesh, config=config).wait()
+    assert mpicoll.all_reduce(1, "sum", mesh, config=config) == size

@@ -82,7 +82,7 @@ def test_a_ring_gets_only_the_pages_that_its_calls_need(items, most_megabytes):
         def held_after(calls):
             for _ in range(calls):
                 mpicoll.all_reduce(np.ones({items}, "f4"), "sum", mpicoll.WORLD).wait()
-            return os.fstat(own_arena().id.descriptor).st_blocks / 2048
+            return os.fstat(own_arena().id.descriptors[0]).st_blocks / 2048
 
         assert held_after(10) < 0.1
         assert 0.9 * {most_megabytes} < held_after(5000) < {most_megabytes}

@@ -67,8 +67,8 @@ def test_the_arena_hands_out_disjoint_zeroed_ranges_and_merges_them_again():
         held[address] = nbytes
     for address, nbytes in held.items():
         own.release(address, nbytes)
-    assert os.fstat(own.id.descriptor).st_blocks == 0
-    assert own.reserve(own.id.nbytes) == own.address
+    assert os.fstat(own.id.descriptors[0]).st_blocks == 0
+    assert own.reserve(own.id.file_bytes) == own.address
     with pytest.raises(MemoryError, match="wait for some"):
         own.allocate(1)
 

@@ -100,7 +100,7 @@ def test_the_window_takes_what_the_results_left_idle(monkeypatch):
     monkeypatch.setattr(os, "posix_fallocate", refuse_while_any_is_idle)
     assert idle
     assert own.allocate(MIB) == own.address
-    assert os.fstat(own.id.descriptor).st_blocks * 512 == MIB
+    assert os.fstat(own.id.descriptors[0]).st_blocks * 512 == MIB
 
 
 def test_a_result_fits_under_a_limit_once_idle_blocks_are_gone():
@@ -127,7 +127,7 @@ def test_a_result_takes_the_payloads_that_have_been_read():
         assert all_reduce(np.ones(2 << 20), "sum", WORLD)[-1] == 2
         barrier(WORLD)
         barrier(WORLD)  # by now the peer has marked the sum as read
-        is_full = lambda: os.fstat(own_arena().id.descriptor).st_blocks * 512 > 16 << 20
+        is_full = lambda: os.fstat(own_arena().id.descriptors[0]).st_blocks * 512 > 16 << 20
         def refuse_while_full(*arguments, inner=mmap.mmap, **options):
             if arguments[0] == -1 and arguments[1] > 1 << 19 and is_full():
                 raise OSError("no memory")

@@ -1,7 +1,9 @@
 """Which calls share a plan, and what a plan with operands says about each of them."""
 
 import contextlib
+import dataclasses
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ import pytest
 import mpicoll
 from mpicoll import WORLD, _tuning, all_gather_single, all_reduce
 from mpicoll._calls import planning
+from mpicoll._engine import plan_cache
+from mpicoll._native.records import runtime
 from tests.support.arrays import assert_same
 
 pytestmark = pytest.mark.mpi
@@ -134,3 +138,28 @@ def test_a_fill_that_follows_the_time(dtype, scope, planned, config, rng):
 def test_a_coalesced_call_names_the_bad_array(op, bad):
     with pytest.raises(TypeError, match="all_reduce_coalesced: array 1: "):
         mpicoll.all_reduce_coalesced([np.ones(2), bad], op, WORLD)
+
+
+def test_plans_are_evicted(monkeypatch, size):
+    monkeypatch.setattr(_tuning, "MAX_PLANS", 20)
+    monkeypatch.setattr(_tuning, "MAX_VARIANTS", 3)
+    monkeypatch.setattr(_tuning, "FIXED_VARIANTS", 10**6)
+    plan_cache.clear()
+    for n in range(1, 10):
+        assert mpicoll.all_reduce(np.ones(n), "sum", WORLD)[-1] == size
+    assert sum(map(len, runtime.plans)) == 3
+    for offset in range(50):
+        mpicoll.shift(1, offset, WORLD).wait()
+        assert sum(map(len, runtime.plans)) <= 20
+
+
+def test_an_operation_in_flight_is_tracked_until_it_is_over(config):
+    channel, x = WORLD._channel, np.ones(3000)
+    mpicoll.barrier(WORLD)
+    first, sent = channel.started, weakref.ref(x)
+    mpicoll.all_reduce(x, "sum", WORLD, config=dataclasses.replace(config, copy_input=False))
+    del x
+    assert [operation.sequence for operation in channel.pending] == [first]
+    while channel.pending:
+        mpicoll.progress()
+    assert sent() is None

@@ -8,6 +8,7 @@ and leaves no file behind when a job is killed.
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import mmap
 import os
@@ -16,40 +17,50 @@ import threading
 from typing import NamedTuple
 
 from mpicoll._model.lengths import round_up
-from mpicoll._native.memory import libc
+from mpicoll._native.memory import libc, share
 from mpicoll._native.memory.free_list import FreeList, making_room
 from mpicoll._tuning import HUGE_PAGE_BYTES
 
 _ADDRESS_BUDGET = 1 << 45  # for the arenas of a whole node: a quarter of x86-64's user space
+_MOST_FILES = 64  # each takes a descriptor here, and a mapping in every peer
 
 
 class ArenaId(NamedTuple):
     """How another process finds an arena."""
 
     pid: int
-    descriptor: int
-    nbytes: int
+    descriptors: tuple[int, ...]
+    file_bytes: int
     name: str  # unique, since an equal pid in another container is somebody else
+
+
+def _files() -> tuple[int, int]:
+    """Their number and size. There are several only under a limit on the size of a file."""
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    nbytes = round_up(min(memory, _ADDRESS_BUDGET // (os.cpu_count() or 1)), HUGE_PAGE_BYTES)
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit == resource.RLIM_INFINITY or limit >= nbytes:
+        return 1, nbytes
+    file_bytes = limit - limit % HUGE_PAGE_BYTES
+    if _MOST_FILES * file_bytes < min(nbytes, share.bytes_per_rank()):
+        raise OSError(f"files are limited to {limit} bytes (ulimit -f), too few for large calls")
+    return min(-(-nbytes // file_bytes), _MOST_FILES), file_bytes
 
 
 class Arena:
     def __init__(self) -> None:
-        if not hasattr(os, "memfd_create"):
-            raise OSError("this system has no memfd_create")
         if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
             raise OSError("virtual memory is limited (ulimit -v)")
-        memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-        nbytes = min(memory, _ADDRESS_BUDGET // (os.cpu_count() or 1))
-        nbytes = round_up(nbytes, HUGE_PAGE_BYTES)
-        name = f"mpicoll-{os.urandom(12).hex()}"
-        descriptor = os.memfd_create(name)
-        try:
-            os.ftruncate(descriptor, nbytes)
-            self.address = libc.map_shared(descriptor, nbytes)
-        except OSError:
-            os.close(descriptor)
-            raise
-        self.id = ArenaId(os.getpid(), descriptor, nbytes, name)
+        (count, file_bytes), name = _files(), f"mpicoll-{os.urandom(12).hex()}"
+        with contextlib.ExitStack() as on_failure:
+            descriptors = []
+            for _ in range(count):
+                descriptors.append(libc.anonymous_file(name))
+                on_failure.callback(os.close, descriptors[-1])
+                os.ftruncate(descriptors[-1], file_bytes)
+            self.address, nbytes = libc.map_shared(descriptors, file_bytes), count * file_bytes
+            on_failure.pop_all()
+        self.id = ArenaId(os.getpid(), tuple(descriptors), file_bytes, name)
         self.idle: FreeList[int] = FreeList(self.release)
         self._holes = [(self.address, self.address + nbytes)]  # sorted, and never adjacent
         self._lock = threading.Lock()
@@ -85,10 +96,15 @@ class Arena:
             # MADV_COLLAPSE (Linux 6.1) builds a huge page around any page that exists, even where
             # the system does not give shared memory huge pages unasked.
             for start in range(0, huge_bytes, HUGE_PAGE_BYTES):
-                os.posix_fallocate(self.id.descriptor, offset + start, 1)
+                index, within = divmod(offset + start, self.id.file_bytes)
+                os.posix_fallocate(self.id.descriptors[index], within, 1)
                 if not libc.advise(address + start, HUGE_PAGE_BYTES, libc.MADV_COLLAPSE):
                     break
-            os.posix_fallocate(self.id.descriptor, offset, nbytes)
+            for index, descriptor in enumerate(self.id.descriptors):
+                start = offset - index * self.id.file_bytes
+                first, end = max(start, 0), min(start + nbytes, self.id.file_bytes)
+                if first < end:
+                    libc.give_pages(descriptor, first, end - first)
         except OSError as error:
             self.release(address, nbytes)
             raise MemoryError(f"cannot allocate {nbytes} bytes of shared memory: {error}") from None
@@ -126,12 +142,12 @@ def attach(arena: ArenaId) -> int:
     """The address of a peer's arena in this process. Raises OSError if it is out of reach."""
     with _setup_lock:
         if arena not in _mapped:
-            path = f"/proc/{arena.pid}/fd/{arena.descriptor}"
-            if arena.name not in os.readlink(path):
-                raise OSError("the ranks live in different process namespaces")
-            descriptor = os.open(path, os.O_RDWR)
-            try:
-                _mapped[arena] = libc.map_shared(descriptor, arena.nbytes)
-            finally:
-                os.close(descriptor)
+            with contextlib.ExitStack() as files:
+                descriptors = []
+                for path in (f"/proc/{arena.pid}/fd/{own}" for own in arena.descriptors):
+                    if arena.name not in os.readlink(path):
+                        raise OSError("the ranks live in different process namespaces")
+                    descriptors.append(os.open(path, os.O_RDWR))
+                    files.callback(os.close, descriptors[-1])
+                _mapped[arena] = libc.map_shared(descriptors, arena.file_bytes)
         return _mapped[arena]
