@@ -64,8 +64,8 @@ def _exchange(
 ) -> tuple[Any, Any]:
     own_group = resolve_group(_CALL, group)
     channel, originals = own_group._channel, None
-    if type(self) is np.ndarray and type(dest) is np.ndarray and _is_plain(self, dest):
-        inputs = Inputs((self, dest))
+    if type(self) is np.ndarray and type(dest) is np.ndarray and _fit_together(self, dest):
+        inputs = Inputs((np.asarray(self, None, "C"), np.asarray(dest, _INT64, "C")))
     else:
         is_list = isinstance(self, list | tuple) and bool(self) and all(map(_has_rows, self))
         originals = [as_array(_CALL, value)[0] for value in (self if is_list else [self])]
@@ -127,10 +127,10 @@ def _among_all(
     return entry.launch(_EACH, inputs, None, group, tag, config, received, sent), counts
 
 
-def _is_plain(rows: np.ndarray, dest: np.ndarray) -> bool:
-    """Whether `_plain_inputs` would leave them as they are."""
-    is_usual = dest.dtype is _INT64 and dest.flags.c_contiguous and rows.flags.c_contiguous
-    return is_usual and rows.shape[:1] == dest.shape and not rows.dtype.hasobject
+def _fit_together(rows: np.ndarray, dest: np.ndarray) -> bool:
+    """Whether `_plain_inputs` would find nothing to refuse."""
+    is_usual = dest.ndim == 1 and dest.dtype.kind in "iu" and not rows.dtype.hasobject
+    return is_usual and rows.shape[:1] == dest.shape
 
 
 def _plain_inputs(arrays: list[Any], dest: Any) -> Inputs:
