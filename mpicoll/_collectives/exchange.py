@@ -12,6 +12,7 @@ from mpicoll import _tuning
 from mpicoll._arrays.adapters import as_array, like_input, on_host
 from mpicoll._arrays.lazy import lazy_result
 from mpicoll._calls import entry, planning
+from mpicoll._calls.batch import open_scopes
 from mpicoll._calls.collective import Coalesced, Collective, Inputs
 from mpicoll._calls.count_round import Agreement, as_round, count_round
 from mpicoll._calls.describing import Lengths, as_written, same_shape
@@ -52,7 +53,7 @@ def exchange(
     >>> rows.tolist(), counts.tolist()  # on rank 0
     ([2, 3, 12, 13], [2, 2])
     """
-    if type(self) is type(dest) is np.ndarray:
+    if type(self) is type(dest) is np.ndarray and not open_scopes:
         pair = Inputs((self, dest))
         if found := entry.launch(MIGRATION, pair, IF_PLANNED, group, tag, config, neighbours, None):
             return found  # type: ignore[no-any-return]

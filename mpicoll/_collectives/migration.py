@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.lazy import lazy_result
+from mpicoll._arrays.lazy import Afterwards, lazy_result
 from mpicoll._calls import entry
+from mpicoll._calls.batch import Bucket, current_scope
 from mpicoll._calls.collective import Inputs, OnHost
 from mpicoll._calls.describing import same_shape
 from mpicoll._collectives.neighbourhood import bad_destination, listed, neighbourhood
@@ -30,6 +31,8 @@ def migrate(inputs: Inputs, *call: Any) -> tuple[Any, Any]:
     rows, counts = entry.launch(MIGRATION, inputs, Into(), *call)
     if not is_native(dtype := inputs[0].dtype):
         rows = lazy_result(rows.wait().astype(dtype), None)
+    if (scope := current_scope()) is not None:  # it must fail as it would across nodes
+        rows = lazy_result(rows.wait(), Bucket(scope, Afterwards(rows, lambda _: None)))
     return rows, counts
 
 

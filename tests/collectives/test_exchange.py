@@ -56,3 +56,14 @@ def test_a_plan_serves_no_input_that_is_laid_out_otherwise(rng, rank, size):
             mpicoll.exchange(rows[rank], np.zeros(n + 1, int), mpicoll.WORLD)
         with pytest.raises(ValueError, match=rf"dest\[0\]={size}" if n else "one rank"):
             mpicoll.exchange(rows[rank], np.full(n or 1, size), mpicoll.WORLD)
+
+
+def test_its_rows_cannot_be_used_inside_a_batch(rank, size, config):
+    x, dest = np.full(size, rank), np.arange(size)
+    mpicoll.exchange(x, dest, mpicoll.WORLD, config=config)[0].wait()  # so that it has a plan
+    with mpicoll.batch():
+        rows, _ = mpicoll.exchange(x, dest, mpicoll.WORLD, config=config)
+        with pytest.raises(mpicoll.CollectiveError, match="inside the batch"):
+            rows.wait()
+    assert rows.tolist() == list(range(size))
+    assert rows.is_completed()
