@@ -11,6 +11,7 @@ import functools
 import threading
 from typing import Any
 
+from mpicoll._config import default_config
 from mpicoll._engine import plan_cache
 from mpicoll._engine.channel import Channel
 from mpicoll._groups.process_group import (
@@ -24,7 +25,7 @@ from mpicoll._groups.process_group import (
 )
 from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
-from mpicoll._process import session
+from mpicoll._process import opening, session
 
 _seen: collections.Counter[Ranks] = collections.Counter()
 #: The mesh of each Cartesian communicator's group that has served as one.
@@ -64,12 +65,12 @@ def check_communicator(call: str, argument: str, comm: object) -> MPI.Intracomm:
 
 
 def world_ranks_of(comm: MPI.Intracomm) -> Ranks:
-    """MPI.UNDEFINED stands for a process of another world."""
+    """A process of another world, such as a spawned one, is -1 less its rank in `comm`."""
     members, everyone = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    ranks = tuple(members.Translate_ranks(None, everyone))
+    found = members.Translate_ranks(None, everyone)
     members.Free()
     everyone.Free()
-    return ranks
+    return tuple(-1 - own if rank == MPI.UNDEFINED else rank for own, rank in enumerate(found))
 
 
 def group_of_communicator(call: str, given: MPI.Comm) -> ProcessGroup:
@@ -97,4 +98,7 @@ def family_of(call: str, comm: MPI.Intracomm) -> Family:
         if group not in _families:
             name, ranks = f"{group.group_name}/mesh", group._channel.world_ranks
             _families[group] = Family.on_duplicate(name, ranks, comm)
-        return _families[group]
+        family = _families[group]
+    if min(ranks := group._channel.world_ranks) < 0:  # then only the duplicate joins the members
+        opening.open_channel(family.group(ranks)._channel, default_config().timeout)
+    return family

@@ -52,26 +52,22 @@ class DeviceMesh(Grid):
         mesh_dim_names: Sequence[str] | None = None,
         periodic: bool | Sequence[bool] = False,
     ) -> None:
-        self._describe("DeviceMesh", device_type, ranks, mesh_dim_names, periodic)
+        grid = _checked_grid("DeviceMesh", ranks)
+        self._describe("DeviceMesh", device_type, grid, mesh_dim_names, periodic)
         self._connect()
 
     def _describe(
         self,
         call: str,
         device_type: str,
-        ranks: Any,
+        grid: np.ndarray,
         names: Any,
         periodic: Any,
         family: Family = OF_WORLD,
     ) -> None:
         if device_type not in ("cpu", "cuda"):
             raise ValueError(f"{call}: device_type={shown(device_type)} must be 'cpu' or 'cuda'")
-        _check_extent(call, ranks)
-        try:
-            grid = np.array(ranks, ndmin=1)
-        except ValueError:
-            raise ValueError(f"{call}: ranks={shown(ranks)} must be rows of equal length") from None
-        members = checked_ranks(call, "ranks", grid.ravel().tolist())
+        members = tuple(grid.astype(int).ravel().tolist())
         self._device_type, self._ranks = device_type, grid.astype(np.int32)
         self._ranks.flags.writeable = False
         self._names = _checked_names(call, names, grid.ndim)
@@ -140,7 +136,8 @@ class DeviceMesh(Grid):
         """A one-dimensional mesh around an existing group. Nothing is communicated."""
         call, mesh = "DeviceMesh.from_group", cls.__new__(cls)
         own = resolve_group(call, group)
-        mesh._describe(call, device_type, own._channel.world_ranks, mesh_dim_names, own._periodic)
+        ranks = np.array(own._channel.world_ranks)
+        mesh._describe(call, device_type, ranks, mesh_dim_names, own._periodic)
         mesh._use_groups(own, [own])
         return mesh
 
@@ -150,7 +147,10 @@ class DeviceMesh(Grid):
 
     @property
     def mesh(self) -> np.ndarray:
-        """The world ranks, as a read-only int32 array of the mesh's shape."""
+        """The world ranks, as a read-only int32 array of the mesh's shape.
+
+        A process of another world, such as a spawned one, has a negative number.
+        """
         return self._ranks
 
     @property
@@ -309,7 +309,8 @@ def _of_cartesian(value: Any) -> Any:
     if whole not in communicators.meshes:
         (shape, periods, _), mesh = MPI.Cartcomm(value).Get_topo(), DeviceMesh.__new__(DeviceMesh)
         ranks = np.reshape(whole._channel.world_ranks, shape)
-        mesh._describe("mesh", "cpu", ranks, None, periods, Family(f"{whole.group_name}/", whole))
+        family = Family(f"{whole.group_name}/", whole, MPI.Intracomm(value))
+        mesh._describe("mesh", "cpu", ranks, None, periods, family)
         mesh._use_groups(whole, [whole] if mesh.ndim == 1 else mesh._groups)
         communicators.meshes[whole] = mesh
     return communicators.meshes[whole]
@@ -336,6 +337,16 @@ def neighbour(here: Shape, step: Shape, grid: Shape, periodic: tuple[bool, ...])
             return None
         rank = rank * extent + (at + move) % extent
     return rank
+
+
+def _checked_grid(call: str, ranks: Any) -> np.ndarray:
+    _check_extent(call, ranks)
+    try:
+        grid = np.array(ranks, ndmin=1)
+    except ValueError:
+        raise ValueError(f"{call}: ranks={shown(ranks)} must be rows of equal length") from None
+    checked_ranks(call, "ranks", grid.ravel().tolist())
+    return grid
 
 
 def _check_extent(call: str, ranks: Any, depth: int = 0) -> None:

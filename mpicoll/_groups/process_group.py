@@ -121,11 +121,17 @@ def rank_text(ranks: Ranks) -> str:
     return f"{text[:24]}...{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
 
 
-def _create_comm(name: str | None, ranks: Ranks, base: Channel | None = None) -> MPI.Intracomm:
-    """The members meet in an order that all are sure to share, and then compare their lists."""
+def _create_comm(
+    name: str | None, ranks: Ranks, base: Channel | None = None, comm: MPI.Intracomm | None = None
+) -> MPI.Intracomm:
+    """The members meet in an order that all are sure to share, and then compare their lists.
+
+    `comm` is the caller's communicator of `base`, which serves if that reaches beyond the world.
+    """
     # Either all members have made a wider group by now or none has, since that is collective.
-    wider = base if base and base.is_open else WORLD._channel
-    parent = wider.comm if wider.is_open else MPI.COMM_WORLD
+    spans_worlds = bool(base and min(base.world_ranks) < 0)
+    wider = base if base and (base.is_open or spans_worlds) else WORLD._channel
+    parent = wider.comm if wider.is_open else comm if comm and spans_worlds else MPI.COMM_WORLD
     if parent is MPI.COMM_WORLD and len(ranks) == parent.size:
         # Open MPI's Create_group sends ordinary messages, which the caller might receive.
         meeting = parent.Dup()
@@ -133,7 +139,11 @@ def _create_comm(name: str | None, ranks: Ranks, base: Channel | None = None) ->
         members = set(ranks)
         places = [at for at, rank in enumerate(wider.world_ranks) if rank in members]
         meeting = comm_within(parent, name or format_ranks(places), places)
-    own = f"ranks [{rank_text(ranks)}]" + f", name={name!r}" * (name is not None)
+    listed = ranks
+    if spans_worlds:  # each world has its own numbers
+        place_of = {rank: at for at, rank in enumerate(wider.world_ranks)}
+        listed = tuple(place_of[rank] for rank in ranks)
+    own = f"ranks [{rank_text(listed)}]" + f", name={name!r}" * (name is not None)
     what = "making a group" if name is None else f"making group {name!r}"
     return in_listed_order(meeting, what, own, ranks.index(MPI.COMM_WORLD.rank))
 
@@ -186,8 +196,10 @@ class Family:
     The world has a family, and so have the meshes on each of the caller's communicators.
     """
 
-    def __init__(self, prefix: str = "", whole: ProcessGroup | None = None) -> None:
-        self._prefix, self._base = prefix, whole._channel if whole else None
+    def __init__(
+        self, prefix: str = "", whole: ProcessGroup | None = None, comm: MPI.Intracomm | None = None
+    ) -> None:
+        self._prefix, self._base, self._comm = prefix, whole._channel if whole else None, comm
         self.groups: dict[Ranks, ProcessGroup] = {}
         if whole:
             self.groups[whole._channel.world_ranks] = whole
@@ -201,7 +213,7 @@ class Family:
         with _lock:
             _world_channel()
             if ranks not in self.groups:
-                make_comm = functools.partial(_create_comm, None, ranks, self._base)
+                make_comm = functools.partial(_create_comm, None, ranks, self._base, self._comm)
                 name = f"{self._prefix}ranks[{rank_text(ranks)}]"
                 self.groups[ranks] = _register(name, ranks, make_comm)
             group = self.groups[ranks]

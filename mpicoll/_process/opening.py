@@ -67,7 +67,7 @@ class _Attempt:
         arrived = beacons.lit(self._arrival)
         if not (self._on_one_node and self._rank in arrived):
             return []
-        return [rank for rank in self._world_ranks if rank not in arrived]
+        return [rank for rank in self._world_ranks if rank >= 0 and rank not in arrived]
 
     def keep_mpi_moving(self) -> None:
         """The helper thread is inside MPI already."""
