@@ -79,6 +79,8 @@ def _holding(value: Any, dtype: np.dtype[Any]) -> np.ndarray | None:
         return np.zeros((), dtype)
     try:
         held = np.array(value, dtype)
+        if dtype.kind in "Mm" and np.isnat(held).all():  # without a unit, NumPy 2.5 would warn
+            return held
         if dtype.names:
             fields = value if isinstance(value, tuple) else (value,) * len(dtype.names)
             pairs = zip(fields, dtype.names, strict=True)

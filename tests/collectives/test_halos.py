@@ -70,7 +70,9 @@ def test_fills_that_compare_equal_stay_apart(size):
     assert (record["id"], record["at"].tolist()) == (1, [2.5, 3])
     moment = np.datetime64("2020-01-01T00:00:00.000001000")
     assert filled(np.zeros((), "M8[us]"), moment) == moment
-    assert np.isnat(filled(np.zeros((), "M8[us]"), np.datetime64("NaT")))
+    for not_a_time in ("NaT", np.datetime64("NaT", "s")):
+        assert np.isnat(filled(np.zeros((), "M8[us]"), not_a_time))
+    assert np.isnat(filled(np.zeros((), "m8[s]"), "NaT"))
     assert filled(np.zeros((), "m8[s]"), 5) == np.timedelta64(5, "s")
     for dtype, lossy in (("U2", "hello"), ("i4,i4", 1.5), ("M8[D]", moment), ("i4,i4", (1,))):
         with pytest.raises(TypeError, match="can hold"):
