@@ -5,17 +5,48 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import re
+import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["MPI", "function_address", "is_imported", "is_running", "library"]
+__all__ = ["MPI", "NoLibrary", "function_address", "is_imported", "is_running", "library"]
+
+_NOT_NEWS = re.compile(r"cannot load MPI library|(.*/)?libmpi\.so[.\d]*: cannot open shared object")
+
+
+class NoLibrary(RuntimeError, ImportError):
+    """It is both of the errors that mpi4py gives for that."""
+
+
+def _module() -> Any:
+    try:
+        return importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise NoLibrary(_advice(error)) from None
+
+
+def _advice(error: Exception) -> str:
+    """mpi4py lists every file that it tried, of which only one that exists is worth showing."""
+    lines = str(error).splitlines() if isinstance(error, RuntimeError) else [f" {error}"]
+    reasons = [line.strip() for line in lines if not _NOT_NEWS.match(line)]
+    link = shlex.quote(f"{sys.prefix}/lib/libmpi.so.12")
+    return "\n  ".join(
+        (
+            "mpi4py found no MPI library",
+            *reasons,
+            "on a cluster, load the site's MPI module; elsewhere, `pip install mpich`",
+            "the MPICH of Debian and Ubuntu has a name that mpi4py does not try; in a virtual "
+            f"environment, `ln -s /usr/lib/*/libmpich.so.12 {link}`",
+        )
+    )
 
 
 class _LazyModule:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and not is_imported():
             raise AttributeError(name)  # introspection must not start MPI
-        value = getattr(importlib.import_module("mpi4py.MPI"), name)
+        value = getattr(_module(), name)
         setattr(self, name, value)
         return value
 
@@ -38,7 +69,7 @@ def is_running() -> bool:
 @functools.cache
 def library() -> ctypes.CDLL:
     """The C library that mpi4py is linked to."""
-    return ctypes.CDLL(importlib.import_module("mpi4py.MPI").__file__)
+    return ctypes.CDLL(_module().__file__)
 
 
 @functools.cache

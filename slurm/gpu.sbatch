@@ -25,10 +25,7 @@ set -euo pipefail
 # export MPICH_GPU_SUPPORT_ENABLED=1      # Cray MPICH, with mpi4py linked to its GTL library
 
 # srun and the library must speak one protocol. SLURM_MPI_TYPE, if set, decides.
-case $(python -m mpi4py --mpi-lib-version | tr -d '\0') in
-"Open MPI"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix} ;;
-"MPICH Version"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmi2} ;;
-esac
+eval "$(python -m mpicoll doctor --exports)"
 export OMP_NUM_THREADS=1
 
 # Without --kill-on-bad-exit, the peers of a killed rank can wait until the time limit.

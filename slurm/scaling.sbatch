@@ -15,10 +15,7 @@ set -euo pipefail
 # module load ...
 
 # srun and the library must speak one protocol. SLURM_MPI_TYPE, if set, decides.
-case $(python -m mpi4py --mpi-lib-version | tr -d '\0') in
-"Open MPI"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmix} ;;
-"MPICH Version"*) export SLURM_MPI_TYPE=${SLURM_MPI_TYPE:-pmi2} ;;
-esac
+eval "$(python -m mpicoll doctor --exports)"
 export OMP_NUM_THREADS=1
 
 launch=(srun --kill-on-bad-exit=1 --cpu-bind=cores)

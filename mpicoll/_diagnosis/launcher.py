@@ -43,7 +43,8 @@ def _innermost() -> Launcher | None:
     """
     candidates = [("Open MPI's mpiexec", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")]
     if "MPI_LOCALNRANKS" in os.environ:
-        candidates.append(("MPICH's mpiexec", "PMI_SIZE", "PMI_RANK"))
+        maker = "Intel MPI" if "I_MPI_HYDRA_UUID" in os.environ else "MPICH"
+        candidates.append((f"{maker}'s mpiexec", "PMI_SIZE", "PMI_RANK"))
     elif not ("PMI_JOBID" in os.environ and "SLURM_STEP_NUM_TASKS" in os.environ):
         # With those two it is srun's own, and may be left over from an outer step.
         candidates.append(("the launcher", "PMI_SIZE", "PMI_RANK"))

@@ -6,6 +6,8 @@ Every collective then returns the task's own input, and the job exits with statu
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from mpicoll import _environment
 from mpicoll._diagnosis import launcher
 from mpicoll._diagnosis.launcher import Launcher
@@ -50,16 +52,27 @@ def advice(started: Launcher) -> str:
 
 def srun_advice(vendor: str, library_version: str, used: str) -> str:
     wanted = _srun_interface_for(vendor, library_version)
-    if vendor == "Intel MPI":
+    if vendor == "Intel MPI" and wanted == "pmi2":
         return f"use `srun --mpi={wanted}` with I_MPI_PMI_LIBRARY set to Slurm's libpmi2.so"
     if used.startswith(wanted):  # pmix_v4 is pmix
         return f"this build cannot use `srun --mpi={used}`; try another of `srun --mpi=list`"
     return f"use `srun --mpi={wanted}`"
 
 
+def srun_settings(vendor: str, library_version: str) -> Iterator[tuple[str, str]]:
+    """The environment variables with which plain `srun` starts this library."""
+    interface = _srun_interface_for(vendor, library_version)
+    yield "SLURM_MPI_TYPE", interface
+    if vendor == "Intel MPI":
+        is_pmix = (launcher.srun_interface() or interface).startswith("pmix")
+        yield "I_MPI_PMI_LIBRARY", "libpmix.so.2" if is_pmix else "libpmi2.so.0"
+
+
 def _srun_interface_for(vendor: str, library_version: str) -> str:
     if "CRAY MPICH" in library_version:
         return "cray_shasta"
+    if vendor == "Intel MPI":
+        return "pmix" if "libpmix" in _environment.text("I_MPI_PMI_LIBRARY") else "pmi2"
     configured = library_version.replace("--with-pmix=no", "")  # MPICH quotes its configure line
     has_pmix = "--with-pmix" in configured or "--with-pmi=pmix" in configured
     return "pmix" if vendor == "Open MPI" or has_pmix else "pmi2"

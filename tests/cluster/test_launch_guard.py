@@ -143,3 +143,17 @@ def test_innermost_launcher_counts(variables, expected, monkeypatch):
 )
 def test_advice_fits_the_library(vendor, version, used, expected):
     assert expected in launch_guard.srun_advice(vendor, version, used)
+
+
+@pytest.mark.parametrize(
+    ("vendor", "version", "expected"),
+    [
+        ("MPICH", "MPICH configure: --with-pmix=no", {"SLURM_MPI_TYPE": "pmi2"}),
+        ("MPICH", "MPICH configure: --with-pmix=/usr", {"SLURM_MPI_TYPE": "pmix"}),
+        ("MPICH", "MPI VERSION : CRAY MPICH version 8.1", {"SLURM_MPI_TYPE": "cray_shasta"}),
+        ("Open MPI", "", {"SLURM_MPI_TYPE": "pmix"}),
+        ("Intel MPI", "", {"SLURM_MPI_TYPE": "pmi2", "I_MPI_PMI_LIBRARY": "libpmi2.so.0"}),
+    ],
+)
+def test_the_templates_settings_fit_the_library(vendor, version, expected):
+    assert dict(launch_guard.srun_settings(vendor, version)) == expected
