@@ -13,7 +13,7 @@ _FLAGS = {
 _PREFIX = "MPICOLL_"
 KNOWN = (
     *("CACHE_DIR", "CHECK", "CUDA_ROUTE", "EXCEPTHOOK", "HISTORY_DIR", "POOL_MB", "PROGRESS"),
-    *("TASK_FARM", "TIMEOUT", "TRACE", "TRANSPORT", "WARN_AFTER"),
+    *("TASK_FARM", "TIMEOUT", "TRACE", "TRANSPORT", "WARN_AFTER", "WINDOW"),
 )
 #: The test suite's, and those that a cluster's modules set for every package.
 _OF_OTHERS = ("TEST_GPU", "DIR", "HOME", "PATH", "ROOT", "VERSION")

@@ -120,6 +120,24 @@ POOL_CAP_FRACTION = 1 / 16
 #: But no more than this, which holds a few of the largest usual messages.
 POOL_CAP_BYTES = 512 * MIB
 
+#: Under a limit on virtual memory, a call takes the window if its payloads on a node fit so many
+#: times into the limit. The pools and the program need the rest (agreed).
+PAYLOADS_PER_LIMIT = 16
+#: There, a call of which ranks do not know each other's size takes it only on so few ranks, whose
+#: payloads together need about as much as MPI's buffers would (agreed).
+FEW_MAPPED_PEERS = 4
+
+# Resident memory
+
+#: Peers' pages that a rank has read may add this part to its resident size, before it unmaps them.
+BORROWED_RESIDENT_FRACTION = 1 / 4
+#: But it may always keep this much, or that part of its share of the node if that is less, since
+#: mapping the pages again at every call would slow a medium one.
+BORROWED_RESIDENT_BYTES = 128 * MIB
+BORROWED_SHARE_FRACTION = 1 / 16
+#: Seconds between looks at the resident size during a large call, in which it grows by 30 MiB.
+RESIDENT_POLL_SECONDS = 0.004
+
 # Background progress
 
 #: Smaller operations take less time to finish than to hand to another thread.

@@ -7,9 +7,11 @@ import importlib
 import sys
 
 import mpicoll
+from mpicoll import _mpi
 
 _COMMANDS = {
     "bench": "time the collectives against hand-written mpi4py",
+    "compile": "compile the kernels that a job will need, so that it starts at once",
     "doctor": "report on the MPI library and the machine, and run a self-test",
     "diagnose": "find where the ranks of a failed job diverged",
 }
@@ -26,5 +28,8 @@ def main() -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     options = parser.parse_args()
-    status: int = options.run(options)
+    try:
+        status: int = options.run(options)
+    except _mpi.NoLibrary as error:
+        sys.exit(f"mpicoll: {error}")
     return status

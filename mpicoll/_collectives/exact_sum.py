@@ -17,6 +17,7 @@ from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.pattern import Epilogue, Prologue, Reduction, Shape, Spec, Spread, whole
 from mpicoll._model.quoting import shown
+from mpicoll._native import catalogue
 from mpicoll._native.layout import ACCUMULATOR_WORDS
 
 _CALL = "exact_sum"
@@ -73,9 +74,7 @@ def _describe(spec: Spec, group: ProcessGroup, axes: Shape | None) -> Reduction:
             f"{_CALL}: the input has dtype {spec.dtype}, but must hold real or complex numbers "
             "no wider than float64; convert it"
         )
-    parts, part_type = (
-        (2, f"float{4 * spec.dtype.itemsize}") if kind == "c" else (1, spec.dtype.name)
-    )
+    parts = 2 if kind == "c" else 1
     shape = _result_shape(spec.shape, 0, 0, axes)
     totals, count = Spec(shape, np.dtype("c16" if kind == "c" else "f8")), math.prod(shape) * parts
     digits, summed = Spec((count, ACCUMULATOR_WORDS), _INT64), _summed(spec.shape, axes)
@@ -87,7 +86,7 @@ def _describe(spec: Spec, group: ProcessGroup, axes: Shape | None) -> Reduction:
         size=group.size(),
         inputs=(spec, digits),
         outputs=(digits, totals),
-        prologues=(Prologue(("exact_sum.accumulate", part_type), (0,), 1, numbers),),
+        prologues=(Prologue(catalogue.accumulate(spec.dtype), (0,), 1, numbers),),
         epilogues=(Epilogue("exact_sum.round_all", (0, 1), (count,)),),
         op="sum",
         dtype=_INT64,

@@ -74,6 +74,7 @@ def _exchange(
     if not channel.is_open:
         _open(inputs, own_group, tag, config)
     on_window = channel.window and getattr(config or default_config(), "transport", "") != "mpi"
+    on_window = on_window and (neighbours is not None or channel.topology.has_room_for_any_size)
     if on_window and originals is None:
         return migrate(inputs, group, tag, config, neighbours, None)
     since = channel.started

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import marshal
 import mmap
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,11 @@ from mpicoll._errors import CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._groups.process_group import ProcessGroup, subgroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Spec
-from mpicoll._native.memory import libc
+from mpicoll._native.memory import handover, libc
 
 _CALL = "broadcast"
+_FILE_NAME = "mpicoll-table"
+_ADVERT_BYTES = 256
 
 
 def check_sharable(value: Any) -> None:
@@ -62,10 +65,7 @@ def shared_table(
         descriptor = _new_file(spec.nbytes, files) if is_first and can_share else 0
         _agree(f"{pattern.agreed}, shared=True", descriptor < 0, whole, tag, config)
         if can_share:
-            owner = np.array([os.getpid(), descriptor])
-            spread(owner, 0, node)
-            descriptor = os.open("/proc/{}/fd/{}".format(*owner), os.O_RDWR)
-            files.callback(os.close, descriptor)
+            descriptor = _from_first(descriptor, node, lambda x: spread(x, 0, node), files)
             table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes))
         else:
             table = np.empty(*spec)
@@ -103,12 +103,28 @@ def _failing_together(*groups: ProcessGroup) -> Iterator[None]:
 def _new_file(nbytes: int, files: contextlib.ExitStack) -> int:
     """With its pages in place, so that a shortage is no SIGBUS. Gives -1 if there is one."""
     try:
-        descriptor = libc.anonymous_file("mpicoll-table")
+        descriptor = libc.anonymous_file(_FILE_NAME)
         files.callback(os.close, descriptor)
         libc.give_pages(descriptor, 0, nbytes)
     except OSError:
         return -1
     return descriptor
+
+
+def _from_first(
+    own: int, node: ProcessGroup, spread: Callable[[np.ndarray], None], files: contextlib.ExitStack
+) -> int:
+    """A descriptor of the file that the node's first rank has made."""
+    window, ticket, is_first = node._channel.window, None, node.rank() == 0
+    if is_first and window and window.needs_sockets:
+        ticket = files.enter_context(handover.offered([own]))
+    advert = marshal.dumps((os.getpid(), own, ticket and tuple(ticket))).ljust(_ADVERT_BYTES)
+    spread(words := np.frombuffer(advert, np.uint8).copy())
+    if is_first:
+        return own
+    pid, theirs, fields = marshal.loads(words.tobytes())
+    ticket = fields and handover.Ticket(*fields)
+    return files.enter_context(handover.opened(pid, [theirs], _FILE_NAME, ticket))[0][0]
 
 
 def _agree(text: str, has_failed: bool, group: ProcessGroup, tag: str, config: Config) -> None:

@@ -14,16 +14,14 @@ import hashlib
 import os
 import re
 import socket
-import struct
 from pathlib import Path
 
 from mpicoll._diagnosis import job
 from mpicoll._mpi import MPI
+from mpicoll._native.memory.handover import is_own_user
 
 #: This rank has reached its exit.
 EXITED = "exited"
-
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @functools.cache
@@ -76,13 +74,3 @@ def is_genuine(meaning: str, world_rank: int) -> bool:
     if connection := connect(meaning, world_rank):
         connection.close()
     return connection is not None
-
-
-def pid_and_uid_behind(connection: socket.socket) -> tuple[int, int]:
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, uid, _ = _CREDENTIALS.unpack(raw)
-    return pid, uid
-
-
-def is_own_user(connection: socket.socket) -> bool:
-    return pid_and_uid_behind(connection)[1] == os.geteuid()

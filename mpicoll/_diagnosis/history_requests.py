@@ -20,6 +20,7 @@ from mpicoll import _mpi
 from mpicoll._diagnosis import beacons, history, quota, reports, threads
 from mpicoll._diagnosis.farewell import Farewells
 from mpicoll._mpi import MPI
+from mpicoll._native.memory import handover
 
 _LISTENING = "listening"
 #: How long a failing rank lets those on its node write. They answer at once, unless one holds
@@ -128,7 +129,7 @@ class _Listener:
     def _answer_peer(self) -> None:
         assert self._beacon is not None
         with self._beacon.accept()[0] as peer:  # closing it is the answer
-            if beacons.is_own_user(peer):
+            if handover.is_own_user(peer):
                 history.write("peer")
 
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from importlib.util import find_spec
 
+from mpicoll._config import default_config
 from mpicoll._diagnosis import reports, threads
 from mpicoll._diagnosis.farewell import Break, Farewells
 from mpicoll._diagnosis.notes import Notes
@@ -16,7 +17,7 @@ from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._mpi import MPI
 from mpicoll._native.layout import OPERATION_PLACES, PENDING
-from mpicoll._native.memory import pool
+from mpicoll._native.memory import pool, residency
 from mpicoll._native.records import ChannelRecord
 from mpicoll._transports import device_routes, payloads
 from mpicoll._transports.topology import SPANS_NODES, Topology
@@ -28,6 +29,7 @@ def trim_memory() -> None:
     """Apply the pools' caps, which a program that has gone on to small calls would not do."""
     pool.idle_blocks().trim()
     payloads.trim()
+    residency.trim()
 
 
 def _has_cupy() -> bool:
@@ -73,6 +75,11 @@ class Channel(ChannelRecord):
         may_use_devices = self.cuda_policy != device_routes.STAGED and _has_cupy()
         self.topology = topology = Topology(comm, has_thread, may_use_devices)
         self.why_no_window = topology.why_no_window
+        if topology.news and default_config().transport == "auto":
+            reports.say(
+                f"warning: group {self.name!r} takes the slower MPI transport, since "
+                f"{topology.news}; MPICOLL_WINDOW=0 accepts that"
+            )
         if window := topology.window:
             self.window = None if self.why_no_window else window
             self.rings, self.arenas = window.rings.address, window.arenas.address

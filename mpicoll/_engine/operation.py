@@ -17,8 +17,18 @@ from mpicoll._errors import CollectiveError, CollectiveTimeout
 from mpicoll._model.lengths import resolved
 from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
-from mpicoll._native.layout import DONE, FORKED, MISMATCH, ONCE, PATIENTLY, PENDING, UNREADABLE
+from mpicoll._native.layout import (
+    DONE,
+    FORKED,
+    MISMATCH,
+    ONCE,
+    PATIENTLY,
+    PENDING,
+    UNMAPPED,
+    UNREADABLE,
+)
 from mpicoll._native.loader import load
+from mpicoll._native.memory.mapping import NO_ADDRESSES
 from mpicoll._native.records import OperationRecord
 from mpicoll._tuning import PEER_CHECK_SECONDS
 
@@ -182,6 +192,9 @@ class Operation(OperationRecord):
             channel.break_off(f"call {self.sequence} failed with messages in flight", self.sequence)
         if is_mismatch:
             return mismatches.explain(self, sender)
+        if status == UNMAPPED:
+            headline = reports.PendingOperation(self).headline()
+            return CollectiveError(f"{headline} cannot read its peers' inputs: {NO_ADDRESSES}")
         if status == UNREADABLE:
             return CollectiveError(
                 f"{reports.PendingOperation(self).headline()} cannot read the input that a peer "

@@ -82,9 +82,11 @@ class Plan(PlanRecord):
         outs: Sequence[Out] = (),
     ) -> Plan:
         channel.check_usable()
-        steps = Steps(pattern, strides, outs)
+        steps = Steps(pattern, strides, outs, channel.topology.window)
         transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
         if isinstance(pattern, Sorting) and not (pattern.is_round and transport == "nodes"):
+            transport = "mpi"
+        if config.transport == "auto" and not channel.topology.has_room_for(pattern):
             transport = "mpi"
         if transport == "shm":
             window_lowering.lower(steps, channel.topology, config.copy_input)

@@ -21,28 +21,80 @@ from pathlib import Path
 from mpicoll import _environment
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_LOCK_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 120  # with a process that has been stopped while it compiled
+_LONGEST_NAP_SECONDS = 0.25  # thousands of ranks may be asking one file server
+_NOT_COMPILED = ("cache.py", "catalogue.py")
 _ALSO_COMPILED = ("_tuning.py", "_model/arithmetic.py", "_model/lengths.py")
 
+#: Each hears of a kernel that is not stored, and whether this process is the one to compile it.
+listeners: list[Callable[[bool], None]] = []
 
-def fetch(symbol: str, target: str, build: Callable[[], bytes]) -> bytes:
-    """The object code of `symbol` for `target`, built by one process if none is stored."""
+
+def fetch(
+    symbol: str, target: str, build: Callable[[], bytes], meanwhile: Callable[[], object] = tuple
+) -> bytes:
+    """The object code of `symbol` for `target`, built by one process if none is stored.
+
+    The others call `meanwhile`, and then wait for its file, and not each for its turn at the lock.
+    """
+    if code := fetch_unless_busy(symbol, target, build):
+        return code
+    meanwhile()
+    start = time.monotonic()
+    while not (code := fetch_unless_busy(symbol, target, build)):
+        if (waited := time.monotonic() - start) > _PATIENCE_SECONDS:
+            return build()
+        time.sleep(min(0.02 + waited / 20, _LONGEST_NAP_SECONDS))
+    return code
+
+
+def fetch_unless_busy(symbol: str, target: str, build: Callable[[], bytes]) -> bytes | None:
+    """None if another process is building it."""
     name = Path(_fingerprint(target), f"{symbol}.o")
     for root in _roots():
         if code := _read(root / name):
             return code
         if _make_writable(root / name.parent):
-            with _locked(root / name.with_suffix(".lock")):
+            with _lock(root / name.with_suffix(".lock")) as is_ours:
                 if not (code := _read(root / name)):
-                    code = build()
-                    _write(root / name, code)
+                    _tell_listeners(is_ours)
+                    if is_ours:
+                        _write(root / name, code := build())
             return code
+    _tell_listeners(True)
     return build()
+
+
+def has(symbol: str, target: str) -> bool:
+    return any(_read(root / _fingerprint(target) / f"{symbol}.o") for root in _roots_in_use())
+
+
+def _roots_in_use() -> Iterator[Path]:
+    for root in _roots():
+        yield root
+        if _make_writable(root):
+            return
+
+
+def _tell_listeners(is_compiling: bool) -> None:
+    for listener in listeners:
+        listener(is_compiling)
 
 
 def folder() -> Path | None:
     """Where new kernels are stored, if anywhere."""
     return next(filter(_make_writable, _roots()), None)
+
+
+def problem() -> str:
+    """Why that is not where the user wants them, if it is not."""
+    chosen, used = _environment.text("MPICOLL_CACHE_DIR"), folder()
+    if used and (not chosen or used == Path(chosen)):
+        return ""
+    return (
+        f"the kernel cache {chosen and chosen + ' '}is not writable, so jobs may compile their "
+        "kernels anew; set MPICOLL_CACHE_DIR to a folder that all nodes can write"
+    )
 
 
 def _roots() -> Iterator[Path]:
@@ -69,7 +121,8 @@ def _fingerprint(target: str) -> str:
     digest = hashlib.sha256(f"{target} {sys.implementation.cache_tag}{sys.abiflags}".encode())
     native = Path(__file__).parent
     for source in (
-        *sorted((*native.glob("*.py"), *native.glob("kernels/*.py"))),
+        *sorted(path for path in native.glob("*.py") if path.name not in _NOT_COMPILED),
+        *sorted(native.glob("kernels/*.py")),
         *(native.parent / name for name in _ALSO_COMPILED),
     ):
         digest.update(source.read_bytes())
@@ -104,15 +157,12 @@ def _make_writable(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Keep ranks from compiling the same kernel side by side. Going without is only slower."""
+def _lock(path: Path) -> Iterator[bool]:
+    """Gives whether no other process has it. Going without a lock is only slower."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # some parallel file systems have no locks
-            file = stack.enter_context(path.open("ab"))
-            deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
-            while time.monotonic() < deadline:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.02)
-        yield
+        is_ours = True
+        try:
+            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some parallel file systems have no locks
+            is_ours = not isinstance(error, BlockingIOError)
+        yield is_ours

@@ -18,6 +18,7 @@ DONE = 1
 MISMATCH = 2
 UNREADABLE = 3  # the memory that a peer lent
 FORKED = 4  # this is a child's copy of it
+UNMAPPED = 5  # a peer's payload, for want of virtual memory
 
 # How long `advance` keeps trying.
 ONCE = 0
@@ -419,3 +420,13 @@ POSITIVE_INFINITIES = DIGITS
 NEGATIVE_INFINITIES = DIGITS + 1
 NANS = DIGITS + 2
 ACCUMULATOR_WORDS = DIGITS + 3
+
+
+class Mapping(NamedTuple):
+    """An arena's place in this process. Its own first word says how many bytes are in use."""
+
+    address: int
+    mapped_bytes: int
+    file_bytes: int
+    page_bytes: int
+    lock: int

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpicoll._model.arithmetic import Custom
-from mpicoll._native import cache, capi, records
+from mpicoll._native import cache, capi, catalogue, records
 
 _lock = threading.RLock()
 
@@ -26,29 +26,59 @@ def load(name: str, *parameters: str) -> Kernel:
         return _load(name, parameters)
 
 
+def store(name: str, *parameters: str) -> None:
+    """See to it that the cache has a kernel, without loading it."""
+    cache.fetch(_symbol(name, parameters), _target_name(), lambda: _build(name, parameters))
+
+
+def is_stored(name: str, *parameters: str) -> bool:
+    return cache.has(_symbol(name, parameters), _target_name())
+
+
 @functools.cache
 def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
     import llvmlite.binding as llvm
 
-    is_custom = any(isinstance(word, Custom) for word in parameters)
-    words = [f"custom{id(word)}" if isinstance(word, Custom) else word for word in parameters]
-    symbol = "_".join(("mpicoll", *name.split("."), *words))
-
-    def build() -> bytes:
-        from mpicoll._native import compiler
-
-        module, attribute = name.split(".")
-        function = getattr(importlib.import_module(f"mpicoll._native.kernels.{module}"), attribute)
-        with compiler.plain_numba():
-            kernel = function(*parameters) if parameters else function
-            return compiler.compile_kernel(kernel, symbol, _target_machine(), is_custom)
-
-    engine = _engine()
-    code = build() if is_custom else cache.fetch(symbol, _target_name(), build)
+    engine, symbol = _engine(), _symbol(name, parameters)
+    build = functools.partial(_build, name, parameters)
+    if _is_custom(parameters):
+        code = build()
+    else:
+        code = cache.fetch(symbol, _target_name(), build, functools.partial(_help_with, name))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = engine.get_function_address(f"{symbol}_python")
     return Kernel(engine.get_function_address(symbol), capi.builtin(symbol, entry))
+
+
+def _help_with(awaited: str) -> None:
+    """At a first start, ranks share out the kernels that all of them are about to need."""
+    for name in catalogue.ESSENTIAL if awaited in catalogue.ESSENTIAL else ():
+        build = functools.partial(_build, name, ())
+        cache.fetch_unless_busy(_symbol(name, ()), _target_name(), build)
+
+
+def _is_custom(parameters: tuple[str, ...]) -> bool:
+    return any(isinstance(word, Custom) for word in parameters)
+
+
+def _symbol(name: str, parameters: tuple[str, ...]) -> str:
+    words = [f"custom{id(word)}" if isinstance(word, Custom) else word for word in parameters]
+    return "_".join(("mpicoll", *name.split("."), *words))
+
+
+def _build(name: str, parameters: tuple[str, ...]) -> bytes:
+    from mpicoll._native import compiler
+
+    _engine()  # Numba links what it compiles, and needs our symbols for that
+    module, attribute = name.split(".")
+    function = getattr(importlib.import_module(f"mpicoll._native.kernels.{module}"), attribute)
+    with compiler.plain_numba():
+        kernel, symbol = (
+            function(*parameters) if parameters else function,
+            _symbol(name, parameters),
+        )
+        return compiler.compile_kernel(kernel, symbol, _target_machine(), _is_custom(parameters))
 
 
 @functools.cache

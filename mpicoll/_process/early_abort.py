@@ -16,7 +16,8 @@ import socket
 from collections.abc import Callable
 
 from mpicoll import _environment, _mpi
-from mpicoll._diagnosis import beacons, launcher
+from mpicoll._diagnosis import launcher
+from mpicoll._native.memory import handover
 from mpicoll._process import launch_guard
 
 _PATIENCE_SECONDS = 5
@@ -45,7 +46,7 @@ def _pmi_connection() -> socket.socket | None:
         contextlib.suppress(OSError, AttributeError),  # only Linux has SO_PEERCRED
         socket.fromfd(int(descriptor), socket.AF_UNIX, socket.SOCK_STREAM) as connection,
     ):
-        if beacons.pid_and_uid_behind(connection)[0] == os.getppid():
+        if handover.pid_and_uid_behind(connection)[0] == os.getppid():
             return connection.dup()
     return None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mpicoll import _environment
 from mpicoll._config import default_config
-from mpicoll._diagnosis import beacons, history, history_requests, reports, trace
+from mpicoll._diagnosis import beacons, compiling, history, history_requests, reports, trace
 from mpicoll._diagnosis.farewell import Farewell
 from mpicoll._diagnosis.views import Subject
 from mpicoll._engine import background, waiting
@@ -19,9 +19,10 @@ from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import unreported_failures
 from mpicoll._errors import CollectiveError
 from mpicoll._mpi import MPI
+from mpicoll._native import cache
 from mpicoll._native.memory import free_list
 from mpicoll._process import failure, fork, launch_guard
-from mpicoll._transports import mpi_ops
+from mpicoll._transports import mpi_ops, window
 
 #: The open channels.
 channels: list[Channel] = []
@@ -56,7 +57,7 @@ def start() -> None:
         launch_guard.check()
         # A bad environment variable must surface now, not in the middle of an operation.
         default_config(), free_list.cap_bytes(), waiting.warn_after_seconds()
-        background.is_enabled()
+        background.is_enabled(), window.is_enabled()
         _environment.warn_of_unknown()
         trace.start()
         waiting.lookouts.append(_check_notes)
@@ -96,7 +97,7 @@ def exited_world_ranks() -> set[int]:
             channel.world_ranks[rank]
             for channel in list(channels)
             for rank, farewell in channel.farewells.collect().items()
-            if farewell.exiting
+            if farewell.exiting and channel.world_ranks[rank] >= 0  # not of a spawned world
         }
 
 
@@ -203,4 +204,5 @@ def _all_have_left() -> bool:
 # Registered on import, so that it runs after the exit handlers of the program that imports us.
 atexit.register(_at_exit)
 failure.install_hook()
+cache.listeners.append(compiling.announce)
 os.register_at_fork(after_in_child=lambda: fork.disown(channels))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from mpicoll._model.arithmetic import accumulation_dtype, simplify
+from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.pattern import Box, Movement, Spec
+from mpicoll._native import catalogue
 from mpicoll._native.loader import load
 from mpicoll._transports.placement import Grid, Place
 from mpicoll._transports.steps import Steps
@@ -40,25 +41,21 @@ class Delivery:
             accumulation_dtype(dtype),
             [x for xs in pattern.receives.values() for x in xs],
         )
-        op, element = plain = simplify(pattern.op, wide)
-        if plain.itemsize != wide.itemsize:  # it would take an element for several smaller ones
-            element = wide.name
+        kernel, *converters = (load(*x).address for x in catalogue.combine(pattern.op, dtype))
         total = result
         if wide != dtype:  # only the cells that are touched are widened
             total = steps.arrays.temporary(Spec(shape, wide))
-            self._convert(touched, result, total, dtype.name, element)
-        kernel = load("walking.combine", op, element if wide == dtype else dtype.name, element)
+            self._convert(touched, result, total, converters[0])
         for source, boxes in sorted(pattern.receives.items(), key=lambda entry: entry[0]):
             at = self._own if source == pattern.rank else open_message(source)
             assert at is not None
             for box in boxes:
                 message = Grid.packed(at, box.shape, dtype.itemsize)
-                steps.walk(kernel.address, message, total.of(box), box.shape)
+                steps.walk(kernel, message, total.of(box), box.shape)
                 at = at.plus(box.size * dtype.itemsize)
         if wide != dtype:
-            self._convert(touched, total, result, element, dtype.name)
+            self._convert(touched, total, result, converters[1])
 
-    def _convert(self, boxes: list[Box], source: Grid, target: Grid, *types: str) -> None:
-        kernel = load("walking.combine", "last", *types).address
+    def _convert(self, boxes: list[Box], source: Grid, target: Grid, kernel: int) -> None:
         for box in boxes:
             self._steps.walk(kernel, source.of(box), target.of(box), box.shape)

@@ -20,7 +20,7 @@ from mpicoll._model.pattern import (
     Spread,
 )
 from mpicoll._mpi import MPI
-from mpicoll._native import layout
+from mpicoll._native import catalogue, layout
 from mpicoll._native.loader import load
 from mpicoll._transports import mpi_ops, window_lowering
 from mpicoll._transports.delivery import Delivery
@@ -233,9 +233,7 @@ def _lower_reduction(
     if pattern.spread is Spread.ALL:
         unify_nans(steps, plain, receive, nbytes)
     if own and (not is_direct or pattern.divisor > 1 or plain.is_on_truths):
-        # With a single source the op is never applied, so all ops share the kernel of one.
-        stand_in = "lor" if plain.is_on_truths else "min" if wire.kind in "MmV" else "sum"
-        kernel = fold_kernel(stand_in, wire, pattern.dtype)
+        kernel = fold_kernel(catalogue.stand_in(pattern.op, wire), wire, pattern.dtype)
         steps.finish_reduction(kernel, [layout.Source(layout.OWN, *receive)], wire.itemsize)
 
 

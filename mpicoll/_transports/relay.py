@@ -72,6 +72,7 @@ class Relay:
         steps.settle()
         if self.is_leader:  # it goes on within the call, as far as it can
             steps.run("leading.meet", self.message, data_bytes)
+            steps.prepare_to_read(range(len(self.topology.local)))
         else:
             steps.add(layout.PAUSE)
 
@@ -91,6 +92,8 @@ class Relay:
         """The node's other ranks go on once the leader has come here."""
         self._stage += 1
         self.steps.run("leading.signal" if self.is_leader else "leading.hear", self._stage)
+        if not self.is_leader and self._stage == 1:
+            self.steps.prepare_to_read(range(len(self.topology.local)))
 
     def link(self, requests: int) -> layout.MpiLink:
         isend, irecv, test = (_mpi.function_address(f"MPI_{x}") for x in ("Isend", "Irecv", "Test"))

@@ -9,13 +9,14 @@ from typing import Any, cast
 import numpy as np
 
 from mpicoll import _mpi, _tuning
-from mpicoll._model.arithmetic import simplify
 from mpicoll._model.lengths import is_always, larger, round_up, wrapped
 from mpicoll._model.pattern import Bits, Box, Movement, Pattern, Reduction, Shape, Spec
-from mpicoll._native import layout
+from mpicoll._native import catalogue, layout
 from mpicoll._native.layout import NOWHERE, RECEIVE, TABLE, WORD, Copy, Loop
 from mpicoll._native.loader import load
+from mpicoll._native.memory import residency
 from mpicoll._transports.placement import Grid, Out, Place, Placement, Strides, is_packed
+from mpicoll._transports.window import Window
 
 _NEEDS_BYTES = layout.size_of(layout.Needs)
 
@@ -32,14 +33,20 @@ def stores_for(nbytes: int) -> int:
 
 
 def fold_kernel(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> int:
-    plain = simplify(op, wire)
-    return load("reduce.fold", *plain, plain.element if wire == result else result.name).address
+    return load(*catalogue.fold(op, wire, result)).address
 
 
 class Steps:
     """One rank's steps for a pattern. Any of their numbers may be a Length."""
 
-    def __init__(self, pattern: Pattern, strides: Strides, outs: Sequence[Out] = ()) -> None:
+    def __init__(
+        self,
+        pattern: Pattern,
+        strides: Strides,
+        outs: Sequence[Out] = (),
+        window: Window | None = None,
+    ) -> None:
+        self._window = window
         self.pattern, self.arrays = pattern, Placement(pattern, strides, outs)
         self.nbytes = self._bytes_moved()
         self.stores = stores_for(self.nbytes)
@@ -121,6 +128,17 @@ class Steps:
             to = self.arrays.outputs[target.array].place
             self.combine(kernel, shifted, to, box.size * itemsize, pattern.divisor)
             offset += box.size * itemsize
+
+    def prepare_to_read(self, local_ranks: Sequence[int]) -> None:
+        """What must come between the arrival of peers and the reading of their payloads."""
+        window = self._window
+        assert window is not None
+        if window.address_limit:
+            mappings = [window.mappings[rank] for rank in local_ranks]
+            partial = [mapping.record.address for mapping in mappings if mapping.is_partial]
+            self.run("mapping.catch_up", len(partial), *partial)
+        if window.size > 1 and self.nbytes >= residency.allowance() // 2:
+            self.call(*residency.watcher(), self.nbytes)
 
     def look_at(self, local_rank: int) -> Place:
         """Make a peer's payload readable."""
@@ -255,7 +273,7 @@ class Steps:
             return self._route(pattern, box, target.place)
         convert = 0
         if scaled or wire != dtype:
-            convert = load("reduce.convert", "u" * (dtype.kind == "i") + dtype.name).address
+            convert = load(*catalogue.convert(dtype)).address
         factor = inputs[box.array + 1].base if scaled else NOWHERE
         self._copy(inputs[box.array].of(box), target, box.shape, dtype.itemsize, convert, factor)
 

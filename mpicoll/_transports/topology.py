@@ -6,15 +6,20 @@ import functools
 from array import array
 from typing import Protocol
 
+from mpicoll import _tuning
+from mpicoll._model.pattern import Movement, Pattern, Reduction
 from mpicoll._mpi import MPI
 from mpicoll._native.layout import GOES_FIRST, GOES_SECOND, RECEIVES, SENDS
-from mpicoll._transports.window import Window, open_window
+from mpicoll._transports.window import TURNED_OFF, Window, open_window
 
 SPANS_NODES = "the group spans several nodes"
+_NONE = 2**62  # above all else in a minimum
 
 
 class Topology:
     """Making one is collective."""
+
+    _has_lost_a_window = False
 
     def __init__(self, comm: MPI.Intracomm, has_thread: bool, may_use_devices: bool) -> None:
         """`may_use_devices` says that MPI may get device buffers, which stops the thread."""
@@ -36,10 +41,24 @@ class Topology:
             SPANS_NODES if len(self.nodes) > 1 else "" if self.window else str(window)
         )
         may_mix = bool(self.window) and not may_use_devices
+        may_borrow = bool(self.window and self.window.may_borrow)
+        is_lost = isinstance(window, str) and len(self.local) > 1 and TURNED_OFF not in window
         own = array(
-            "i", [may_mix, may_mix and has_thread, bool(self.window and self.window.may_borrow)]
+            "q",
+            [
+                *(may_mix, may_mix and has_thread, may_borrow),
+                (self.window and self.window.address_limit) or _NONE,
+                comm.rank if is_lost else _NONE,
+                not Topology._has_lost_a_window,
+            ],
         )
         comm.Allreduce(MPI.IN_PLACE, own, MPI.MIN)
+        #: The lowest limit on virtual memory among the ranks that have a window.
+        self.address_limit = None if own[3] == _NONE else own[3]
+        self.has_room_for_any_size = own[3] == _NONE or self.widest <= _tuning.FEW_MAPPED_PEERS
+        #: Why a node has no window, on one rank, unless a member has met that before.
+        self.news = str(window) if own[4] == comm.rank and own[5] else ""
+        Topology._has_lost_a_window |= own[4] != _NONE
         #: Whether neighbours use the window within a node, and MPI between nodes.
         self.may_mix = bool(own[0]) and len(self.nodes) > 1
         #: Whether leaders speak for their nodes. A thread must do that when they are elsewhere.
@@ -84,6 +103,22 @@ class Topology:
         if own < 2 * spare:
             return [(own - 1, RECEIVES | GOES_SECOND), *rounds, (own - 1, SENDS)]
         return rounds
+
+    def has_room_for(self, pattern: Pattern) -> bool:
+        """Whether each rank can map its peers' payloads. All ranks answer alike."""
+        if not self.address_limit or pattern.is_among_neighbours or pattern.is_round:
+            return True
+        if isinstance(pattern, Reduction):
+            items = sum(box.size for part in pattern.parts for box in part)
+            nbytes = items * pattern.dtype.itemsize * self.widest
+        elif isinstance(pattern, Movement) and pattern.is_multicast:
+            boxes = [box for boxes in pattern.receives.values() for box in boxes]
+            nbytes = sum(box.size * pattern.outputs[box.array].dtype.itemsize for box in boxes)
+        elif pattern.uniform:
+            nbytes = sum(spec.nbytes for spec in pattern.inputs) * self.widest
+        else:
+            return self.has_room_for_any_size
+        return bool(nbytes <= self.address_limit // _tuning.PAYLOADS_PER_LIMIT)
 
     def close(self) -> None:
         if self.leaders:

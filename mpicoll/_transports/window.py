@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -10,14 +11,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from mpicoll import _environment
 from mpicoll._model.lengths import is_always, pieces_of, round_up
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.loader import load
-from mpicoll._native.memory import arena, libc
-from mpicoll._native.memory.arena import ArenaId
-from mpicoll._tuning import ANNEX_BYTES, CHECKPOINT_INTERVAL
+from mpicoll._native.memory import arena, handover, libc, mapping, share
+from mpicoll._native.memory.mapping import ArenaId, Mapping
+from mpicoll._tuning import ANNEX_BYTES, CHECKPOINT_INTERVAL, HUGE_PAGE_BYTES
 
+TURNED_OFF = "MPICOLL_WINDOW is 0"
 _WORD = ctypes.c_int64
 _NUMBER_FOLLOWS = -1  # no text has these bytes
 
@@ -29,22 +32,37 @@ class Offer(NamedTuple):
     ring: int  # offset in the arena
     address: int  # of the arena, in its own process
     numa_domain: int  # -1 if it may run in several
+    address_limit: int | None
 
 
 class Window:
     """That of a group's ranks on one node. `kernels.window` describes the protocol."""
 
     def __init__(
-        self, ranks: Sequence[int], rank: int, offers: Sequence[Offer], arenas: list[int]
+        self,
+        ranks: Sequence[int],
+        rank: int,
+        offers: Sequence[Offer],
+        mappings: list[Mapping],
+        needs_sockets: bool,
     ) -> None:
         #: The local rank of each group rank.
         self.index = {own: local for local, own in enumerate(ranks)}
         self.rank, self.size = rank, len(ranks)
-        self.arenas, self.pids = layout.Words(arenas), layout.Words(x.arena.pid for x in offers)
-        self.rings = layout.Words(base + x.ring for base, x in zip(arenas, offers, strict=True))
+        self.mappings, pairs = mappings, list(zip(mappings, offers, strict=True))
+        self.arenas = layout.Words(x.address for x in mappings)
+        self.pids = layout.Words(x.pid for x in mappings)
+        self.rings = layout.Words(mapped.address + x.ring for mapped, x in pairs)
+        #: Whether some rank cannot open another's files through /proc.
+        self.needs_sockets = needs_sockets
+        #: The lowest limit on virtual memory among its ranks.
+        self.address_limit = min(filter(None, (x.address_limit for x in offers)), default=None)
         self.numa_domains = [offer.numa_domain for offer in offers]
         #: Whether this process may read the others' private memory, which some sites forbid.
-        self.may_borrow = all(_may_read(x.arena.pid, x.address + x.ring) for x in offers)
+        #: A rank that fails to map a payload would leave its share of such a reduction undone.
+        self.may_borrow = not self.address_limit and all(
+            _may_read(mapped.pid, x.address + x.ring) for mapped, x in pairs
+        )
 
     def has_arrived(self, rank: int, sequence: int) -> bool:
         return _WORD.from_address(self._slot(self.index[rank], sequence)).value > sequence
@@ -122,27 +140,64 @@ def _numa_domain() -> int:
     return int(names.pop().removeprefix("node")) if len(names) == 1 else -1
 
 
+def is_enabled() -> bool:
+    return _environment.flag("MPICOLL_WINDOW", True)
+
+
 def open_window(node: MPI.Intracomm, ranks: Sequence[int]) -> Window | str:
     """Collectively make that of these ranks. If there can be none, all get the same reason."""
-    own, ring, offer = None, 0, None
+    offer = _offer()
+    offers = node.allgather(offer)
+    problems = [x if isinstance(x, str) else "" for x in offers]
+    if not any(problems):
+        needs_sockets = any(node.allgather(_map(offers, [None] * node.size)))
+        if needs_sockets:
+            problems = _map_through_sockets(node, offers)
+        if not any(problems):
+            mappings = [arena.attach(x.arena, None) for x in offers]
+            return Window(ranks, node.rank, offers, mappings, needs_sockets)
+    if isinstance(offer, Offer):
+        arena.own_arena().release(offer.address + offer.ring, layout.RING_BYTES)
+    rank, reason = next(pair for pair in zip(ranks, problems, strict=True) if pair[1])
+    return f"group rank {rank} cannot share memory: {reason}"
+
+
+def _offer() -> Offer | str:
+    if not is_enabled():
+        return TURNED_OFF
     try:
         own = arena.own_arena()
-        ring = own.reserve(layout.RING_BYTES)
-        offer, problem = Offer(own.id, ring - own.address, own.address, _numa_domain()), ""
+        ring = own.reserve(layout.RING_BYTES) - own.address
     except (OSError, MemoryError) as error:
-        problem = str(error)
-    offers, arenas = node.allgather(offer), []
-    if all(offers):
+        return str(error)
+    return Offer(own.id, ring, own.address, _numa_domain(), share.address_limit())
+
+
+def _map(offers: Sequence[Offer], tickets: Sequence[handover.Ticket | None]) -> str:
+    """Returns what went wrong, if anything."""
+    try:
+        pairs = zip(offers, tickets, strict=True)
+        mapping.map_rings([(arena.attach(x.arena, t), _end_of_ring(x)) for x, t in pairs])
+    except OSError as error:
+        return str(error)
+    return ""
+
+
+def _end_of_ring(offer: Offer) -> int:
+    return round_up(offer.ring + layout.RING_BYTES, HUGE_PAGE_BYTES)
+
+
+def _map_through_sockets(node: MPI.Intracomm, offers: Sequence[Offer]) -> list[str]:
+    """Returns what went wrong on each rank."""
+    with contextlib.ExitStack() as serving:
+        own: handover.Ticket | str
         try:
-            arenas = [arena.attach(offer.arena) for offer in offers]
+            own = serving.enter_context(handover.offered(arena.own_arena().id.descriptors))
         except OSError as error:
-            problem = str(error)
-    for rank, reason in zip(ranks, node.allgather(problem), strict=True):
-        if reason:
-            if own and ring:
-                own.release(ring, layout.RING_BYTES)
-            return f"group rank {rank} cannot share memory: {reason}"
-    return Window(ranks, node.rank, offers, arenas)
+            own = str(error)
+        tickets = node.allgather(own)
+        problems = [x if isinstance(x, str) else "" for x in tickets]
+        return problems if any(problems) else node.allgather(_map(offers, tickets))
 
 
 def description_words(text: str) -> list[int]:

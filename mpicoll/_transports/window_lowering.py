@@ -39,8 +39,8 @@ def lower(steps: Steps, topology: Topology, copy_input: bool) -> None:
         _lower_movement(steps, pattern, window, may_lend)
     elif isinstance(pattern, Migration):
         _lower_migration(steps, pattern)
-    elif isinstance(pattern, Reduction) and tree.serves(pattern):
-        tree.lower(steps, pattern, window)
+    elif isinstance(pattern, Reduction) and tree.serves(pattern) and not window.address_limit:
+        tree.lower(steps, pattern, window)  # which reads payloads that may not be mapped yet
     else:
         assert isinstance(pattern, Reduction)
         _lower_reduction(steps, pattern, topology.may_lend, may_lend)
@@ -79,6 +79,7 @@ def meet_peers(steps: Steps, signature: int, local_ranks: Sequence[int]) -> None
     publish(steps, signature)
     steps.settle()
     await_peers(steps, signature, local_ranks)
+    steps.prepare_to_read(local_ranks)
 
 
 def await_peers(steps: Steps, signature: int, local_ranks: Sequence[int]) -> None:

@@ -56,10 +56,38 @@ def test_other_tasks_of_a_wrong_launch_leave_the_word_to_the_first():
     assert alone(**STEP | {"SLURM_PROCID": "2"}).succeeded().stdout == ""
 
 
-def test_missing_library(tmp_path):
-    job = alone(MPI4PY_LIBMPI=str(tmp_path / "libmpi.so"))
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        DOCTOR,
+        (*DOCTOR, "--exports"),
+        ("-m", "mpicoll", "bench"),
+        ("-c", "import mpicoll; mpicoll.all_reduce(1, 'sum', mpicoll.WORLD)"),
+    ],
+)
+def test_every_entry_point_advises_on_a_missing_library(arguments):
+    without = """if True:
+        import runpy, sys
+        class Finder:
+            def find_spec(name, *_):
+                if name == "mpi4py.MPI":
+                    raise RuntimeError("libmpi.so.12: cannot open shared object file")
+        sys.meta_path.insert(0, Finder)
+        how, what = sys.argv.pop(1), sys.argv.pop(1)
+        exec(what) if how == "-c" else runpy.run_module(what, run_name="__main__")
+    """
+    job = jobs.run([sys.executable, "-c", without, *arguments])
     assert job.status == 1
-    assert "mpi4py found no MPI library" in facts(job)["ERROR"]
+    for advice in ("found no MPI library", "pip install mpich", "libmpich.so.12"):
+        assert job.output.count(advice) == 1
+    assert "cannot open" not in job.output
+    assert ("Traceback" in job.output) == (arguments[0] == "-c")
+
+
+def test_exports_leave_what_is_set():
+    exports = [sys.executable, *DOCTOR, "--exports"]
+    assert "export SLURM_MPI_TYPE=pmi" in jobs.run(exports).succeeded().stdout
+    assert "SLURM" not in jobs.run(exports, env={"SLURM_MPI_TYPE": "none"}).succeeded().stdout
 
 
 def test_bad_variable_is_named():
@@ -79,14 +107,16 @@ def test_handicaps_are_warnings():
     prelude = """if True:
         import os, resource
         os.sched_setaffinity(0, {int(os.environ["CPU"])})
-        resource.setrlimit(resource.RLIMIT_AS, (1 << 44, 1 << 44))
+        from mpicoll._native.memory import share
+        share.bytes_per_rank = lambda: 1 << 40
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 26, 1 << 26))
     """
     env = {"MPI4PY_RC_THREAD_LEVEL": "funneled", "CPU": str(min(os.sched_getaffinity(0)))}
     found = facts(after(prelude, env=env).succeeded())
     assert found["threads"] == "MPI_THREAD_FUNNELED; progress thread off"
     assert found["transport"].startswith("world: mpi, since")
     assert found["self-test"] == "passed"
-    for warning in ("2 ranks share 1 CPU", "ulimit -v", "below MPI_THREAD_MULTIPLE"):
+    for warning in ("2 ranks share 1 CPU", "ulimit -f", "below MPI_THREAD_MULTIPLE"):
         assert warning in found["warning"]
 
 

@@ -1,10 +1,14 @@
-"""Set-ups that sites have: other Pythons, limits, profilers and nested jobs."""
+"""Set-ups that sites have: other Pythons, containers, profilers, nested and spawned jobs."""
 
+import os
 import shutil
+import socket
 import sys
+import textwrap
 
 import pytest
 
+from mpicoll._native.memory import handover
 from tests.support import jobs
 
 ON_THE_WINDOW = """
@@ -20,7 +24,9 @@ ON_THE_WINDOW = """
 
 
 def test_a_python_without_memfd_create():
-    jobs.run_script("\n        import os; del os.memfd_create" + ON_THE_WINDOW).succeeded()
+    jobs.run_script(
+        "\n        import os; vars(os).pop('memfd_create', None)" + ON_THE_WINDOW
+    ).succeeded()
 
 
 def test_messages_span_the_files_of_an_arena_under_a_size_limit():
@@ -34,6 +40,55 @@ def test_messages_span_the_files_of_an_arena_under_a_size_limit():
         assert len(arena.own_arena().id.descriptors) > 1
     """
     jobs.run_script(limit.rstrip() + ON_THE_WINDOW).succeeded()
+
+
+# MPI's own transports must not need each other's /proc either.
+_IN_CONTAINERS = {
+    "MPIR_CVAR_CH4_CMA_ENABLE": "0",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+    "OMPI_MCA_smsc": "^cma",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+}
+
+
+@pytest.mark.parametrize("more", [(), ("--pid", "--fork", "--mount-proc")])
+def test_ranks_in_namespaces_of_their_own(more):
+    container = ["unshare", "--map-root-user", *more]
+    if not shutil.which("unshare") or jobs.run([*container, "true"]).status:
+        pytest.skip("this user may not make namespaces")
+    if more and not jobs.is_mpich():
+        pytest.skip("Open MPI names its shared memory by pid")
+    source = f"""{ON_THE_WINDOW}
+        assert mpicoll.WORLD._channel.window.needs_sockets
+        lending = mpicoll.Config(copy_input=False)
+        x += mpicoll.WORLD.rank()
+        assert mpicoll.all_reduce(x, "sum", mpicoll.WORLD, config=lending)[-1] == 2 * len(x) - 1
+    """
+    command = [jobs.mpiexec(), "-n", 2, *container, sys.executable, "-c", textwrap.dedent(source)]
+    assert "mpicoll:" not in jobs.run(command, env=_IN_CONTAINERS).succeeded().stderr
+
+
+def test_descriptors_go_only_to_this_user_for_the_secret(tmp_path, monkeypatch):
+    def count_fetched(ticket):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(ticket.address)
+            try:
+                connection.sendall(ticket.secret)
+                descriptors = socket.recv_fds(connection, 1, 1)[1]
+            except ConnectionError:
+                return 0
+        return len(list(map(os.close, descriptors)))
+
+    with (tmp_path / "file").open("w+") as file, handover.offered([file.fileno()]) as ticket:
+        assert count_fetched(ticket._replace(secret=bytes(16))) == 0
+        assert count_fetched(ticket) == 1
+        other_user = os.geteuid() + 1
+        monkeypatch.setattr(os, "geteuid", lambda: other_user)
+        assert count_fetched(ticket) == 0
+    with pytest.raises(ConnectionRefusedError):
+        count_fetched(ticket)
 
 
 _PROFILER = """
@@ -79,3 +134,36 @@ def test_a_job_submitted_from_a_step_is_no_task_of_it():
     step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "ENVIRONMENT": "BATCH"}
     assert "LaunchError" in jobs.run(program, env=step | {"SLURM_NTASKS": "4"}).stderr
     jobs.run(program, env=step | {"SLURM_NTASKS": "1"}).succeeded()
+
+
+def test_meshes_on_spawned_ranks(tmp_path):
+    if not jobs.is_mpich():
+        pytest.skip("Open MPI spawns only with a network between its ranks")
+    source = """
+        import sys
+        import numpy as np
+        from mpi4py import MPI
+        import mpicoll
+
+        parent = MPI.Comm.Get_parent()
+        comm = (parent or MPI.COMM_WORLD.Spawn(sys.executable, [__file__], 2)).Merge(bool(parent))
+        rank, names = comm.rank, ("a", "b", "c")
+        cube = mpicoll.init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=names, comm=comm)
+        assert (cube.mesh < 0).sum() == 2
+        assert cube.get_coordinate() == (rank // 2, 0, rank % 2)
+
+        def members(group):
+            return mpicoll.all_gather_single([rank], 0, group).tolist()
+
+        assert members(cube["a", "c"]) == [0, 1, 2, 3]
+        assert members(cube["b", "c"]) == [rank & 2, rank | 1]
+        assert members(mpicoll.DeviceMesh.from_group(comm, "cpu")) == [0, 1, 2, 3]
+        grid = comm.Create_cart((2, 2), (True, True))
+        assert members((cube, "a")) == members((grid, 0)) == [rank & 1, rank | 2]
+        assert mpicoll.halo_exchange(np.full((1, 1), rank), 1, grid)[0, 0] == 3 - rank
+        ring = mpicoll.init_device_mesh("cpu", (3,), periodic=True, comm=comm)
+        assert rank == 3 or mpicoll.shift(rank, 1, ring) == (rank - 1) % 3
+        print("right", flush=True)
+    """
+    (script := tmp_path / "spawning.py").write_text(textwrap.dedent(source))
+    assert jobs.run_python(script).succeeded().stdout.count("right") == 4

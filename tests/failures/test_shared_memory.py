@@ -42,16 +42,29 @@ def test_full_dev_shm(scene):
     ).succeeded()
 
 
-def test_one_rank_that_cannot_share_memory_leads_all_to_mpi(scene):
+def test_one_rank_that_cannot_share_memory_leads_all_to_mpi_with_one_warning(scene):
     job = scene.run("""
         import resource
         if rank == 1:
-            resource.setrlimit(resource.RLIMIT_AS, (1 << 40, 1 << 40))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         big = np.arange(1 << 20, dtype=float)
         assert np.array_equal(all_reduce(big, "sum", WORLD), big * 2)
+        assert all_reduce(1, "sum", new_group([1, 0])) == 2
         try:
             total(config=Config("shm"))
         except ValueError as error:
             say(error)
     """).succeeded()
-    assert job.stdout.count("rank 1 cannot share memory: virtual memory is limited") == 2
+    reason = "rank 1 cannot share memory: files are limited to 1048576 bytes (ulimit -f)"
+    assert job.stdout.count(reason) == 2
+    (warning,) = job.stderr.splitlines()
+    assert "group 'world' takes the slower MPI transport" in warning
+    assert reason in warning
+
+
+def test_the_window_can_be_turned_off(scene):
+    source = """
+        assert all_reduce(np.ones(1 << 16), "sum", WORLD)[-1] == 2
+        assert "memfd:mpicoll" not in open("/proc/self/maps").read()
+    """
+    assert scene.run(source, env={"MPICOLL_WINDOW": " Off"}).succeeded().stderr == ""

@@ -1,6 +1,7 @@
 import os
 import sys
 import tempfile
+import threading
 
 import pytest
 
@@ -17,18 +18,20 @@ ONE_COLLECTIVE = """
 """
 
 
-def test_eight_ranks_start_cold_and_the_next_job_needs_no_numba(tmp_path):
+def test_three_ranks_start_cold_and_the_next_job_needs_no_numba(tmp_path):
     # Users set these to debug their own functions.
     settings = {"MPICOLL_CACHE_DIR": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
-    assert "compiled" in jobs.run_script(ONE_COLLECTIVE, ranks=8, env=settings).succeeded().stdout
-    assert jobs.run_script(ONE_COLLECTIVE, env=settings).succeeded().stdout.count("loaded") == 2
+    cold = jobs.run_script(ONE_COLLECTIVE, ranks=3, env=settings, timeout=300).succeeded()
+    assert ("compiled" in cold.stdout, cold.compile_notices) == (True, 1)
+    warm = jobs.run_script(ONE_COLLECTIVE, env=settings).succeeded()
+    assert (warm.stdout.count("loaded"), warm.compile_notices) == (2, 0)
 
 
 def test_importing_and_help_start_nothing():
     script = (
         "import runpy, sys, mpicoll\n"
         "repr(mpicoll.WORLD), mpicoll.Config(), mpicoll.ReduceOp.PREMUL_SUM(2)\n"
-        "for command in ([], ['bench'], ['doctor'], ['diagnose']):\n"
+        "for command in ([], ['bench'], ['compile'], ['doctor'], ['diagnose']):\n"
         "    sys.argv = ['mpicoll', *command, '--help']\n"
         "    try: runpy.run_module('mpicoll', run_name='__main__')\n"
         "    except SystemExit as stop: assert not stop.code\n"
@@ -65,3 +68,20 @@ def test_an_unwritable_cache_falls_back_to_a_private_folder(builds, tmp_path):
     assert [fetch(builds), fetch(builds)] == [1, 1]
     (tmp_path / f"mpicoll-cache-{os.getuid()}").chmod(0o777)
     assert [fetch(builds), fetch(builds)] == [2, 3]
+
+
+def test_a_kernel_that_is_being_built_holds_up_only_those_who_need_it(builds):
+    fetch(builds)
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def build_slowly():
+        has_begun.set()
+        return may_end.wait(60) and b"slow"
+
+    builder = threading.Thread(target=cache.fetch, args=("slow", "this processor", build_slowly))
+    builder.start()
+    assert has_begun.wait(60)
+    assert fetch(builds) == 1
+    assert cache.fetch("other", "this processor", lambda: b"other") == b"other"
+    assert cache.fetch("slow", "this processor", lambda: b"again", may_end.set) == b"slow"
+    builder.join()

@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import mmap
 import os
 import sys
 
@@ -67,10 +68,10 @@ def test_the_arena_hands_out_disjoint_zeroed_ranges_and_merges_them_again():
         held[address] = nbytes
     for address, nbytes in held.items():
         own.release(address, nbytes)
-    assert os.fstat(own.id.descriptors[0]).st_blocks == 0
-    assert own.reserve(own.id.file_bytes) == own.address
+    assert os.fstat(own.id.descriptors[0]).st_blocks * 512 == mmap.PAGESIZE
+    assert own.reserve(own.id.file_bytes - 2 * MIB) == own.address + 2 * MIB
     with pytest.raises(MemoryError, match="wait for some"):
-        own.allocate(1)
+        own.allocate(2 * MIB)
 
 
 def test_no_python_runs_when_a_result_dies():

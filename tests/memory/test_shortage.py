@@ -99,8 +99,8 @@ def test_the_window_takes_what_the_results_left_idle(monkeypatch):
 
     monkeypatch.setattr(os, "posix_fallocate", refuse_while_any_is_idle)
     assert idle
-    assert own.allocate(MIB) == own.address
-    assert os.fstat(own.id.descriptors[0]).st_blocks * 512 == MIB
+    assert own.allocate(MIB) == own.address + mmap.PAGESIZE
+    assert os.fstat(own.id.descriptors[0]).st_blocks * 512 == MIB + mmap.PAGESIZE
 
 
 def test_a_result_fits_under_a_limit_once_idle_blocks_are_gone():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -21,7 +22,7 @@ _OPEN_MPI_SETTINGS = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,sm",
+    "OMPI_MCA_btl": "^tcp,uct,ofi,openib,usnic",  # shared memory is `sm` in 5, and `vader` in 4.1
 }
 
 
@@ -52,6 +53,7 @@ class Job:
     stdout: str
     stderr: str
     seconds: float
+    compile_notices: int
 
     @property
     def output(self):
@@ -85,7 +87,9 @@ def run(command, *, timeout=120, env=None, cwd=None):
         except BaseException:
             _end(process)
             raise
-    return Job(process.returncode, stdout, stderr, time.monotonic() - start)
+    # Which test is the first to need a kernel depends on their order.
+    stderr, notices = re.subn(r"mpicoll: compiling kernels.*\n", "", stderr)
+    return Job(process.returncode, stdout, stderr, time.monotonic() - start, notices)
 
 
 def _end(process):

@@ -7,6 +7,7 @@ import contextlib
 import importlib.metadata
 import os
 import platform
+import shlex
 import sys
 import time
 from pathlib import Path
@@ -14,7 +15,7 @@ from pathlib import Path
 import mpi4py
 
 import mpicoll
-from mpicoll import _mpi
+from mpicoll import _environment, _mpi
 from mpicoll._cli.doctor import nodes, self_test
 from mpicoll._cli.doctor.report import Report, counted
 from mpicoll._config import default_config
@@ -39,9 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Start it as you start your program, under mpiexec or srun. "
         "The exit status is 1 if it finds an error; warnings leave it at 0."
     )
+    parser.add_argument(
+        "--exports",
+        action="store_true",
+        help="only print the shell's commands that make srun speak this library's protocol",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.exports:
+        return _print_exports()
     started = launcher.find()
     report = Report(is_speaker=not (started and started.task))
     report.fact("mpicoll", f"{mpicoll.__version__} in {Path(mpicoll.__file__).parent}")
@@ -55,16 +63,22 @@ def run(options: argparse.Namespace) -> int:
     return report.finish()
 
 
+def _print_exports() -> int:
+    """What the user or the site has set stays."""
+    mpi4py.rc(initialize=False)
+    for name, value in launch_guard.srun_settings(MPI.get_vendor()[0], MPI.Get_library_version()):
+        if not _environment.text(name):
+            print(f"export {name}={shlex.quote(value)}")
+    return 0
+
+
 def _load_mpi(report: Report) -> bool:
     """Without initializing it, in which a library under the wrong launcher may abort."""
     mpi4py.rc(initialize=False, finalize=True)
     try:
         name = launch_guard.library_name()
-    except (ImportError, RuntimeError) as error:
-        report.errors.append(
-            f"mpi4py found no MPI library: {error}\n"
-            "load the site's MPI module, or `pip install mpich`"
-        )
+    except _mpi.NoLibrary as error:
+        report.errors.append(str(error))
         return False
     report.fact("MPI library", f"{name} at {_library_path()}")
     return True
@@ -153,14 +167,9 @@ def _describe_threads(report: Report) -> None:
 
 
 def _describe_cache(report: Report) -> None:
-    folder = cache.folder()
-    report.fact("kernel cache", str(folder or "none"))
-    chosen = os.environ.get("MPICOLL_CACHE_DIR")
-    if folder is None or (chosen and folder != Path(chosen)):
-        report.warnings.append(
-            "the kernel cache is not writable, so jobs may compile their kernels anew\n"
-            "set MPICOLL_CACHE_DIR to a folder that all nodes can write"
-        )
+    report.fact("kernel cache", str(cache.folder() or "none"))
+    if problem := cache.problem():
+        report.warnings.append(problem.replace("; ", "\n"))
 
 
 def _transport(report: Report, channel: Channel) -> str:

@@ -14,6 +14,7 @@ import mpicoll
 from mpicoll._cli.doctor.report import counted
 from mpicoll._diagnosis.reports import format_ranks
 from mpicoll._process import launch_guard
+from mpicoll._transports.window import TURNED_OFF
 from mpicoll._tuning import MIB
 
 _SHOWN = 4  # nodes, and ranks of a node
@@ -90,11 +91,15 @@ def warnings(nodes: Sequence[Node]) -> Iterator[str]:
             f"{_shm(small[0])} on {_hosts(small)}; MPI may die of SIGBUS when it runs out\n"
             "in a container, raise it with --shm-size"
         )
-    if apart := [node for node in nodes if len(node) > 1 and node[0].why_no_window]:
+    if apart := [node for node in nodes if len(node) > 1 and _has_lost_window(node[0])]:
         yield (
             f"no shared window on {_hosts(apart)}, so collectives there take the slower MPI "
             f"transport\n{apart[0][0].why_no_window}"
         )
+
+
+def _has_lost_window(rank: Rank) -> bool:
+    return bool(rank.why_no_window) and TURNED_OFF not in rank.why_no_window
 
 
 def _crowding(node: Node) -> tuple[int, int] | None:

@@ -14,24 +14,15 @@ import mmap
 import os
 import resource
 import threading
-from typing import NamedTuple
 
 from mpicoll._model.lengths import round_up
-from mpicoll._native.memory import libc, share
+from mpicoll._native.memory import handover, libc, mapping, share
 from mpicoll._native.memory.free_list import FreeList, making_room
+from mpicoll._native.memory.mapping import ArenaId, Mapping
 from mpicoll._tuning import HUGE_PAGE_BYTES
 
 _ADDRESS_BUDGET = 1 << 45  # for the arenas of a whole node: a quarter of x86-64's user space
 _MOST_FILES = 64  # each takes a descriptor here, and a mapping in every peer
-
-
-class ArenaId(NamedTuple):
-    """How another process finds an arena."""
-
-    pid: int
-    descriptors: tuple[int, ...]
-    file_bytes: int
-    name: str  # unique, since an equal pid in another container is somebody else
 
 
 def _files() -> tuple[int, int]:
@@ -49,8 +40,6 @@ def _files() -> tuple[int, int]:
 
 class Arena:
     def __init__(self) -> None:
-        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-            raise OSError("virtual memory is limited (ulimit -v)")
         (count, file_bytes), name = _files(), f"mpicoll-{os.urandom(12).hex()}"
         with contextlib.ExitStack() as on_failure:
             descriptors = []
@@ -58,13 +47,14 @@ class Arena:
                 descriptors.append(libc.anonymous_file(name))
                 on_failure.callback(os.close, descriptors[-1])
                 os.ftruncate(descriptors[-1], file_bytes)
-            self.address, nbytes = libc.map_shared(descriptors, file_bytes), count * file_bytes
+            self.id = ArenaId(os.getpid(), tuple(descriptors), file_bytes, name)
+            self.mapping = Mapping(self.id, descriptors, self.id.pid)
             on_failure.pop_all()
-        self.id = ArenaId(os.getpid(), tuple(descriptors), file_bytes, name)
+        self.address = self.mapping.address
         self.idle: FreeList[int] = FreeList(self.release)
-        self._holes = [(self.address, self.address + nbytes)]  # sorted, and never adjacent
+        # Sorted, and never adjacent. The first page holds `bytes_in_use`.
+        self._holes = [(self.address + mmap.PAGESIZE, self.address + self.id.nbytes)]
         self._lock = threading.Lock()
-        _mapped[self.id] = self.address
 
     def reserve(self, nbytes: int) -> int:
         """The address of a range that reads as zeros and gets its pages when touched."""
@@ -81,6 +71,7 @@ class Arena:
             for index, (first, end) in enumerate(self._holes):
                 start = round_up(first, alignment)
                 if start + nbytes <= end:
+                    self._use(round_up(start + nbytes - self.address, HUGE_PAGE_BYTES))
                     rest = ((first, start), (start + nbytes, end))
                     self._holes[index : index + 1] = [hole for hole in rest if hole[0] < hole[1]]
                     return start
@@ -88,6 +79,11 @@ class Arena:
             f"cannot capture {nbytes} more bytes: pending collectives fill the shared window; "
             "wait for some of them first"
         )
+
+    def _use(self, nbytes: int) -> None:
+        if not self.mapping.grow(nbytes):
+            raise MemoryError(f"cannot capture the input: {mapping.NO_ADDRESSES}")
+        self.mapping.bytes_in_use.value = max(self.mapping.bytes_in_use.value, nbytes)
 
     def _allocate(self, nbytes: int) -> int:
         address = self._reserve(nbytes)
@@ -127,7 +123,6 @@ class Arena:
             self._holes.insert(index, (start, end))
 
 
-_mapped: dict[ArenaId, int] = {}
 _setup_lock = threading.Lock()
 _create_once = functools.cache(Arena)
 
@@ -138,16 +133,12 @@ def own_arena() -> Arena:
         return _create_once()
 
 
-def attach(arena: ArenaId) -> int:
-    """The address of a peer's arena in this process. Raises OSError if it is out of reach."""
+def attach(arena: ArenaId, ticket: handover.Ticket | None) -> Mapping:
+    """A peer's arena, or this process's. Raises OSError if it is out of reach."""
+    if arena == (own := own_arena()).id:
+        return own.mapping
     with _setup_lock:
-        if arena not in _mapped:
-            with contextlib.ExitStack() as files:
-                descriptors = []
-                for path in (f"/proc/{arena.pid}/fd/{own}" for own in arena.descriptors):
-                    if arena.name not in os.readlink(path):
-                        raise OSError("the ranks live in different process namespaces")
-                    descriptors.append(os.open(path, os.O_RDWR))
-                    files.callback(os.close, descriptors[-1])
-                _mapped[arena] = libc.map_shared(descriptors, arena.file_bytes)
-        return _mapped[arena]
+        if arena not in mapping.of_peers:
+            with handover.opened(arena.pid, arena.descriptors, arena.name, ticket) as opened:
+                mapping.of_peers[arena] = Mapping(arena, *opened)
+        return mapping.of_peers[arena]

@@ -32,7 +32,10 @@ def cap_bytes() -> int:
     chosen = _environment.positive_number("MPICOLL_POOL_MB", "mebibytes")
     if chosen is not None:
         return int(min(chosen * _tuning.MIB, 2**62))
-    return min(int(share.bytes_per_rank() * _tuning.POOL_CAP_FRACTION), _tuning.POOL_CAP_BYTES)
+    own = share.bytes_per_rank()
+    if limit := share.address_limit():  # which must hold every peer's idle blocks
+        own = min(own, 2 * limit // share.ranks_on_node())
+    return min(int(own * _tuning.POOL_CAP_FRACTION), _tuning.POOL_CAP_BYTES)
 
 
 def making_room(allocate: Callable[[int], Block], nbytes: int) -> Block:

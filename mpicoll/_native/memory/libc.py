@@ -6,16 +6,12 @@ import ctypes
 import mmap
 import os
 import signal
-from collections.abc import Sequence
-
-from mpicoll._model.lengths import round_up
-from mpicoll._tuning import HUGE_PAGE_BYTES
 
 # Linux's values; the window exists on no other system.
 MADV_REMOVE = 9
-MADV_DONTDUMP = 16
 MADV_POPULATE_WRITE = 23
 MADV_COLLAPSE = 25
+_MADV_DONTDUMP = 16
 _MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
 _SIGNALS = signal.valid_signals()
@@ -54,15 +50,26 @@ def give_pages(descriptor: int, offset: int, nbytes: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
-def map_shared(descriptors: Sequence[int], file_bytes: int) -> int:
-    """Map files one after another for the life of the process, aligned for huge pages."""
-    nbytes = len(descriptors) * file_bytes
-    space = _mmap(0, nbytes + HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-    start, protection = round_up(space, HUGE_PAGE_BYTES), mmap.PROT_READ | mmap.PROT_WRITE
-    for at, descriptor in zip(range(start, start + nbytes, file_bytes), descriptors, strict=True):
-        _mmap(at, file_bytes, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
-    advise(start, nbytes, MADV_DONTDUMP)  # a core dump would fill in every unused page
-    return start
+def reserve_addresses(nbytes: int) -> int:
+    return _mmap(0, nbytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+
+
+def map_shared(descriptor: int, address: int, nbytes: int, is_reserved: bool) -> None:
+    """For the life of the process. An address that is not reserved must be free."""
+    flags = mmap.MAP_SHARED | _MAP_FIXED * is_reserved
+    found = _mmap(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
+    if found != address:
+        _libc.munmap(ctypes.c_void_p(found), ctypes.c_size_t(nbytes))
+        raise OSError(f"the address {address:#x} is taken")
+    advise(address, nbytes, _MADV_DONTDUMP)  # a core dump would fill in every unused page
+
+
+def new_counter() -> tuple[int, int]:
+    """An eventfd, and the address of the C function `add(descriptor, amount)`."""
+    descriptor: int = _libc.eventfd(0, os.O_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"eventfd: {os.strerror(ctypes.get_errno())}")
+    return descriptor, ctypes.cast(_libc.eventfd_write, ctypes.c_void_p).value or 0
 
 
 def advise(address: int, nbytes: int, advice: int) -> bool:

@@ -6,10 +6,12 @@ import contextlib
 import mmap
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 from mpicoll import _environment, _mpi
+from mpicoll._tuning import MIB
 
 # mpiexec comes before srun, since in a Slurm job it starts its daemons as a step.
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "PALS_LOCAL_SIZE")
@@ -19,10 +21,25 @@ _LIMIT_FILES = {"cgroup": ("memory.limit_in_bytes",), "cgroup2": ("memory.max", 
 def bytes_per_rank(process: Path = Path("/proc/self")) -> int:
     """A cgroup is taken to hold all ranks of the node, as that of a job or a container does."""
     physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    return min([physical, *_cgroup_limits(process)]) // _ranks_on_node()
+    return min([physical, *_cgroup_limits(process), *_slurm_limits()]) // ranks_on_node()
 
 
-def _ranks_on_node() -> int:
+def address_limit() -> int | None:
+    """The bytes of virtual memory that this process may have (`ulimit -v`)."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def _slurm_limits() -> Iterator[int]:
+    """Slurm may enforce `--mem` or `--mem-per-cpu` by polling, without a cgroup. 0 means all."""
+    per_node, per_cpu, cpus = (
+        int(text) if (text := _environment.text(f"SLURM_{name}")).isdecimal() else 0
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    yield from (mebibytes * MIB for mebibytes in (per_node, per_cpu * cpus) if mebibytes)
+
+
+def ranks_on_node() -> int:
     for variable in _LOCAL_SIZES:
         if (count := _environment.text(variable)).isdecimal() and int(count):
             return int(count)

@@ -1,0 +1,92 @@
+"""Which kernels there are, so that they can be compiled before a call asks for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mpicoll._model.arithmetic import LOCATED, accumulation_dtype, simplify
+
+#: A kernel's name and its parameters.
+Entry = tuple[str, ...]
+
+#: Every first call needs these. The slowest to compile come first.
+ESSENTIAL = (
+    *("launching.launch", "steps.advance", "keys.add_value", "operations.start"),
+    *("operations.wait", "operations.retire", "operations.to_float", "operations.drop"),
+)
+_OTHERS = {
+    "background": "submit withdraw run",
+    "bound": "use start call wait use_from_compiled reduce_number",
+    "bundling": "bundle open_message",
+    "exact_sum": "round_all",
+    "folding": "combine share",
+    "leading": "meet greet take_ticket pass_turn judge signal hear stamp expect",
+    "lending": "lend_message lend_input await_borrowers reduce",
+    "locating": "unpack",
+    "mapping": "grow catch_up",
+    "migrating": "inspect pack collect",
+    "routing": "count_rows count_among unmark route tabulate",
+    "tree": "climb await_root",
+    "walking": "move",
+    "window": "has_been_read reach_checkpoint",
+}
+
+
+def for_any_call() -> Iterator[Entry]:
+    yield from ((name,) for name in ESSENTIAL)
+    for module, names in _OTHERS.items():
+        yield from ((f"{module}.{name}",) for name in names.split())
+    yield fold("bor", np.dtype(np.uint8), np.dtype(np.uint8))  # with which leaders gather
+
+
+def for_reducing(op: str, dtype: np.dtype[Any]) -> Iterator[Entry]:
+    """Those of every collective that takes an op, on any transport."""
+    wide = accumulation_dtype(dtype)
+    plain = simplify(op, wide)
+    yield from (fold(op, *pair) for pair in ((dtype, dtype), (wide, wide), (wide, dtype)))
+    yield fold(stand_in(op, wide), wide, dtype)
+    yield "reduce.mpi_op", *plain
+    if plain.element in ("float32", "float64") and plain.op in ("sum", "product"):
+        yield "reduce.unify_nans", plain.element
+    if wide != dtype or op == "premul_sum":
+        yield convert(dtype)
+    yield from combine(op, dtype)
+    if plain.op == "sum" and dtype.kind not in "Mm":
+        yield accumulate(dtype)
+        yield fold("sum", np.dtype(np.int64), np.dtype(np.int64))
+    if op in ("min", "max"):
+        yield "locating.pack", op, simplify(op, dtype).element, "int64"
+        yield from (fold("min", LOCATED, LOCATED), ("reduce.mpi_op", "min", "located"))
+
+
+def fold(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> Entry:
+    plain = simplify(op, wire)
+    return "reduce.fold", *plain, plain.element if wire == result else result.name
+
+
+def stand_in(op: str, wire: np.dtype[Any]) -> str:
+    """With a single source the op is never applied, so all ops share the kernel of one."""
+    return "lor" if simplify(op, wire).is_on_truths else "min" if wire.kind in "MmV" else "sum"
+
+
+def convert(dtype: np.dtype[Any]) -> Entry:
+    return "reduce.convert", "u" * (dtype.kind == "i") + dtype.name
+
+
+def combine(op: str, dtype: np.dtype[Any]) -> list[Entry]:
+    """The kernel that combines cells and, in half precision, those that widen and narrow them."""
+    wide = accumulation_dtype(dtype)
+    op, element = plain = simplify(op, wide)
+    if plain.itemsize != wide.itemsize:  # it would take an element for several smaller ones
+        element = wide.name
+    if wide == dtype:
+        return [("walking.combine", op, element, element)]
+    kinds = (op, dtype.name, element), ("last", dtype.name, element), ("last", element, dtype.name)
+    return [("walking.combine", *kind) for kind in kinds]
+
+
+def accumulate(dtype: np.dtype[Any]) -> Entry:
+    return "exact_sum.accumulate", f"float{4 * dtype.itemsize}" if dtype.kind == "c" else dtype.name
