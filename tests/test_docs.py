@@ -33,4 +33,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_example_runs():
     example = re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)[1]
-    assert "0.5 0.5 0.5 0.5" in jobs.run_script(example).succeeded().stdout
+    assert jobs.run_script(example).succeeded().stdout == "peak temperature 0.0736\n"
