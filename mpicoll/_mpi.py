@@ -6,7 +6,6 @@ import ctypes
 import functools
 import importlib
 import re
-import shlex
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -30,14 +29,14 @@ def _advice(error: Exception) -> str:
     """mpi4py lists every file that it tried, of which only one that exists is worth showing."""
     lines = str(error).splitlines() if isinstance(error, RuntimeError) else [f" {error}"]
     reasons = [line.strip() for line in lines if not _NOT_NEWS.match(line)]
-    link = shlex.quote(f"{sys.prefix}/lib/libmpi.so.12")
     return "\n  ".join(
         (
             "mpi4py found no MPI library",
             *reasons,
             "on a cluster, load the site's MPI module; elsewhere, `pip install mpich`",
-            "the MPICH of Debian and Ubuntu has a name that mpi4py does not try; in a virtual "
-            f"environment, `ln -s /usr/lib/*/libmpich.so.12 {link}`",
+            "the MPICH of Debian and Ubuntu has a name that mpi4py does not try; for that, run",
+            "  mkdir -p ~/mpich && ln -s /usr/lib/*/libmpich.so.12 ~/mpich/libmpi.so.12",
+            "  export LD_LIBRARY_PATH=~/mpich${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}",
         )
     )
 
