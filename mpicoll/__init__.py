@@ -51,13 +51,18 @@ __all__ = [
     "LaunchError",
     "ProcessGroup",
     "ReduceOp",
+    "all_gather_into_tensor_coalesced",
     "all_gather_single",
+    "all_gather_single_autograd",
     "all_gather_single_coalesced",
+    "all_gather_tensor",
+    "all_gather_tensor_autograd",
     "all_reduce",
     "all_reduce_coalesced",
     "all_reduce_loc",
     "all_to_all",
     "all_to_all_single",
+    "all_to_all_single_autograd",
     "barrier",
     "batch",
     "bind",
@@ -76,7 +81,11 @@ __all__ = [
     "progress",
     "reduce",
     "reduce_scatter_single",
+    "reduce_scatter_single_autograd",
     "reduce_scatter_single_coalesced",
+    "reduce_scatter_tensor",
+    "reduce_scatter_tensor_autograd",
+    "reduce_scatter_tensor_coalesced",
     "scan",
     "scatter",
     "shift",
@@ -85,4 +94,12 @@ __all__ = [
     "wait_tensors",
 ]
 
-_libraries.register()
+# PyTorch's older names
+all_gather_tensor = all_gather_tensor_autograd = all_gather_single_autograd = all_gather_single
+all_gather_into_tensor_coalesced = all_gather_single_coalesced
+all_to_all_single_autograd = all_to_all_single
+reduce_scatter_tensor = reduce_scatter_single
+reduce_scatter_tensor_autograd = reduce_scatter_single_autograd = reduce_scatter_single
+reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+_libraries.register([globals()[name] for name in __all__])

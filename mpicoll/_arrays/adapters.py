@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, is_lazy
 from mpicoll._arrays.meaning import plain_array
 
 
@@ -45,6 +45,8 @@ class ArrayLibrary(Protocol):
 
 #: The name of each adapter's module, by the function that recognises its arrays.
 modules: dict[Callable[[Any], bool], str] = {}
+#: By the type of a single input: a quicker way than the detour, which gives None if it declines.
+shortcuts: dict[type, Callable[..., Any]] = {}
 _NUMPYS = (np.ndarray, np.generic, int, float, list)
 
 
@@ -60,7 +62,7 @@ def library_of(value: Any) -> ArrayLibrary | None:
 def as_array(call: str, value: Any, name: str = "the input") -> tuple[Any, ArrayLibrary | None]:
     """An array and its library. A lazy result is awaited."""
     if type(value) is not np.ndarray:
-        if isinstance(value, AsyncCollectiveTensor):
+        if is_lazy(value):
             value = value.wait()
         if library := library_of(value):
             return library.as_array(value), library

@@ -25,7 +25,25 @@ class Waitable(Protocol):
         """Whether `wait` would end at once. Never blocks on a peer."""
 
 
-class AsyncCollectiveTensor:
+#: Set from above. It gives the adapter of a PyTorch tensor, and None for any other value.
+tensor_library: Callable[[Any], Any] = lambda _: None  # noqa: E731
+
+
+class _OrTensor(type):
+    """For PyTorch's programs, which make and recognise its lazy tensors by this class."""
+
+    def __call__(cls, elem: Any, *arguments: Any, **options: Any) -> Any:
+        if cls is AsyncCollectiveTensor and (library := tensor_library(elem)):
+            return library.as_lazy(elem)
+        return super().__call__(elem, *arguments, **options)
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        if cls is AsyncCollectiveTensor and (library := tensor_library(value)):
+            return bool(library.is_lazy(value))
+        return super().__instancecheck__(value)
+
+
+class AsyncCollectiveTensor(metaclass=_OrTensor):
     """An array that a collective is still filling. Whatever needs its values waits for them.
 
     Its shape, dtype, `repr` and views never wait. It is no ndarray subclass, because
@@ -210,7 +228,7 @@ def _is_number(result: AsyncCollectiveTensor) -> bool:
     """As opposed to the caller's own array, or a view of one cell of a larger result."""
     array = result._array
     is_cell = isinstance(base := getattr(array, "base", None), np.ndarray) and base.ndim
-    return not (array.ndim or is_cell or isinstance(result, LazyOut))
+    return not (array.ndim or is_cell or type(result) is LazyOut)
 
 
 def _is_basic(index: Any) -> bool:
@@ -223,8 +241,12 @@ def _is_basic(index: Any) -> bool:
     )
 
 
+#: `isinstance` without the look at tensors, which would slow down every operator.
+is_lazy = type.__instancecheck__.__get__(AsyncCollectiveTensor)
+
+
 def _unwrap(value: Any) -> Any:
-    if isinstance(value, AsyncCollectiveTensor):
+    if is_lazy(value):
         return value.wait()
     if type(value) in (list, tuple):
         return type(value)(map(_unwrap, value))
@@ -363,18 +385,18 @@ class Afterwards:
         return first is None or first.is_completed()
 
 
-#: Front ends add the types of their own lazy results, which also have `wait()`.
-lazy_types: list[type[Any]] = [AsyncCollectiveTensor]
-
-
 def wait_tensor(tensor: Any) -> Any:
     """Wait for a lazy result and return its plain array. Anything else is returned as it is.
+
+    For a tensor, it also waits for a collective that PyTorch started.
 
     >>> wait_tensor(all_reduce([1, 2], "sum", WORLD))
     array([2, 4])
     """
-    is_lazy = type(tensor) is AsyncCollectiveTensor or isinstance(tensor, tuple(lazy_types))
-    return tensor.wait() if is_lazy else tensor
+    if is_lazy(tensor):
+        return tensor.wait()
+    library = tensor_library(tensor)
+    return library.wait(tensor) if library else tensor
 
 
 def wait_tensors(tensors: Iterable[Any]) -> list[Any]:

@@ -30,7 +30,7 @@ def _build(settings: Settings, nbytes: int) -> Trial:
     torch = importlib.import_module("torch")
     ramp = Ramp.of_bytes(nbytes, settings.dtype)
     x, tensor, all_reduce = ramp.array, torch.from_numpy(ramp.array), torch.distributed.all_reduce
-    _groups[SUBJECT]._config = settings.config
+    _groups[SUBJECT].backend.config = settings.config
 
     def contender(name: str, group: Any) -> Contender:
         def call() -> Any:

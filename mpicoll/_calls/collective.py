@@ -17,6 +17,10 @@ class Adjoint(NamedTuple):
     name: str
     arguments: Arguments
     shape: Shape  # of its input
+    #: If given, the gradient is a second input of this shape, and the first is zeros.
+    second: Shape | None = None
+    #: The names and arguments of further collectives, each on the result of the one before.
+    then: tuple[tuple[str, Arguments], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +34,8 @@ class Collective:
     describe: Callable[..., Pattern]
     #: `result_shape(shape, rank, size, *arguments)`, which must take torch.compile's symbols too.
     result_shape: Callable[..., Shape]
-    #: It has the parameters of `result_shape`. None if there is no gradient.
-    adjoint: Callable[..., Adjoint] | None
+    #: It has the parameters of `result_shape`. None, or a result of None, stands for no gradient.
+    adjoint: Callable[..., Adjoint | None] | None
 
     def __post_init__(self) -> None:
         by_name[self.name] = self

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.adapters import as_array, on_host
+from mpicoll._arrays.adapters import as_array, on_host, shortcuts
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result
 from mpicoll._calls import byte_order, outs
 from mpicoll._calls.collective import Inputs, OnHost, Part, Unstarted
@@ -81,6 +81,8 @@ def load() -> Any:
 
 
 def _as_numpy(subject: Any, value: Any) -> np.ndarray | None:
+    if type(value) in shortcuts:
+        return None
     array, library = as_array(subject.name, value)
     return None if library else array
 
@@ -88,6 +90,10 @@ def _as_numpy(subject: Any, value: Any) -> np.ndarray | None:
 def _detour(
     subject: Any, inputs: Any, outputs: Any, group: Any, tag: str, config: Any, *arguments: Any
 ) -> Any:
+    if outputs is None and (shortcut := shortcuts.get(type(inputs))):
+        result = shortcut(subject, inputs, group, tag, config, arguments)
+        if result is not None:
+            return result
     name, is_list = subject.name, type(inputs) is Inputs
     values = inputs if is_list else (inputs,)
     parts, premultiplier = without_factor(subject.parts(len(values), *arguments))
@@ -109,7 +115,10 @@ def _detour(
         outs.check_fit(name, [Spec((), x.dtype) for x in arrays], given, ())
         return []
     library = libraries[0]
-    if library and outputs is None and not isinstance(subject, OnHost):
+    takes_it = not isinstance(subject, OnHost) or (
+        subject.adjoint and len(set(libraries)) == 1 and hasattr(library, "connect")
+    )
+    if library and outputs is None and takes_it:
         results = library.launch(name, parts, arrays, *options)
         return results if is_list else results[0]
 

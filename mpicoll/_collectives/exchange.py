@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mpicoll import _tuning
-from mpicoll._arrays.adapters import as_array, like_input, on_host
-from mpicoll._arrays.lazy import lazy_result
+from mpicoll._arrays.adapters import as_array, library_of, like_input, on_host
+from mpicoll._arrays.lazy import lazy_result, wait_tensor
 from mpicoll._calls import entry, planning
 from mpicoll._calls.batch import open_scopes
 from mpicoll._calls.collective import Coalesced, Collective, Inputs
@@ -70,6 +70,9 @@ def _exchange(
     else:
         is_list = isinstance(self, list | tuple) and bool(self) and all(map(_has_rows, self))
         originals = [as_array(_CALL, value)[0] for value in (self if is_list else [self])]
+        if any(getattr(rows, "requires_grad", False) for rows in originals):
+            results, counts = _with_gradients(originals, dest, group, tag, neighbours, config)
+            return results if is_list else results[0], counts
         inputs = _plain_inputs(originals, dest)
     if not channel.is_open:
         _open(inputs, own_group, tag, config)
@@ -88,6 +91,34 @@ def _exchange(
         return results[0], counts
     results = list(map(like_input, results, originals))
     return results if is_list else results[0], like_input(counts, originals[0])
+
+
+def _with_gradients(
+    arrays: list[Any], dest: Any, group: GroupLike, tag: str, neighbours: Any, config: Config | None
+) -> tuple[list[Any], Any]:
+    """The adjoint is an exchange too: each row's gradient goes back to where the row came from."""
+    tracked = [at for at, rows in enumerate(arrays) if getattr(rows, "requires_grad", False)]
+    library: Any = library_of(arrays[tracked[0]])
+    plain = [library.detached(_CALL, x) if at in tracked else x for at, x in enumerate(arrays)]
+    results, counts = _exchange(plain, dest, group, tag, neighbours, config)
+    # These are copies, since the caller may overwrite what it has passed and got.
+    ranks, near = np.array(on_host(_CALL, dest)), None if neighbours is None else listed(neighbours)
+    received = np.array(on_host(_CALL, counts))
+
+    def adjoint(gradients: list[Any]) -> list[Any]:
+        sources = np.repeat(np.arange(len(received)), received)
+        label = f"backward of {_CALL} {tag}".strip()
+        returned, _ = _exchange(gradients, sources, group, label, near, config)
+        places = np.empty(len(ranks), _INT64)
+        places[ranks.argsort(kind="stable")] = np.arange(len(ranks))
+        return [wait_tensor(rows)[places] for rows in returned]
+
+    connected = library.connect(
+        [results[at] for at in tracked], [arrays[at] for at in tracked], adjoint
+    )
+    for at, result in zip(tracked, connected, strict=True):
+        results[at] = result
+    return results, counts
 
 
 def _open(inputs: Inputs, group: ProcessGroup, tag: str, config: Config | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Inputs, OnHost
+from mpicoll._calls.collective import Adjoint, Inputs, OnHost
 from mpicoll._calls.describing import as_written, same_shape
 from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, combining_op
 from mpicoll._collectives.index_map import IndexMap, Routes
@@ -122,18 +122,26 @@ def _describe_reduce(
     )
 
 
-_GATHER = OnHost(
-    "ghost_gather",
-    as_written,
-    _describe_gather,
-    lambda shape, rank, size, routes: (routes.ghosts, *shape[1:]),
-    adjoint=None,
-)
+def _ghosts_shape(shape: Shape, rank: int, size: int, routes: Routes) -> Shape:
+    return (routes.ghosts, *shape[1:])
+
+
+def _adjoint_of_gather(shape: Shape, rank: int, size: int, routes: Routes) -> Adjoint:
+    return Adjoint("ghost_reduce", ("sum", routes), shape, _ghosts_shape(shape, rank, size, routes))
+
+
+def _adjoint_of_reduce(
+    shape: Shape, rank: int, size: int, op: str, routes: Routes
+) -> Adjoint | None:
+    return Adjoint("ghost_gather", (routes,), shape) if op == "sum" else None
+
+
+_GATHER = OnHost("ghost_gather", as_written, _describe_gather, _ghosts_shape, _adjoint_of_gather)
 _REDUCE = OnHost(
     "ghost_reduce",
     lambda op, routes: (combining_op("ghost_reduce", op), routes),
     _describe_reduce,
     same_shape,
-    adjoint=None,
+    _adjoint_of_reduce,
     arity=2,
 )

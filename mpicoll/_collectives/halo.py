@@ -59,6 +59,13 @@ def resized(shape: Shape, widths: Widths, axes: Shape | None, sign: int) -> Shap
     return tuple(lengths)
 
 
+def options_text(mode: str, corners: bool) -> str:
+    """Ranks may differ in "constant" and "keep", which send the same."""
+    return f", mode={mode!r}" * (mode not in ("constant", "keep")) + ", corners=False" * (
+        not corners
+    )
+
+
 class _Range(NamedTuple):
     """Along one dimension: ghost cells on one side, or the interior, and their source."""
 
@@ -116,6 +123,9 @@ class Halo:
         widths = f"({', '.join(map(_text, self._widths))}{',' * (len(self._widths) == 1)})"
         axes = f", axes={self.axes}" * (self.axes != tuple(range(len(self.axes))))
         return f"width={widths}, mesh={self._grid}, periodic={self._periodic}{axes}"
+
+    def most_sides(self, corners: bool) -> int:
+        return len(self.axes) if corners else 1
 
     def ghosts(self, mode: str) -> Iterator[tuple[Box, int | None, int]]:
         """Each box of the padded block, the rank of its source, and on how many sides it lies."""

@@ -9,10 +9,10 @@ from typing import Any
 from mpicoll._arguments import flag
 from mpicoll._arrays.adapters import array_list
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Arguments, Coalesced, Collective, Inputs
+from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
 from mpicoll._calls.describing import common_fields
 from mpicoll._calls.fill import Fill
-from mpicoll._collectives.halo import MODES, Halo, Width, check_geometry, resized
+from mpicoll._collectives.halo import MODES, Halo, Width, check_geometry, options_text, resized
 from mpicoll._config import Config
 from mpicoll._groups.mesh import MeshLike, as_mesh
 from mpicoll._groups.process_group import ProcessGroup
@@ -98,7 +98,7 @@ def _check(
 def _describe(spec: Spec, group: ProcessGroup, *arguments: Any) -> Movement:
     *geometry, mode, corners, fill = arguments
     halo = Halo(_CALL, spec.shape, False, group.rank(), *geometry)
-    value, most_sides = fill.as_array(_CALL, spec.dtype), len(halo.axes) if corners else 1
+    value, most_sides = fill.as_array(_CALL, spec.dtype), halo.most_sides(corners)
     sends: Messages = {}
     receives: Messages = {}
     fills, blanks = [], []
@@ -113,13 +113,9 @@ def _describe(spec: Spec, group: ProcessGroup, *arguments: Any) -> Movement:
             fills.append((value, box))
         else:
             receives.setdefault(source, []).append(box)
-    # Ranks may differ in "constant" and "keep", which send the same.
-    options = f", mode={mode!r}" * (mode not in ("constant", "keep")) + ", corners=False" * (
-        not corners
-    )
     return Movement(
         **common_fields(_CALL, spec, group),
-        agreed=f"{halo.text}{options}, {spec.text(*halo.axes)}",
+        agreed=f"{halo.text}{options_text(mode, corners)}, {spec.text(*halo.axes)}",
         local=f"block={spec.shape}",
         outputs=(Spec(halo.padded, spec.dtype),),
         fills=tuple(fills),
@@ -135,7 +131,12 @@ def _result_shape(shape: Shape, rank: int, size: int, *arguments: Any) -> Shape:
     return resized(shape, arguments[0], arguments[3], 1)
 
 
-_HALO = Collective(_CALL, lambda *given: _check(_CALL, *given), _describe, _result_shape, None)
+def _adjoint(shape: Shape, rank: int, size: int, *arguments: Any) -> Adjoint:
+    padded = _result_shape(shape, rank, size, *arguments)
+    return Adjoint("halo_reduce", ("sum", *arguments[:-1]), padded)
+
+
+_HALO = Collective(_CALL, lambda *given: _check(_CALL, *given), _describe, _result_shape, _adjoint)
 _COALESCED = Coalesced(
     f"{_CALL}_coalesced",
     _HALO,

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Arguments, OnHost
+from mpicoll._calls.collective import Adjoint, Arguments, OnHost
 from mpicoll._calls.describing import common_fields
+from mpicoll._calls.fill import Fill
 from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, combining_op
-from mpicoll._collectives.halo import Halo, Width, check_geometry, resized
+from mpicoll._collectives.halo import Halo, Width, check_geometry, options_text, resized
 from mpicoll._config import Config
 from mpicoll._groups.mesh import MeshLike, as_mesh
 from mpicoll._groups.process_group import ProcessGroup
@@ -42,25 +43,28 @@ def halo_reduce(
 
 
 def _check(op: Any, width: Any, mesh: Any, axes: Any) -> Arguments:
-    return combining_op(_CALL, op), *check_geometry(_CALL, width, as_mesh(_CALL, mesh), axes)
+    """The last two are the `mode` and `corners` of the `halo_exchange` whose adjoint it is."""
+    own_op = combining_op(_CALL, op)
+    return own_op, *check_geometry(_CALL, width, as_mesh(_CALL, mesh), axes), "constant", True
 
 
-def _describe(spec: Spec, group: ProcessGroup, op: str, *geometry: Any) -> Movement:
+def _describe(spec: Spec, group: ProcessGroup, op: str, *arguments: Any) -> Movement:
+    *geometry, mode, corners = arguments
     check_reducible(_CALL, op, spec.dtype)
     halo = Halo(_CALL, spec.shape, True, group.rank(), *geometry)
     sends: Messages = {}
     receives: Messages = {}
-    for box, owner, sides in halo.ghosts("keep"):
+    for box, owner, sides in halo.ghosts(mode):
         if not sides:
             interior = box
-        elif owner is not None:
+        elif owner is not None and sides <= halo.most_sides(corners):
             sends.setdefault(owner, []).append(box)
-    for box, holder, sides in halo.sources("keep"):
-        if sides:
+    for box, holder, sides in halo.sources(mode):
+        if 0 < sides <= halo.most_sides(corners):
             receives.setdefault(holder, []).append(box)
     return Movement(
         **common_fields(_CALL, spec, group),
-        agreed=f"{op}, {halo.text}, {spec.text(*halo.axes)}",
+        agreed=f"{op}, {halo.text}{options_text(mode, corners)}, {spec.text(*halo.axes)}",
         local=f"block={spec.shape}",
         outputs=(Spec(halo.interior, spec.dtype),),
         uniform=False,
@@ -76,4 +80,11 @@ def _result_shape(shape: Shape, rank: int, size: int, *arguments: Any) -> Shape:
     return resized(shape, arguments[1], arguments[4], -1)
 
 
-_HALO_REDUCE = OnHost(_CALL, _check, _describe, _result_shape, adjoint=None)
+def _adjoint(shape: Shape, rank: int, size: int, op: str, *arguments: Any) -> Adjoint | None:
+    if op != "sum":
+        return None
+    interior = _result_shape(shape, rank, size, op, *arguments)
+    return Adjoint("halo_exchange", (*arguments, Fill.of(_CALL, 0)), interior)
+
+
+_HALO_REDUCE = OnHost(_CALL, _check, _describe, _result_shape, _adjoint)

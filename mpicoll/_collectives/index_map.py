@@ -35,6 +35,9 @@ class Routes(Shared):
         self.owned_rows: dict[int, np.ndarray] = {}
         self.ghost_rows: dict[int, np.ndarray] = {}
 
+    def __str__(self) -> str:
+        return f"IndexMap {self.number} of {self.owned} rows and {self.ghosts} ghosts"
+
 
 class IndexMap:
     """Each rank owns `owned` consecutive rows of a global array, and needs the rows `ghosts`.

@@ -8,14 +8,14 @@ import numpy as np
 
 from mpicoll._arguments import flag
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Arguments, Collective
+from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import reduction, same_shape
 from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, number_kind, op_argument
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.arithmetic import Custom
-from mpicoll._model.pattern import Box, Reduction, Spec, Spread, whole
+from mpicoll._model.pattern import Box, Reduction, Shape, Spec, Spread, whole
 
 
 def scan(
@@ -86,4 +86,12 @@ def _identity(op: str, dtype: np.dtype[Any]) -> np.ndarray:
     return np.array(int(op in ("product", "land")), dtype)
 
 
-SCAN = Collective("scan", _check, _describe, same_shape, adjoint=None)
+def _adjoint(shape: Shape, rank: int, size: int, op: str, exclusive: bool) -> Adjoint | None:
+    """A scan from the other end. Taking a scan from the total instead would cancel digits."""
+    if op not in ("sum", "premul_sum"):
+        return None
+    mirror = "permute_tensor", (tuple(range(size - 1, -1, -1)),)
+    return Adjoint(*mirror, shape, then=(("scan", ("sum", exclusive)), mirror))
+
+
+SCAN = Collective("scan", _check, _describe, same_shape, _adjoint)

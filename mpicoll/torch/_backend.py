@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import functools
+import itertools
+import math
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,9 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mpicoll import _torch_private as private
 from mpicoll._calls import entry
 from mpicoll._calls.batch import outside_batch
-from mpicoll._calls.collective import NEW_OUTPUTS, Collective, Part
+from mpicoll._calls.collective import Collective
 from mpicoll._calls.reduce_op import ReduceOp, resolve_op
 from mpicoll._collectives.all_gather import ALL_GATHER
 from mpicoll._collectives.all_reduce import ALL_REDUCE
@@ -28,74 +29,89 @@ from mpicoll._collectives.reduce import REDUCE
 from mpicoll._collectives.reduce_scatter import REDUCE_SCATTER
 from mpicoll._collectives.scatter import SCATTER
 from mpicoll._config import Config, default_config
-from mpicoll._engine.operation import Operation
 from mpicoll._engine.plan import Into
-from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, new_group, rank_text
-from mpicoll._model.pattern import Spec
-from mpicoll.torch._memory import NUMPY_DTYPES, finished, from_numpy, is_literal, to_numpy
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._tensors.call import Call, Part, before_call
+from mpicoll._tensors.conversions import convert_op
+from mpicoll._tensors.memory import finished, is_literal, to_numpy, with_values
+from mpicoll.torch import _sparse
 from mpicoll.torch._messages import Mailbox, Message
-from mpicoll.torch._rendezvous import check_world
-from mpicoll.torch._work import Backlog, Work, backlogs
+from mpicoll.torch._work import Backlog, Work, copy_into
 
 NAME = "mpicoll"
 _TAG = "torch.distributed"
 #: These capture the whole input before they write any of the output.
 _WORK_IN_PLACE = (ALL_REDUCE, BROADCAST)
+_NOTHING = np.empty(0, np.uint8)
 
-_groups_made: collections.Counter[Ranks] = collections.Counter()
+
+class _OlderBase:
+    """What PyTorch's Python code asks of a backend, where its own class cannot be derived from."""
+
+    supports_coalescing = supports_splitting = False
+    supports_shrinking = supports_time_estimate = False
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size, self.name = lambda: rank, lambda: size, lambda: NAME
 
 
-class Backend(dist.ProcessGroup):
-    """PyTorch calls these methods, by these names, from Python and from C++."""
+@private.with_private_names
+class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
+    """PyTorch calls these methods, by these names, from Python and from C++.
 
-    def __init__(self, torch_name: str, group: ProcessGroup, timeout: timedelta) -> None:
-        super().__init__(group.rank(), group.size())
-        self._name, self._description, self.collectives = torch_name, "", group
-        self._backlog, self._mailbox = backlogs.setdefault(group, Backlog()), Mailbox.of(group)
+    Python's callers may pass a tensor for a list of one, and a root or an op for `opts`.
+    """
+
+    def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
+        self._rank, self._size = group.rank(), group.size()
+        super().__init__(self._rank, self._size)
+        self.group, self._backlog, self._mailbox = group, Backlog(), Mailbox.of(group)
+        before_call[group] = self._backlog.settle
         # With PyTorch's default, mpicoll's own holds: a long wait then warns after a minute.
-        self._config: Config | None = None
+        self.config: Config | None = None
         if timeout != dist.default_pg_timeout:
             self.set_timeout(timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._config = dataclasses.replace(default_config(), timeout=timeout.total_seconds())
+        self.config = _with_timeout(timeout)
 
     def getBackendName(self) -> str:
         return NAME
 
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+    def sequence_number(self) -> int:
+        return self._backlog.started
 
     def shutdown(self) -> None:
         self._backlog.settle()
 
-    def __repr__(self) -> str:
-        return f"<{NAME} process group {self._name!r}: rank {self.rank()} of {self.size()}>"
+    def loose_ends(self) -> tuple[int, int]:
+        """Summed over the ranks, both are 0 just if nothing is left on the communicators."""
+        backlog, mailbox = self._backlog, self._mailbox
+        return backlog.has_failed + len(
+            backlog.unfinished
+        ) + mailbox.count_receives(), mailbox.balance
 
     # Reductions
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        (tensor,) = _listed(tensors)
-        op = _op(opts)
-        return self._into(tensor, ALL_REDUCE, tensor, (op._name,), op)
+    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
+        tensor, own = _only(tensors), _op(opts if op is None else op)
+        if tensor.is_sparse:
+            self._backlog.settle()
+            started = _sparse.start_sum(tensor, own._name, self.group, self.config)
+            return Work(self._backlog, [tensor], *started)
+        return self._into(tensor, ALL_REDUCE, tensor, (own._name,), own)
+
+    allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         op = _op(opts)
         return self._each_into(tensors, ALL_REDUCE, tensors, (op._name,), op)
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        (tensor,), op, root = tensors, _op(opts), opts.rootRank
-        output = tensor if root == self.rank() else tensor.new_empty(0)
-        return self._into(output, REDUCE, tensor, (op._name, root), op)
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
+        tensor, root = _only(tensors), _root(opts)
+        own = _op(op if isinstance(opts, int) else opts)
+        output = tensor if root == self._rank else tensor.new_empty(0)
+        return self._into(output, REDUCE, tensor, (own._name, root), own)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -103,23 +119,19 @@ class Backend(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
     ) -> Work:
-        op, collective = _op(opts), REDUCE_SCATTER
-        flat = [tensor.reshape(-1) for tensor in tensors]
-        return self._each_into(outputs, collective, flat, (op._name, 0, None), op)
+        op, flat = _op(opts), [tensor.reshape(-1) for tensor in tensors]
+        return self._each_into(outputs, REDUCE_SCATTER, flat, (op._name, 0, None), op)
 
-    def reduce_scatter(
-        self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any = None
-    ) -> Work:
-        (output,), (pieces,), op = outputs, tensors, _op(opts)
-        collective, arguments = REDUCE_SCATTER, (0, _sizes(pieces))
-        return self._into(output, collective, _joined(pieces), (op._name, *arguments), op)
+    def reduce_scatter(self, outputs: Any, tensors: list[Any], opts: Any = None) -> Work:
+        output, pieces, op = _only(outputs), _pieces(tensors), _op(opts)
+        arguments = (op._name, 0, _sizes(pieces))
+        return self._into(output, REDUCE_SCATTER, _joined(pieces), arguments, op)
 
     # Data movement. Lists of tensors travel flattened and joined, so their shapes may differ.
 
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        (tensor,) = _listed(tensors)
-        root = getattr(opts, "rootRank", opts or 0)
-        return self._into(tensor, BROADCAST, tensor, (root,))
+        tensor = _only(tensors)
+        return self._into(tensor, BROADCAST, tensor, (_root(opts),))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self._into(output, ALL_GATHER, tensor, (0, None))
@@ -129,29 +141,43 @@ class Backend(dist.ProcessGroup):
     ) -> Work:
         return self._each_into(outputs, ALL_GATHER, tensors, (0, None))
 
-    def allgather(
+    def allgather(self, outputs: list[Any], tensors: Any, opts: Any = None) -> Work:
+        pieces, flat = _pieces(outputs), _only(tensors).reshape(-1)
+        return self._copying([pieces], ALL_GATHER, [flat], (0, _sizes(pieces)))
+
+    def allgather_coalesced(
         self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None
     ) -> Work:
-        (pieces,), (tensor,) = outputs, tensors
-        arguments = (0, _sizes(pieces))
-        return self._cut_into(pieces, ALL_GATHER, tensor, arguments)
+        """`outputs[rank][i]` gets that rank's `tensors[i]`."""
+        call, shapes = "all_gather_coalesced", [tensor.shape for tensor in tensors]
+        if len(outputs) != self._size or any([x.shape for x in own] != shapes for own in outputs):
+            raise ValueError(
+                f"{call}: output_tensor_lists must have a list for each of the {self._size} ranks, "
+                f"of tensors with the inputs' shapes, {list(map(tuple, shapes))}"
+            )
+        return self._copying(list(zip(*outputs, strict=True)), ALL_GATHER, tensors, (0, None))
 
-    def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
-        (tensor,), pieces = tensors, outputs[0] if outputs else []
-        return self._cut_into(pieces, GATHER, tensor, (0, opts.rootRank, None))
+    def gather(self, outputs: list[Any], tensors: Any, opts: Any = None) -> Work:
+        arguments = (0, _root(opts), None)
+        return self._copying([_pieces(outputs)], GATHER, [_only(tensors)], arguments)
 
-    def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
-        (output,), size = outputs, self.size()
-        if not tensors:
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        root = _root(opts)
+        output = output if root == self._rank else tensor.new_empty(0)
+        return self._into(output, GATHER, tensor, (0, root, None))
+
+    def scatter(self, outputs: Any, tensors: list[Any], opts: Any = None) -> Work:
+        output, pieces, size = _only(outputs), _pieces(tensors), self._size
+        if not pieces:
             whole = output.new_empty(()).expand(size * output.numel())
-        elif _sizes(tensors[0]) == (output.numel(),) * size:
-            whole = _joined(tensors[0])
+        elif _sizes(pieces) == (output.numel(),) * size:
+            whole = _joined(pieces)
         else:
             raise ValueError(
-                f"scatter: scatter_list has tensors of {list(_sizes(tensors[0]))} elements, "
+                f"scatter: scatter_list has tensors of {list(_sizes(pieces))} elements, "
                 f"but must have {size} tensors of {output.numel()}, as the output has"
             )
-        return self._into(output, SCATTER, whole, (0, opts.rootRank, None))
+        return self._into(output, SCATTER, whole, (0, _root(opts), None))
 
     def all_to_all_single(
         self,
@@ -162,7 +188,7 @@ class Backend(dist.ProcessGroup):
         opts: Any = None,
     ) -> Work:
         def listed(sizes: list[int], of: Tensor) -> tuple[int, ...]:
-            return tuple(sizes) or (len(of) // self.size(),) * self.size()
+            return tuple(sizes) or (len(of) // self._size,) * self._size
 
         arguments = listed(output_sizes, output), listed(input_sizes, tensor)
         if not output_sizes and not input_sizes:
@@ -170,33 +196,33 @@ class Backend(dist.ProcessGroup):
         return self._into(output, ALL_TO_ALL_SINGLE, tensor, arguments)
 
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
-        collective, arguments = ALL_TO_ALL_SINGLE, (outputs, tensors)
-        return self._cut_into(outputs, collective, _joined(tensors), tuple(map(_sizes, arguments)))
+        arguments = _sizes(outputs), _sizes(tensors)
+        return self._copying([outputs], ALL_TO_ALL_SINGLE, [_joined(tensors)], arguments)
 
-    def barrier(self, opts: Any = None) -> Work:
-        nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-        config = self._config
-        if opts is not None and opts.timeout > timedelta(0):
-            config = dataclasses.replace(default_config(), timeout=opts.timeout.total_seconds())
+    def barrier(self, opts: Any = None, *, timeout: timedelta | None = None) -> Work:
+        limit = timeout or getattr(opts, "timeout", opts)
+        config = _with_timeout(limit) if limit and limit > timedelta(0) else self.config
+        self._backlog.settle()
         earlier = list(self._backlog.unfinished)
-        work = self._into(nothing, BARRIER, nothing, (), config=config)
+        started = entry.launch(BARRIER, _NOTHING, Into((_NOTHING,)), self.group, _TAG, config)
+        work = Work(self._backlog, [], (started,))
         work.include(earlier)  # as on gloo, where programs rely on it
         return work
 
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    alltoall_base = all_to_all_single
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        seconds = getattr(opts, "timeout", opts).total_seconds()
+        self._mailbox.monitored_barrier(seconds, wait_all_ranks, self.config)
 
     # Between two ranks
 
     def send(self, tensors: list[Tensor], dst: int, tag: int) -> Message:
-        return self._mailbox.send(tensors[0], dst, tag, self._config)
+        return self._mailbox.send(_only(tensors), dst, tag, self.config)
 
     def recv(self, tensors: list[Tensor], src: int, tag: int) -> Message:
-        return self._mailbox.receive(tensors[0], src, tag, self._config)
+        return self._mailbox.receive(_only(tensors), src, tag, self.config)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Message:
-        return self._mailbox.receive(tensors[0], None, tag, self._config)
+        return self._mailbox.receive(_only(tensors), None, tag, self.config)
 
     # How the results reach the caller's tensors
 
@@ -207,41 +233,22 @@ class Backend(dist.ProcessGroup):
         tensor: Tensor,
         arguments: tuple[Any, ...],
         op: ReduceOp | None = None,
-        config: Config | None = None,
     ) -> Work:
         """The transport writes straight into `output`, where its layout allows."""
-        call, config = collective.name, config or self._config
-        array = to_numpy(call, tensor)
-        call_on = functools.partial(self._launch, Part(collective, arguments), array, op, config)
-        output = finished(call, output)
-        if output is tensor and collective in _WORK_IN_PLACE:
-            target, operation, is_safe = array, None, True
-        else:
-            operation = _check_outputs(call, [output], call_on(NEW_OUTPUTS))
-            target = to_numpy(call, output)
-            is_safe = not np.may_share_memory(target, array)
-        if is_safe and target.flags.c_contiguous and is_literal(output):
-            return Work(self._backlog, [output], (call_on(Into((target,))),))
-        operation = operation or call_on(NEW_OUTPUTS)
-        copies = [(output, from_numpy(operation.outputs[0]).view(output.shape))]
-        return Work(self._backlog, [output], (operation.launch(),), copies)
-
-    def _cut_into(
-        self,
-        pieces: list[Tensor],
-        collective: Collective,
-        tensor: Tensor,
-        arguments: tuple[Any, ...],
-    ) -> Work:
-        call, part = collective.name, Part(collective, arguments)
-        array = to_numpy(call, tensor).reshape(-1)
-        operation = _check_outputs(
-            call, pieces, self._launch(part, array, None, self._config, NEW_OUTPUTS)
-        )
-        (whole,) = operation.outputs
-        sources = from_numpy(whole).split(_sizes(pieces)) if pieces else ()
-        copies = [(to, source.view(to.shape)) for to, source in zip(pieces, sources, strict=True)]
-        return Work(self._backlog, pieces, (operation.launch(),), copies)
+        call = collective.name
+        is_plain = output.is_cpu and tensor.is_cpu and (op is None or op._factor is None)
+        if is_plain and is_literal(output):
+            target = array = to_numpy(call, tensor)
+            if output is not tensor or collective not in _WORK_IN_PLACE:
+                self._check(call, [output], Part(collective, arguments, array.shape, tensor.dtype))
+                target = to_numpy(call, output)
+                is_plain = not np.may_share_memory(target, array)
+            if is_plain and target.flags.c_contiguous:
+                self._backlog.settle()
+                options = Into((target,)), self.group, _TAG, self.config
+                started = entry.launch(collective, array, *options, *arguments)
+                return Work(self._backlog, [output], (started,))
+        return self._copying([[output]], collective, [tensor], arguments, op)
 
     def _each_into(
         self,
@@ -251,61 +258,84 @@ class Backend(dist.ProcessGroup):
         arguments: tuple[Any, ...],
         op: ReduceOp | None = None,
     ) -> Work:
-        if len(tensors) == 1:
+        if len(tensors) == len(outputs) == 1:
             return self._into(outputs[0], collective, tensors[0], arguments, op)
-        call = f"{collective.name}_coalesced"
-        part, arrays = Part(collective, arguments), [to_numpy(call, x) for x in tensors]
-        for array, output in zip(arrays, outputs, strict=True):
-            _check_outputs(call, [output], self._launch(part, array, op, self._config, NEW_OUTPUTS))
-        options = _premultiplier(call, op), self.collectives, _TAG, self._config
-        with outside_batch():
-            results = entry.launch_parts(call, [part] * len(arrays), arrays, *options)
-        copies = [
-            (output, from_numpy(result._array).view(output.shape))
-            for output, result in zip(outputs, results, strict=True)
-        ]
-        return Work(self._backlog, outputs, [result._pending for result in results], copies)
+        return self._copying([[output] for output in outputs], collective, tensors, arguments, op)
 
-    def _launch(
+    def _copying(
         self,
-        part: Part,
-        array: np.ndarray,
-        op: ReduceOp | None,
-        config: Config | None,
-        outputs: Any,
-    ) -> Operation:
-        self._backlog.settle()
-        collective, arguments = part[:2]
-        if premultiplier := _premultiplier(collective.name, op):
-            arguments = (premultiplier, *arguments[1:])
-        return entry.launch(collective, array, outputs, self.collectives, _TAG, config, *arguments)
+        outputs: Sequence[Sequence[Tensor]],
+        collective: Collective,
+        tensors: list[Tensor],
+        arguments: tuple[Any, ...],
+        op: ReduceOp | None = None,
+    ) -> Work:
+        """The result for `tensors[i]` is cut into the pieces `outputs[i]` once it has come."""
+        call = collective.name + "_coalesced" * (len(tensors) != 1)
+        if not tensors or len(outputs) != len(tensors):
+            raise ValueError(
+                f"{call}: there are {len(tensors)} inputs and {len(outputs)} outputs; "
+                "pass one or more inputs, and an output for each"
+            )
+        parts = [Part(collective, arguments, tuple(x.shape), x.dtype) for x in tensors]
+        targets = [[_with_storage(call, x) for x in pieces] for pieces in outputs]
+        for part, pieces in zip(parts, targets, strict=True):
+            self._check(call, pieces, part)
+        with outside_batch():
+            started = Call(call, self.group, _TAG, self.config, tuple(parts)).start(
+                tensors, None if op is None else op._factor
+            )
+
+        def deliver() -> None:
+            for (result, _), pieces in zip(started, targets, strict=True):
+                if pieces:
+                    for pair in zip(pieces, result.view(-1).split(_sizes(pieces)), strict=True):
+                        copy_into(*pair)
+
+        results = list(itertools.chain(*targets))
+        return Work(self._backlog, results, [source for _, source in started], deliver)
+
+    def _check(self, call: str, outputs: Sequence[Tensor], part: Part) -> None:
+        shape = part.result_shape(self._rank, self._size)
+        if sum(_sizes(outputs)) != math.prod(shape) or any(x.dtype != part.dtype for x in outputs):
+            given = "; ".join(f"shape={tuple(x.shape)}, dtype={x.dtype}" for x in outputs)
+            raise ValueError(
+                f"{call}: the output ({given}) must have the dtype and the number of elements "
+                f"of the result (shape={shape}, dtype={part.dtype})"
+            )
 
 
-def _check_outputs(call: str, outputs: Sequence[Tensor], operation: Operation) -> Operation:
-    result = Spec(operation.outputs[0].shape, operation.outputs[0].dtype)
-    dtypes = {NUMPY_DTYPES[finished(call, output).dtype] for output in outputs}
-    nbytes = sum([output.nbytes for output in outputs])
-    if not dtypes <= {result.dtype} or nbytes != result.nbytes:
-        given = "; ".join(f"shape={tuple(x.shape)}, dtype={x.dtype}" for x in outputs)
-        raise ValueError(
-            f"{call}: the output ({given}) must have the dtype and the number of elements "
-            f"of the result ({result})"
-        )
-    return operation
+def _with_storage(call: str, output: Tensor) -> Tensor:
+    with_values(call, output := finished(call, output))
+    return output
+
+
+def _with_timeout(timeout: timedelta) -> Config:
+    return dataclasses.replace(default_config(), timeout=timeout.total_seconds())
 
 
 def _op(opts: Any) -> ReduceOp:
-    return ReduceOp.SUM if opts is None else resolve_op(_TAG, getattr(opts, "reduceOp", opts))
+    if opts is None:
+        return ReduceOp.SUM
+    given = getattr(opts, "reduceOp", opts)
+    return convert_op(given) or resolve_op(_TAG, given)
 
 
-def _premultiplier(call: str, op: ReduceOp | None) -> ReduceOp | None:
-    if op is None or op._factor is None:
-        return None
-    return ReduceOp.PREMUL_SUM(to_numpy(call, op._factor)) if torch.is_tensor(op._factor) else op
+def _root(opts: Any) -> int:
+    return int(getattr(opts, "rootRank", opts or 0))
 
 
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
+def _only(tensors: Any) -> Tensor:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise ValueError(f"{_TAG}: the list has {len(tensors)} tensors; pass one for each call")
+    return tensors[0]
+
+
+def _pieces(lists: list[Any]) -> list[Tensor]:
+    """A tensor for each rank, which PyTorch wraps in a further list."""
+    return lists[0] if len(lists) == 1 and isinstance(lists[0], list | tuple) else lists
 
 
 def _sizes(tensors: Sequence[Tensor]) -> tuple[int, ...]:
@@ -314,23 +344,3 @@ def _sizes(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
-
-
-def _create(options: Any, _: object) -> Backend:
-    """Only the members of a new group get here."""
-    ranks = tuple(options.global_ranks_in_group)
-    if ranks:
-        check_world("new_group", dist.get_rank(), dist.get_world_size())
-    else:
-        check_world("init_process_group", options.group_rank, options.group_size)
-        ranks = tuple(range(WORLD.size()))
-        _groups_made.clear()  # all earlier groups are destroyed, so their communicators are free
-    # Each has a communicator of its own, since threads may share them out. PyTorch's name for
-    # it can differ between the members, when they alone make it.
-    _groups_made[ranks] += 1
-    group = new_group(ranks, f"torch[{rank_text(ranks)}]#{_groups_made[ranks]}")
-    return Backend(options.group_id, group, options.timeout)
-
-
-def register() -> None:
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from datetime import timedelta
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from mpicoll import _torch_private as private
 from mpicoll._arguments import check_group_rank
 from mpicoll._config import Config, default_config
 from mpicoll._engine import waiting
@@ -17,10 +19,13 @@ from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._mpi import MPI
 from mpicoll._process import session
+from mpicoll._tensors.memory import NUMPY_DTYPES, check_tensor, finished, from_numpy, to_numpy
 from mpicoll._tuning import MAX_COUNT
-from mpicoll.torch._memory import finished, from_numpy, to_numpy
+from mpicoll.torch._work import copy_into
 
-_LARGEST_TAG = 32767  # what every MPI library allows
+#: The caller's tag follows the data, since MPI may have fewer tags than PyTorch.
+_TRAILER = np.dtype(np.int64)
+_OWN_TAG = -1
 
 # Requests do not keep their buffers alive, and the caller may drop a Message.
 _in_flight: set[Message] = set()
@@ -31,6 +36,8 @@ class Mailbox:
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group, self.comm = group, group._channel.comm.Dup()
+        self.balance = 0  # messages sent, less those received
+        self._bound = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
 
     @staticmethod
     @functools.cache
@@ -39,50 +46,100 @@ class Mailbox:
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int, config: Config | None) -> Message:
         self._check("send", tensor, dst, tag)
-        buffer = np.array(to_numpy("send", tensor), order="C")
-        request = self.comm.Isend(_as_bytes(buffer), dst, tag)
-        return Message(self, f"send(dst={dst}, tag={tag})", dst, request, buffer, None, config)
+        return self._send(to_numpy("send", tensor), dst, tag, config)
 
     def receive(
         self, tensor: torch.Tensor, src: int | None, tag: int, config: Config | None
     ) -> Message:
         self._check("recv", tensor, src, tag)
-        buffer = np.empty_like(to_numpy("recv", tensor), order="C")
-        request = self.comm.Irecv(_as_bytes(buffer), MPI.ANY_SOURCE if src is None else src, tag)
-        target = finished("recv", tensor)
-        return Message(self, f"recv(src={src}, tag={tag})", src, request, buffer, target, config)
+        return self._receive(finished("recv", tensor), src, tag, config)
+
+    def monitored_barrier(self, seconds: float, names_all: bool, config: Config | None) -> None:
+        """Rank 0 hears from each rank and tells them the outcome. The errors read as gloo's do."""
+        rank, peers = self.group.rank(), range(1, self.group.size())
+        if rank:
+            self._send(np.zeros(0), 0, _OWN_TAG, config)
+            self._receive(
+                has_passed := torch.zeros((), dtype=torch.bool, device="cpu"), 0, _OWN_TAG, config
+            ).wait()
+            if not has_passed:
+                raise CollectiveError(
+                    f"Rank {rank} successfully reached monitoredBarrier, but received errors while "
+                    "waiting for send/recv from rank 0; that rank names the ones that were late"
+                )
+            return
+        deadline, nothing = time.monotonic() + seconds, torch.zeros(0, device="cpu")
+        arrivals = {peer: self._receive(nothing, peer, _OWN_TAG, config) for peer in peers}
+        late = [str(peer) for peer in peers if not _arrives(arrivals[peer], deadline)]
+        for peer in peers:
+            self._send(np.array(not late), peer, _OWN_TAG, config)
+        if late:
+            who = f"Ranks {', '.join(late)}" if names_all else f"Rank {late[0]}"
+            raise CollectiveError(
+                f"Rank 0 timed out in monitoredBarrier: {who} failed to pass monitoredBarrier "
+                f"in {seconds * 1000:.0f} ms"
+            )
+
+    def count_receives(self) -> int:
+        """Those that are still posted."""
+        return sum(x.mailbox is self and x.target is not None for x in list(_in_flight))
+
+    def _send(self, array: np.ndarray, dst: int, tag: int, config: Config | None) -> Message:
+        buffer = np.empty(array.nbytes + _TRAILER.itemsize, np.uint8)
+        np.ndarray(array.shape, array.dtype, buffer)[...] = array
+        buffer[array.nbytes :].view(_TRAILER)[0] = tag
+        request = self.comm.Isend(buffer, dst, self._mpi_tag(tag))
+        self.balance += 1
+        return Message(self, dst, tag, request, buffer, None, config)
+
+    def _receive(
+        self, target: torch.Tensor, src: int | None, tag: int, config: Config | None
+    ) -> Message:
+        buffer = np.empty(target.nbytes + _TRAILER.itemsize, np.uint8)
+        request = self.comm.Irecv(
+            buffer, MPI.ANY_SOURCE if src is None else src, self._mpi_tag(tag)
+        )
+        return Message(self, src, tag, request, buffer, target, config)
+
+    def _mpi_tag(self, tag: int) -> int:
+        return self._bound if tag == _OWN_TAG else tag % self._bound
 
     def _check(self, call: str, tensor: torch.Tensor, peer: int | None, tag: int) -> None:
         if peer is not None:
             check_group_rank(call, "dst" if call == "send" else "src", peer, self.group.size())
-        if not 0 <= tag <= _LARGEST_TAG:
-            raise ValueError(f"{call}: tag={tag} must be from 0 to {_LARGEST_TAG}")
-        if tensor.nbytes > MAX_COUNT:
+        if tag < 0:
+            raise ValueError(f"{call}: tag={tag} must be 0 or more")
+        check_tensor(call, tensor)
+        if tensor.nbytes + _TRAILER.itemsize > MAX_COUNT:
             raise ValueError(f"{call}: the tensor has {tensor.nbytes} bytes; split it below 2 GiB")
         for message in list(_in_flight):
             if message.target is None:
                 message.is_completed()  # frees the buffers of sends that nobody awaits
 
 
-def _as_bytes(contiguous: np.ndarray) -> np.ndarray:
-    return contiguous.reshape(-1).view(np.uint8)
+def _arrives(message: Message, deadline: float) -> bool:
+    try:
+        return message.wait(timedelta(seconds=max(deadline - time.monotonic(), 1e-6)))
+    except CollectiveError:  # the time has run out, or the rank has exited
+        return False
 
 
+@private.with_private_names
 class Message(dist.Work):
     """Also the Subject of its wait."""
 
     def __init__(
         self,
         mailbox: Mailbox,
-        call: str,
         peer: int | None,
+        tag: int,
         request: MPI.Request,
         buffer: np.ndarray,
         target: torch.Tensor | None,
         config: Config | None,
     ) -> None:
         super().__init__()
-        self._group, self._call, self._peer, self.target = mailbox.group, call, peer, target
+        self.mailbox, self._peer, self._tag, self.target = mailbox, peer, tag, target
         self._request, self._buffer, self._status = request, buffer, MPI.Status()
         self._timeout = (config or default_config()).timeout
         self._error: CollectiveError | None = None
@@ -101,15 +158,20 @@ class Message(dist.Work):
         return True
 
     def _deliver(self) -> None:
-        if self.target is None:
+        if (target := self.target) is None:
             return
-        if (nbytes := self._status.Get_count()) != self._buffer.nbytes:
+        self.mailbox.balance -= 1
+        if (nbytes := self._status.Get_count() - _TRAILER.itemsize) != target.nbytes:
             self._error = CollectiveMismatch(
-                f"{self.headline()} got {nbytes} bytes for a tensor of {self._buffer.nbytes}"
+                f"{self.headline()} got {nbytes} bytes for a tensor of {target.nbytes}"
             )
-            return
-        with torch.inference_mode():
-            self.target.data.copy_(from_numpy(self._buffer))
+        elif (tag := self._buffer[nbytes:].view(_TRAILER)[0]) != self._tag:
+            self._error = CollectiveMismatch(
+                f"{self.headline()} got the message with tag={tag}, which this MPI library cannot "
+                "tell from it; receive the two in the order of their sends, or use smaller tags"
+            )
+        elif nbytes:
+            copy_into(target, from_numpy(self._buffer[:nbytes].view(NUMPY_DTYPES[target.dtype])))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         waiting.block(
@@ -119,11 +181,17 @@ class Message(dist.Work):
             raise self._error
         return True
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         return self._status.Get_source()
 
     def headline(self) -> str:
-        return f"{self._call} on group {self._group.group_name!r}"
+        call = "send(dst" if self.target is None else "recv(src"
+        call = (
+            "monitored_barrier"
+            if self._tag == _OWN_TAG
+            else f"{call}={self._peer}, tag={self._tag})"
+        )
+        return f"{call} on group {self.mailbox.group.group_name!r}"
 
     def details(self) -> list[str]:
         return []
@@ -141,5 +209,5 @@ class Message(dist.Work):
             raise CollectiveError(
                 f"{self.headline()} can never finish: group rank {self._peer} has exited"
             )
-        peer = self._group._channel.world_ranks[self._peer]
+        peer = self.mailbox.group._channel.world_ranks[self._peer]
         self._peer_has_exited = peer in session.exited_world_ranks()

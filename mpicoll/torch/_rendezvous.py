@@ -12,12 +12,13 @@ from urllib.parse import parse_qsl, urlparse
 
 import numpy as np
 import torch.distributed as dist
-from torch.distributed.rendezvous import _rendezvous_handlers
 
 from mpicoll._calls.batch import outside_batch
 from mpicoll._collectives.all_reduce import all_reduce
 from mpicoll._collectives.broadcast import broadcast
 from mpicoll._groups.process_group import WORLD
+from mpicoll._tensors.conversions import check_world
+from mpicoll._torch_private import rendezvous_handlers
 
 _TAG = "init_process_group"
 _LOOPBACK = "127.0.0.1"
@@ -25,15 +26,6 @@ _HOST_NAME = "S256"
 
 # PyTorch holds only the C++ half of a store, and a peer may need rank 0's until the very end.
 _stores: list[dist.Store] = []
-
-
-def check_world(call: str, rank: int, size: int) -> None:
-    if (rank, size) != (WORLD.rank(), WORLD.size()):
-        raise ValueError(
-            f"{call}: this process is rank {rank} of {size} to PyTorch, but rank {WORLD.rank()} "
-            f"of {WORLD.size()} to MPI; start it with mpiexec or srun rather than torchrun, and "
-            "give init_process_group no rank or world_size"
-        )
 
 
 class _StoreOnDemand(dist.Store):
@@ -95,7 +87,7 @@ def _serve(on_one_host: bool, timeout: timedelta) -> int:
 
 def register() -> None:
     """`env://`, the default method, goes on as before wherever it has all that it needs."""
-    from_environment = _rendezvous_handlers["env"]
+    from_environment = rendezvous_handlers["env"]
 
     def rendezvous(
         url: str, timeout: timedelta = dist.default_pg_timeout, **options: Any
@@ -109,4 +101,4 @@ def register() -> None:
             check_world(_TAG, int(rank or WORLD.rank()), int(size or WORLD.size()))
             yield _shared_store(timeout), WORLD.rank(), WORLD.size()
 
-    _rendezvous_handlers["env"] = rendezvous
+    rendezvous_handlers["env"] = rendezvous

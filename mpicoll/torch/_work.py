@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from mpicoll._arrays.lazy import Waitable
 from mpicoll._diagnosis import threads
-from mpicoll._errors import CollectiveError
-from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._engine.operation import Operation
+from mpicoll._errors import CollectiveError, CollectiveTimeout
+from mpicoll._tensors import profiling
+from mpicoll._torch_private import is_profiling
 from mpicoll._tuning import REAP_BACKLOG
 
+_TIMEOUT_ADVICE = "if the peers are only slow, give init_process_group a longer timeout than this"
 _NAP_SECONDS = 0.0002
 #: After this long, a future's thread waits in earnest, which notices timeouts and lost peers.
 _NAPPING_SECONDS = 1.0
-
-
-#: Those of the backend's groups, which mpicoll's own functions may be given too.
-backlogs: dict[ProcessGroup, Backlog] = {}
 
 
 class Backlog:
@@ -31,6 +29,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self.unfinished: dict[Work, None] = {}
+        self.started, self.has_failed = 0, False
         self._thread: threading.Thread | None = None
 
     def add(self, work: Work) -> None:
@@ -39,6 +38,7 @@ class Backlog:
                 if not older.is_completed():
                     break
         self.unfinished[work] = None
+        self.started += 1
 
     def settle(self) -> None:
         """Wait for the callbacks of a future, since they may start collectives.
@@ -67,6 +67,10 @@ class Backlog:
         self._thread.start()
 
 
+def _has_ended(pending: Any) -> bool:
+    return bool(pending.test() if isinstance(pending, Operation) else pending.is_completed())
+
+
 def _is_over(work: Work) -> bool:
     try:
         return work.is_completed()
@@ -75,18 +79,18 @@ def _is_over(work: Work) -> bool:
 
 
 class Work(dist.Work):
-    """`copies` lists (target, source) pairs to copy once `pending` have finished."""
+    """`pending` are operations or lazy results. `deliver` then writes them to the outputs."""
 
     def __init__(
         self,
         backlog: Backlog,
         outputs: list[torch.Tensor],
-        pending: Sequence[Waitable],
-        copies: Sequence[tuple[torch.Tensor, torch.Tensor]] = (),
+        pending: Sequence[Any],
+        deliver: Callable[[], None] | None = None,
     ) -> None:
         super().__init__()
         self._backlog, self._outputs = backlog, outputs
-        self._pending, self._copies = pending, copies
+        self._pending, self._deliver = pending, deliver
         self._earlier: Sequence[Work] = ()
         self._lock = threading.RLock()
         backlog.add(self)
@@ -99,23 +103,35 @@ class Work(dist.Work):
         seconds = timeout.total_seconds() if timeout else None
         with self._lock:
             self._backlog.unfinished.pop(self, None)
-            for operation in self._pending:
-                operation.wait(seconds)
-            for target, source in self._copies:
-                with torch.inference_mode():  # the target may require grad, or be of that mode
-                    target.data.copy_(source)
-            self._pending = self._copies = ()
+            if self._pending and is_profiling():
+                with profiling.event("wait"):
+                    self._await_pending(seconds)
+            else:
+                self._await_pending(seconds)
+            if self._deliver:
+                self._deliver()
+            self._pending, self._deliver = (), None
             for work in self._earlier:
                 work.wait(timeout)
             self._earlier = ()
         return True
+
+    def _await_pending(self, seconds: float | None) -> None:
+        try:
+            for operation in self._pending:
+                operation.wait(seconds)
+        except CollectiveError as error:
+            self._backlog.has_failed = True
+            if isinstance(error, CollectiveTimeout):
+                error.args = (f"{error}\n  {_TIMEOUT_ADVICE}",)
+            raise
 
     def is_completed(self) -> bool:
         """Raises if the call has failed, since the caller may never wait."""
         if not self._lock.acquire(blocking=False):
             return False  # another thread is waiting for it
         try:
-            if not all(operation.test() for operation in self._pending):
+            if not all(map(_has_ended, self._pending)):
                 return False
             return all(work.is_completed() for work in self._earlier) and self.wait()
         finally:
@@ -131,3 +147,8 @@ class Work(dist.Work):
         future = ready.then(lambda _: self.result())
         self._backlog.complete_later(self, ready)
         return future
+
+
+def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.inference_mode():  # the target may require grad, or be of that mode
+        target.data.copy_(source.view(target.shape))

@@ -21,8 +21,8 @@ def measure(name, config=None):
 def test_every_public_collective_is_timed():
     functions = {name: getattr(mpicoll, name) for name in mpicoll.__all__}
     collectives = {
-        name
-        for name, function in functions.items()
+        function.__name__
+        for function in functions.values()
         if inspect.isroutine(function) and "tag" in inspect.signature(function).parameters
     }
     trees = [ast.parse(inspect.cleandoc(call.ours)) for call in CALLS.values()]

@@ -16,14 +16,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._library.effects import EffectType
 
-from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll import _torch_private as private
 from mpicoll._calls.batch import outside_batch
+from mpicoll._graphs import encoding
 from mpicoll._model.pattern import Spec
-from mpicoll.torch import _encoding, _gradients
-from mpicoll.torch._call import Call
-from mpicoll.torch._memory import NUMPY_DTYPES, check_tensor, from_numpy
+from mpicoll._tensors import gradients
+from mpicoll._tensors.call import Call
+from mpicoll._tensors.lazy import Started
+from mpicoll._tensors.memory import NUMPY_DTYPES, check_tensor
 
 _library = torch.library.Library("mpicoll", "DEF")
 # Without the first tag, a call on constants would be run once, while it is traced.
@@ -33,23 +34,30 @@ _library.define(
     tags=_TAGS,
 )
 #: `after` is not read. It holds what the compiler must compute before it waits.
+#: Nor is `first`, the first of a part's two inputs, which is there to get the upstream gradient.
 _library.define(
-    "wait(Tensor ticket, Tensor[] after, str call, SymInt[] numbers, bool[] wanted) -> Tensor[]",
+    "wait(Tensor ticket, Tensor[] after, Tensor? first, str call, SymInt[] numbers, bool[] wanted)"
+    " -> Tensor[]",
     tags=_TAGS,
 )
 
-_started: dict[float, list[AsyncCollectiveTensor]] = {}
+_started: dict[float, list[Started]] = {}
 _tickets = itertools.count(1)  # a zero that autograd makes up must redeem nothing
 
 
 def run_encoded(
-    text: str, numbers: list[int], tensors: Sequence[torch.Tensor], factor: Any
+    text: str, numbers: list[int], count: int, tensors: Sequence[torch.Tensor], factor: Any
 ) -> list[torch.Tensor]:
-    """Dynamo traces this."""
+    """`count` is the number of results. Dynamo traces this."""
     factor = None if factor is None else _as_tensor(factor)
-    wanted = _wanted(tensors, factor)
+    is_on = torch.is_grad_enabled()
+    of_inputs = [is_on and tensor.requires_grad for tensor in tensors]
+    of_factor = is_on and factor is not None and factor.requires_grad
+    wanted = gradients.wanted_results(of_inputs, of_factor, count)
+    # A copy, since the wait may come after the input has been overwritten.
+    first = tensors[0].clone() if len(tensors) > count and of_inputs[0] else None
     ticket = torch.ops.mpicoll.start.default(tensors, factor, text, numbers, wanted)
-    return list(torch.ops.mpicoll.wait.default(ticket, [], text, numbers, wanted))
+    return list(torch.ops.mpicoll.wait.default(ticket, [], first, text, numbers, wanted))
 
 
 def _as_tensor(factor: Any) -> torch.Tensor:
@@ -62,28 +70,25 @@ def _as_tensor(factor: Any) -> torch.Tensor:
     return torch.as_tensor(np.asarray(factor), device="cpu")
 
 
-def _wanted(tensors: Sequence[torch.Tensor], factor: torch.Tensor | None) -> list[bool]:
-    """Which results have a gradient."""
-    every = factor is not None and factor.requires_grad
-    return [torch.is_grad_enabled() and (every or tensor.requires_grad) for tensor in tensors]
-
-
 def run(call: Call, tensors: Sequence[torch.Tensor], factor: Any = None) -> list[torch.Tensor]:
-    return run_encoded(*_encoding.encode(call), tensors, factor)
+    return run_encoded(*encoding.encode(call), len(call.parts), tensors, factor)
 
 
 def _start(
     inputs: list[torch.Tensor], factor: torch.Tensor | None, text: str, numbers: list[int], _: Any
 ) -> torch.Tensor:
     with outside_batch():
-        results = _encoding.decode_cached(text, tuple(numbers)).start(inputs, factor)
+        results = encoding.decode_cached(text, tuple(numbers)).start(inputs, factor)
     ticket = float(next(_tickets))
     _started[ticket] = results
     return torch.from_numpy(np.array(ticket))
 
 
 def _wait(ticket: torch.Tensor, *_: Any) -> list[torch.Tensor]:
-    return [from_numpy(result.wait()) for result in _started.pop(ticket.item())]
+    started = _started.pop(ticket.item())
+    for _, source in started:
+        source.wait()
+    return [buffer for buffer, _ in started]
 
 
 def _fake_start(
@@ -91,18 +96,21 @@ def _fake_start(
 ) -> torch.Tensor:
     examples = [n.node.hint if isinstance(n, torch.SymInt) else n for n in numbers]
     if None not in examples:  # else they depend on data, and are checked when the graph runs
-        call = _encoding.decode(text, examples)
-        for part, tensor in zip(call.parts, inputs, strict=True):
+        call = encoding.decode(text, examples)
+        for tensor in inputs:
             check_tensor(call.name, tensor)
-            spec = Spec(part.shape, NUMPY_DTYPES[part.dtype])
+        for part in call.parts:
+            spec: Any = Spec(part.shape, NUMPY_DTYPES[part.dtype])
+            if part.second is not None:
+                spec = spec, Spec(part.second, NUMPY_DTYPES[inputs[1].dtype])
             part.collective.describe(spec, call.group, *part.arguments)
     return inputs[0].new_empty((), dtype=torch.float64)
 
 
 def _fake_wait(
-    ticket: torch.Tensor, after: Any, text: str, numbers: list[int], _: Any
+    ticket: torch.Tensor, after: Any, first: Any, text: str, numbers: list[int], _: Any
 ) -> list[torch.Tensor]:
-    call = _encoding.decode(text, numbers)
+    call = encoding.decode(text, numbers)
     rank, size = call.group.rank(), call.group.size()
     return [
         ticket.new_empty(part.result_shape(rank, size), dtype=part.dtype) for part in call.parts
@@ -111,40 +119,49 @@ def _fake_wait(
 
 def _remember_start(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     tensors, factor, text, numbers, ctx.wanted = inputs
-    ctx.call = _encoding.decode(text, numbers)
-    _gradients.check_differentiable(ctx.call)
-    read = tensors if _gradients.reads_inputs(ctx.call, factor) else ()
+    ctx.call = encoding.decode(text, numbers)
+    gradients.check_differentiable(ctx.call)
+    read = tensors if gradients.reads_inputs(ctx.call, factor) else ()
     if factor is not None:
         factor = factor.clone().requires_grad_(factor.requires_grad)
     ctx.save_for_backward(factor, *(tensor.clone() for tensor in read))
 
 
 def _remember_wait(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    _, after, text, numbers, ctx.wanted = inputs
-    ctx.call, ctx.after_count = _encoding.decode(text, numbers), len(after)
+    _, after, first, text, numbers, ctx.wanted = inputs
+    ctx.has_first = first is not None
+    ctx.call, ctx.after_count = encoding.decode(text, numbers), len(after)
     ctx.mark_non_differentiable(
         *(result for result, wanted in zip(output, ctx.wanted, strict=True) if not wanted)
     )
 
 
 def _backward_of_wait(ctx: Any, upstream: list[torch.Tensor]) -> tuple[Any, ...]:
-    call, gradients = _gradients.adjoint(ctx.call, upstream, ctx.wanted)
-    text, numbers = _encoding.encode(call)
-    ticket = torch.ops.mpicoll.start.default(
-        gradients, None, text, numbers, [False] * len(gradients)
+    call, inputs = gradients.adjoint(ctx.call, upstream, ctx.wanted)
+    text, numbers = encoding.encode(call)
+    ticket = torch.ops.mpicoll.start.default(inputs, None, text, numbers, [False] * len(call.parts))
+    return (
+        ticket,
+        [None] * ctx.after_count,
+        upstream[0] if ctx.has_first else None,
+        None,
+        None,
+        None,
     )
-    return ticket, [None] * ctx.after_count, None, None, None
 
 
 def _backward_of_start(ctx: Any, ticket: torch.Tensor) -> tuple[Any, ...]:
     if torch.is_grad_enabled() and ticket.requires_grad:
         raise RuntimeError(f"{ctx.call.name}: compiled code has no second derivatives")
     factor, *inputs = ctx.saved_tensors
-    call = _gradients.adjoint_call(ctx.call, ctx.wanted)
-    text, numbers = _encoding.encode(call)
-    carried = torch.ops.mpicoll.wait.default(ticket, [], text, numbers, [False] * len(call.parts))
-    gradients, of_factor = _gradients.finish(ctx.call, carried, ctx.wanted, inputs, factor, run)
-    return gradients, of_factor, None, None, None
+    call = gradients.adjoint_call(ctx.call, ctx.wanted)
+    text, numbers = encoding.encode(call)
+    carried = torch.ops.mpicoll.wait.default(
+        ticket, [], None, text, numbers, [False] * len(call.parts)
+    )
+    found, of_factor = gradients.finish(ctx.call, carried, ctx.wanted, inputs, factor, run)
+    of_first = [None] * (ctx.call.parts[0].second is not None)  # the wait has given it
+    return [*of_first, *found], of_factor, None, None, None
 
 
 for _name, _kernel, _fake, _remember, _backward in (
@@ -156,4 +173,4 @@ for _name, _kernel, _fake, _remember, _backward in (
     torch.library.register_fake(_qualified, _fake, lib=_library)
     torch.library.register_autograd(_qualified, _backward, setup_context=_remember, lib=_library)
     # Nodes with this effect are never dropped, merged, recomputed or reordered among themselves.
-    _library._register_effectful_op(_qualified, EffectType.ORDERED)
+    private.register_effect(_library, _qualified, private.ORDERED)

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-_CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"
+from mpicoll._torch_private import CHECKPOINT_CONTEXTS, IGNORED_BY_DDP, FakeTensor
 
 
 def finish_graph(root: fx.GraphModule) -> None:
@@ -21,15 +20,15 @@ def finish_graph(root: fx.GraphModule) -> None:
             _sink(module.graph, wait)
         module.recompile()
         if module is not root and any(map(_waits, _graph_modules(module))):
-            theirs = module.meta.get(_CHECKPOINT_CONTEXTS, _recompute_everything)
-            module.meta[_CHECKPOINT_CONTEXTS] = functools.partial(_saving_collectives, theirs)
+            theirs = module.meta.get(CHECKPOINT_CONTEXTS, _recompute_everything)
+            module.meta[CHECKPOINT_CONTEXTS] = functools.partial(_saving_collectives, theirs)
 
 
 def _keep_whole_under_ddp(root: fx.GraphModule) -> None:
     """Dynamo would cut the graph at DDP's buckets, and then takes effect tokens for outputs."""
     for node in root.graph.find_nodes(op="placeholder"):
         if isinstance(fake := node.meta.get("example_value"), torch.nn.Parameter):
-            fake._ddp_ignored = True
+            setattr(fake, IGNORED_BY_DDP, True)
 
 
 def _graph_modules(root: fx.GraphModule) -> list[fx.GraphModule]:
@@ -88,4 +87,4 @@ def _only_computes(node: fx.Node) -> bool:
 
 def _is_plain(node: fx.Node) -> bool:
     value = node.meta.get("example_value")
-    return type(value) is FakeTensor and value.is_cpu and value.layout is torch.strided
+    return type(value) is FakeTensor and value.layout is torch.strided

@@ -11,26 +11,36 @@ from typing import Any
 
 import torch
 
-from mpicoll._calls.collective import by_name
+from mpicoll._calls.collective import Adjoint, by_name
 from mpicoll._model.arithmetic import Custom
-from mpicoll.torch._call import Call, Part
+from mpicoll._tensors.call import Call, Part
 
 #: Makes a call on tensors, and returns its finished results.
 Run = Callable[[Call, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
-_REDUCTIONS = ("all_reduce", "reduce_scatter_single", "reduce")
+_REDUCTIONS = ("all_reduce", "reduce_scatter_single", "reduce", "scan")
 
 
-def no_gradient(call: str) -> TypeError:
+def no_gradient(call: str, condition: str = "") -> TypeError:
     return TypeError(
-        f"{call}: this call has no gradient, but was given a tensor that requires one; "
+        f"{call}: this call has no gradient{condition}, but was given a tensor that requires one; "
         "pass x.detach(), or call it under torch.no_grad()"
     )
 
 
 def check_differentiable(call: Call) -> None:
-    if call.parts[0].collective.adjoint is None or isinstance(_op(call.parts[0]), Custom):
+    part = call.parts[0]
+    if part.collective.adjoint is None:
         raise no_gradient(call.name)
+    if isinstance(_op(part), Custom) or _record(call, part) is None:
+        raise no_gradient(call.name, f" with reduceOp={part.arguments[0]}")
+
+
+def wanted_results(of_inputs: Sequence[bool], of_factor: bool, count: int) -> list[bool]:
+    """Which of so many results have a gradient, given which inputs do. Dynamo traces this."""
+    if len(of_inputs) > count:
+        return [any(of_inputs)]
+    return [of_factor or own for own in of_inputs]
 
 
 def reads_inputs(call: Call, factor: torch.Tensor | None) -> bool:
@@ -50,13 +60,14 @@ def adjoint(
     ]
     if call.name in ("reduce", "gather") and call.group.rank() != call.parts[0].arguments[1]:
         gradients = [_zeros(gradients[0], back.parts[0])]
+    if back.parts[0].second is not None:
+        gradients.insert(0, gradients[0].new_zeros(back.parts[0].shape))
     return back, gradients
 
 
 def adjoint_call(call: Call, wanted: Sequence[bool]) -> Call:
-    rank, size = call.group.rank(), call.group.size()
     parts = [
-        _adjoint(part, rank, size)
+        _first_adjoint(call, part)
         for part, is_wanted in zip(call.parts, wanted, strict=True)
         if is_wanted
     ]
@@ -65,10 +76,14 @@ def adjoint_call(call: Call, wanted: Sequence[bool]) -> Call:
     return Call(name, call.group, tag, call.config, tuple(parts))
 
 
-def _adjoint(part: Part, rank: int, size: int) -> Part:
-    assert part.collective.adjoint is not None
-    name, arguments, shape = part.collective.adjoint(part.shape, rank, size, *part.arguments)
-    return Part(by_name[name], arguments, shape, part.dtype)
+def _record(call: Call, part: Part) -> Any:
+    describe: Any = part.collective.adjoint
+    return describe(part.shape, call.group.rank(), call.group.size(), *part.arguments)
+
+
+def _first_adjoint(call: Call, part: Part) -> Part:
+    record: Adjoint = _record(call, part)
+    return Part(by_name[record.name], record.arguments, record.shape, part.dtype, record.second)
 
 
 def finish(
@@ -79,7 +94,10 @@ def finish(
     factor: torch.Tensor | None,
     run: Run,
 ) -> tuple[list[torch.Tensor | None], torch.Tensor | None]:
-    """The gradients of the inputs and of the factor, from the results of the adjoint."""
+    """The gradients of the inputs and of the factor, from the results of the adjoint.
+
+    Of a part's two inputs it gives the second's. The first's is the upstream gradient.
+    """
     gradients: list[torch.Tensor | None] = [None] * len(wanted)
     of_factor = None
     indices = [index for index, is_wanted in enumerate(wanted) if is_wanted]
@@ -88,7 +106,10 @@ def finish(
         if call.name in ("broadcast", "scatter") and call.group.rank() != _source(part):
             gradients[index] = _zeros(total, part)
             continue
-        total = total.reshape(part.shape)  # a 0-d input was gathered as (1,)
+        for name, arguments in _record(call, part).then:
+            total = _further(call, name, arguments, total, run)
+        # A 0-d input was gathered as (1,), and an empty second one may have any shape.
+        total = total.reshape(part.shape if part.second is None else part.second)
         match _op(part):
             case "avg" if part.collective.name != "all_reduce":
                 total = total / call.group.size()

@@ -7,16 +7,14 @@ where they would launch.
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import mpicoll
+from mpicoll import _torch_private as private
 from mpicoll._arguments import check_width
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs
@@ -25,13 +23,14 @@ from mpicoll._calls.planning import check_options, without_factor
 from mpicoll._calls.reduce_op import CustomOp, Premultiplier, ReduceOp, resolve_op
 from mpicoll._collectives.all_gather import with_found_sizes
 from mpicoll._collectives.shape_round import announced
+from mpicoll._graphs import encoding, operators
+from mpicoll._graphs.passes import finish_graph
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
-from mpicoll.torch import _encoding, _operators
-from mpicoll.torch._backend import Backend
-from mpicoll.torch._call import Part
-from mpicoll.torch._graph_passes import finish_graph
-from mpicoll.torch._lazy import LazyTensor
+from mpicoll._tensors import library
+from mpicoll._tensors.call import shaped
+from mpicoll._tensors.lazy import LazyTensor
+from mpicoll._torch_private import comptime, graph_break, wait_operator
 
 
 def _launch(
@@ -45,26 +44,21 @@ def _launch(
     check_options(name, tag, config)
     if not values:
         return []
-    tensors, outlines = [], []
-    numbers: list[int] = []
-    for own, tensor in zip(parts, values, strict=True):
+    for tensor in values:
         if not isinstance(tensor, torch.Tensor):
             _leave_graph(f"{name} is traced only on tensors")
-        tensors.append(tensor)
-        part = Part(own.collective, own.arguments, tuple(tensor.shape), tensor.dtype)
-        outlines.append(_encoding.outline(part, numbers))
-    options = _encoding.options_of(config)
+    numbers: list[int] = []
+    outlines = [encoding.outline(part, numbers) for part in shaped(parts, values)]
+    options = encoding.options_of(config)
     text = _text_of(name, _group_name(name, group), tag, options, tuple(outlines))
     factor = None if premultiplier is None else premultiplier._factor
     comptime(_finish_graph_at_the_end)
-    results = _operators.run_encoded(text, numbers, tensors, factor)
+    results = operators.run_encoded(text, numbers, len(parts), values, factor)
     return results if is_list else results[0]
 
 
 def _finish_graph_at_the_end(context: Any) -> None:
-    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
-    if finish_graph not in output.register_finalizer_fns:
-        output.add_graph_finalizer(finish_graph)
+    private.finish_graph_with(context, finish_graph)
 
 
 def _group_name(call: str, group: Any) -> str:
@@ -101,7 +95,16 @@ def _op_name(call: str, op: Any) -> str:
 
 @torch.compiler.assume_constant_result
 def _text_of(*arguments: Any) -> str:
-    return _encoding.text_of(*arguments)
+    return encoding.text_of(*arguments)
+
+
+def _wait_tensor(tensor: Any) -> Any:
+    """PyTorch's own collectives end at this node."""
+    if type(tensor) is torch.Tensor:
+        return wait_operator(tensor)
+    if isinstance(tensor, torch.Tensor) or not isinstance(tensor, mpicoll.AsyncCollectiveTensor):
+        return tensor
+    return tensor.wait()
 
 
 def _batch() -> contextlib.AbstractContextManager[None]:
@@ -123,7 +126,7 @@ def _premul_sum(factor: Any) -> ReduceOp:
 
 
 def _leave_graph(reason: str) -> NoReturn:
-    torch._dynamo.graph_break(msg=f"mpicoll: {reason}")
+    graph_break(msg=f"mpicoll: {reason}")
     raise AssertionError("only Dynamo runs this, and stops at the line before")
 
 
@@ -134,30 +137,29 @@ def _untraced(reason: str) -> Callable[..., Any]:
     return stand_in
 
 
-def register() -> None:
+def _register() -> None:
     stand_ins: dict[Any, Any] = {
         entry.load(): _launch,
         with_found_sizes: _untraced("sizes='auto' is not traced; pass the sizes"),
         announced: _untraced("shape='auto' is not traced; pass an array of the shape"),
         mpicoll.batch: _batch,
+        mpicoll.wait_tensor: _wait_tensor,
         resolve_op: _resolve_op,
         exact_text: _exact_text,
         check_width: _check_width,
         ReduceOp.PREMUL_SUM: _premul_sum,
     }
-    on_host = ("exchange", "exact_sum", "all_reduce_loc", "halo_reduce", "ghost_gather")
-    for name in (*on_host, "ghost_reduce", "barrier", "bind", "progress", "split"):
+    for name in ("exchange", "exact_sum", "all_reduce_loc", "barrier", "bind", "progress", "split"):
         stand_ins[getattr(mpicoll, name)] = _untraced(f"{name} is not traced")
     for original, stand_in in stand_ins.items():
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(stand_in)
 
     torch.compiler.assume_constant_result(sub_mesh)
+    torch.compiler.assume_constant_result(encoding.name_of)
     # Dynamo ignores the stand-in of a method. This is the mark that torch.compiler.disable sets.
-    vars(mpicoll.AsyncCollectiveTensor.wait)["_torchdynamo_disable"] = True
+    vars(mpicoll.AsyncCollectiveTensor.wait)[private.IS_NOT_TRACED] = True
 
-    # After a graph break, Dynamo would go on to compile whatever the call runs, NumPy included.
-    leave_alone = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-    for owner in (mpicoll, mpicoll.AsyncCollectiveTensor, LazyTensor, Backend):
-        for member in vars(owner).values():
-            if inspect.isfunction(function := getattr(member, "__func__", member)):
-                set_code_exec_strategy(inspect.unwrap(function).__code__, leave_alone)
+    library.keep_from_dynamo(mpicoll, mpicoll.AsyncCollectiveTensor, LazyTensor)
+
+
+_register()

@@ -15,25 +15,40 @@ from typing import Any
 import torch
 
 from mpicoll import __version__
-from mpicoll._calls.collective import by_name
+from mpicoll._calls.collective import Shared, by_name
 from mpicoll._calls.fill import Fill
 from mpicoll._config import Config, default_config
 from mpicoll._groups.resolve import resolve_group
+from mpicoll._tensors.call import Call, Part
 from mpicoll._tuning import MAX_PLANS
-from mpicoll.torch._call import Call, Part
 
 _INTEGER = "#"
 _FILL = "fill="
+_SHARED = "shared="
+
+#: The arguments that no text can describe, such as an IndexMap's routes. Graphs keep them alive.
+_shared: dict[str, Shared] = {}
 
 
 def outline(part: Part, numbers: list[int]) -> tuple[Any, ...]:
     """The part as constants, with its integers moved to `numbers`. Dynamo traces this."""
-    return part.collective.name, str(part.dtype), _strip((part.arguments, part.shape), numbers)
+    stripped = _strip((part.arguments, part.shape, part.second), numbers)
+    return part.collective.name, str(part.dtype), stripped
+
+
+def name_of(value: Shared) -> str:
+    for name, known in _shared.items():
+        if known is value:
+            return name
+    _shared[name := f"{_SHARED}{len(_shared)}, {value}"] = value
+    return name
 
 
 def _strip(value: Any, numbers: list[int]) -> Any:
     if isinstance(value, Fill):
         return _FILL + value.text
+    if isinstance(value, Shared):
+        return name_of(value)
     if isinstance(value, tuple):
         return tuple([_strip(entry, numbers) for entry in value])
     if value is None or isinstance(value, (str, bool)):
@@ -65,8 +80,9 @@ def decode(text: str, numbers: Sequence[int]) -> Call:
     name, group_name, tag, options, outlines, _ = json.loads(text)
     remaining, parts = iter(numbers), []
     for kind, dtype, stripped in outlines:
-        arguments, shape = _restore(stripped, remaining)
-        parts.append(Part(by_name[kind], arguments, shape, getattr(torch, dtype.split(".")[1])))
+        arguments, shape, second = _restore(stripped, remaining)
+        own_dtype = getattr(torch, dtype.split(".")[1])
+        parts.append(Part(by_name[kind], arguments, shape, own_dtype, second))
     # Inputs are always captured: the compiler reuses their memory as soon as `start` returns.
     config = None
     if options is not None:
@@ -86,6 +102,10 @@ def _restore(value: Any, numbers: Iterator[int]) -> Any:
         return tuple([_restore(entry, numbers) for entry in value])
     if isinstance(value, str) and value.startswith(_FILL):
         return _fill(value.removeprefix(_FILL))
+    if isinstance(value, str) and value.startswith(_SHARED):
+        if value not in _shared:
+            raise ValueError("this graph uses an IndexMap of another process; trace it again here")
+        return _shared[value]
     return next(numbers) if value == _INTEGER else value
 
 

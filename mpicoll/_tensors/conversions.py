@@ -6,17 +6,14 @@ import weakref
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _resolve_process_group
 
-from mpicoll._arrays import lazy
+from mpicoll import _torch_private as private
 from mpicoll._calls import reduce_op
 from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._groups import resolve
 from mpicoll._groups.mesh import DeviceMesh
-from mpicoll._groups.process_group import ProcessGroup, new_group, rank_text
-from mpicoll.torch._backend import Backend
-from mpicoll.torch._lazy import LazyTensor
-from mpicoll.torch._rendezvous import check_world
+from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group, rank_text
+from mpicoll._tensors.call import before_call
 
 _OPS = {
     getattr(dist.ReduceOp, name): getattr(ReduceOp, name)
@@ -26,10 +23,20 @@ _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, ProcessGroup] = weakref.We
 _meshes: dict[int, DeviceMesh] = {}  # by the id of PyTorch's, whose equality ignores its groups
 
 
+def check_world(call: str, rank: int, size: int) -> None:
+    if (rank, size) != (WORLD.rank(), WORLD.size()):
+        raise ValueError(
+            f"{call}: this process is rank {rank} of {size} to PyTorch, but rank {WORLD.rank()} "
+            f"of {WORLD.size()} to MPI; start it with mpiexec or srun rather than torchrun, and "
+            "give init_process_group no rank or world_size"
+        )
+
+
 def _group(group: dist.ProcessGroup) -> ProcessGroup:
-    if isinstance(group, Backend):
-        group._backlog.settle()
-        return group.collectives
+    ours: ProcessGroup | None = getattr(group, "mpicoll_group", None)  # it is of our backend
+    if ours is not None:
+        before_call[ours]()
+        return ours
     if group not in _groups:
         check_world("group", dist.get_rank(), dist.get_world_size())
         # A communicator for each of PyTorch's groups, since threads may have shared them out.
@@ -53,7 +60,7 @@ def _mesh(theirs: dist.DeviceMesh) -> DeviceMesh:
 def _convert_group(value: Any) -> Any:
     if isinstance(value, str) and dist.is_initialized():
         try:
-            value = _resolve_process_group(value)
+            value = private.resolve_group(value)
         except RuntimeError:
             return value
     if isinstance(value, dist.ProcessGroup):
@@ -61,15 +68,12 @@ def _convert_group(value: Any) -> Any:
     return _mesh(value) if isinstance(value, dist.DeviceMesh) else value
 
 
-def _convert_op(value: Any) -> ReduceOp | None:
-    if isinstance(value, dist.ReduceOp.RedOpType):  # these also pass for ReduceOp objects
-        return _OPS.get(value)
-    if not isinstance(value, dist.ReduceOp):
-        return None
-    return _OPS.get(value.op) or ReduceOp.PREMUL_SUM(value.factor)
+def convert_op(value: Any) -> ReduceOp | None:
+    if type(value) is not dist.ReduceOp:  # `isinstance` would take the constants for these too
+        return _OPS.get(value) if isinstance(value, dist.ReduceOp.RedOpType) else None
+    return _OPS.get(value.op) or ReduceOp.PREMUL_SUM(value.__getstate__()[1])
 
 
 def register() -> None:
     resolve.converters.append(_convert_group)
-    reduce_op.op_converters.append(_convert_op)
-    lazy.lazy_types.append(LazyTensor)
+    reduce_op.op_converters.append(convert_op)

@@ -5,52 +5,59 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch.distributed import _functional_collectives as functional
-from torch.utils._pytree import tree_map_only
 
-from mpicoll._arrays.lazy import AsyncCollectiveTensor
-from mpicoll.torch._memory import from_numpy
+from mpicoll import _torch_private as private
+from mpicoll._torch_private import make_wrapper
 
 _aten = torch.ops.aten
+_ALIAS = _aten.alias.default
 
 
-class LazyTensor(functional.AsyncCollectiveTensor):
+class Source(Protocol):
+    """What fills a tensor."""
+
+    def wait(self, timeout: float | None = None, /) -> object: ...
+    def is_completed(self) -> bool: ...
+
+
+Started = tuple[torch.Tensor, Source]
+
+
+class LazyTensor(private.TheirLazyTensor):
     """A tensor that a collective is still filling. Whatever needs its values waits for them.
 
     It derives from PyTorch's own lazy result, which torch.compile knows to await on entry.
     """
 
     __slots__ = ["_buffer", "_source"]
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = private.no_torch_function
 
     _buffer: torch.Tensor
-    _source: AsyncCollectiveTensor | None  # None once it has been awaited
+    _source: Source | None  # None once it has been awaited
 
     @staticmethod
-    def __new__(cls: Any, buffer: torch.Tensor, source: AsyncCollectiveTensor | None) -> Any:
-        self: Any = torch.Tensor._make_wrapper_subclass(
+    def __new__(cls: Any, buffer: torch.Tensor, source: Source | None) -> Any:
+        self: Any = make_wrapper(
             cls,
             buffer.shape,
-            strides=buffer.stride(),
-            storage_offset=buffer.storage_offset(),
-            dtype=buffer.dtype,
-            device=buffer.device,
+            buffer.stride(),
+            buffer.storage_offset(),
+            None,
+            buffer.dtype,
+            torch.strided,
+            buffer.device,
         )
         self._buffer, self._source = buffer, source
         return self
-
-    @classmethod
-    def of(cls, result: AsyncCollectiveTensor) -> LazyTensor:
-        return cls(from_numpy(result._array), result)
 
     def wait(self, timeout: float | None = None) -> torch.Tensor:
         """The finished tensor, without a copy, and with its place in the autograd graph."""
         self._values(timeout)
         # An alias shares the version counter, by which autograd notices a change in place.
-        return _aten.alias.default(self)
+        return _ALIAS(self)
 
     def trigger_wait(self) -> torch.Tensor:
         return self.wait()
@@ -81,21 +88,24 @@ class LazyTensor(functional.AsyncCollectiveTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if func is _ALIAS and args[0]._source is None and not _has_other_mode(args[0]):
+            return args[0]._buffer.detach()  # the end of nearly every wait
         if _is_lazy_view(func) and isinstance(base := args[0], LazyTensor):
             source = base._source
             with _in_mode_of(base):
-                views = func(base._buffer, *args[1:], **kwargs)
+                views = func(base._buffer, *args[1:], **kwargs or {})
                 # nn.Parameter insists that detach keeps the type.
                 if source is None and func is not _aten.detach.default:
                     return views
-                return tree_map_only(torch.Tensor, lambda view: LazyTensor(view, source), views)
-        if torch.Tag.inplace_view in func.tags and func is not _aten.detach_.default:
+                return private.map_only(torch.Tensor, lambda x: LazyTensor(x, source), views)
+        if _reshapes_in_place(func):
             raise TypeError(
                 f"{func.__name__} would change the shape of a lazy result in place; "
                 "use the method without the underscore, or call wait_tensor first"
             )
-        return func(*_awaited(args), **{name: _awaited(value) for name, value in kwargs.items()})
+        if kwargs:
+            return func(*_awaited(args), **{name: _awaited(x) for name, x in kwargs.items()})
+        return func(*_awaited(args))
 
     # These reach the memory without passing through the dispatcher.
 
@@ -135,11 +145,15 @@ class LazyOutTensor(LazyTensor):
         return self._values(timeout)
 
 
+def _has_other_mode(base: torch.Tensor) -> bool:
+    return base.is_inference() != torch.is_inference_mode_enabled()
+
+
 def _in_mode_of(base: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
     """A view is an inference tensor just if its base is, whatever the current mode."""
-    if base.is_inference() == torch.is_inference_mode_enabled():
-        return contextlib.nullcontext()
-    return torch.inference_mode(base.is_inference())
+    if _has_other_mode(base):
+        return torch.inference_mode(base.is_inference())
+    return contextlib.nullcontext()
 
 
 def _refuse_data_assignment(tensor: torch.Tensor, new: torch.Tensor) -> bool:
@@ -148,12 +162,12 @@ def _refuse_data_assignment(tensor: torch.Tensor, new: torch.Tensor) -> bool:
         raise TypeError(
             "`.data` cannot be assigned to or from a lazy result; call wait_tensor on it first"
         )
-    return _aten._has_compatible_shallow_copy_type.default.decompose(tensor, new)
+    return private.may_assign_data.decompose(tensor, new)
 
 
 # Only tensor subclasses reach this dispatch key, and the assignment asks nothing else of them.
 _overrides = torch.library.Library("aten", "IMPL")
-_overrides.impl("_has_compatible_shallow_copy_type", _refuse_data_assignment, "PythonTLSSnapshot")
+_overrides.impl(private.may_assign_data, _refuse_data_assignment, "PythonTLSSnapshot")
 
 
 def _awaited(value: Any) -> Any:
@@ -165,6 +179,9 @@ def _awaited(value: Any) -> Any:
 @functools.cache
 def _is_lazy_view(func: Any) -> bool:
     # A wrapper cannot carry the bit that marks a conjugated or negated view.
-    return func not in (_aten._conj.default, _aten._neg_view.default) and bool(
-        functional._is_view_op(func)
-    )
+    return func not in (private.conjugate_view, private.negated_view) and private.is_view(func)
+
+
+@functools.cache
+def _reshapes_in_place(func: Any) -> bool:
+    return torch.Tag.inplace_view in func.tags and func is not _aten.detach_.default

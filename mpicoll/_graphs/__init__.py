@@ -1,0 +1,1 @@
+"""The collectives in the graphs of torch.compile and torch.export."""

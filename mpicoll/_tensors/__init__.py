@@ -1,0 +1,1 @@
+"""Eager calls on PyTorch's tensors, and their gradients. Nothing here imports Dynamo."""
