@@ -45,7 +45,8 @@ class ArrayLibrary(Protocol):
 
 #: The name of each adapter's module, by the function that recognises its arrays.
 modules: dict[Callable[[Any], bool], str] = {}
-#: By the type of a single input: a quicker way than the detour, which gives None if it declines.
+#: By the type of its first input, `shortcut(*arguments of entry.launch)` makes a call that has a
+#: plan. It gives None for any other.
 shortcuts: dict[type, Callable[..., Any]] = {}
 _NUMPYS = (np.ndarray, np.generic, int, float, list)
 

@@ -90,11 +90,13 @@ def _as_numpy(subject: Any, value: Any) -> np.ndarray | None:
 def _detour(
     subject: Any, inputs: Any, outputs: Any, group: Any, tag: str, config: Any, *arguments: Any
 ) -> Any:
-    if outputs is None and (shortcut := shortcuts.get(type(inputs))):
-        result = shortcut(subject, inputs, group, tag, config, arguments)
-        if result is not None:
-            return result
-    name, is_list = subject.name, type(inputs) is Inputs
+    is_list = type(inputs) is Inputs
+    shortcut = shortcuts.get(type(inputs[0] if is_list and inputs else inputs))
+    if shortcut:
+        results = shortcut(subject, inputs, outputs, group, tag, config, arguments)
+        if results is not None:
+            return results
+    name = subject.name
     values = inputs if is_list else (inputs,)
     parts, premultiplier = without_factor(subject.parts(len(values), *arguments))
     check_options(name, tag, config)

@@ -50,6 +50,10 @@ class Call(NamedTuple):
 
     def start(self, tensors: Sequence[torch.Tensor], factor: Any) -> list[Started]:
         """`factor` is that of a premul_sum, or None."""
+        if len(self.parts) > 1 and isinstance(self.parts[0].collective, collective.OnHost):
+            # The adjoint of a list of halos. Movements that combine cannot be fused.
+            singles = [self._replace(name=x.collective.name, parts=(x,)) for x in self.parts]
+            return [call.start([x], factor)[0] for call, x in zip(singles, tensors, strict=True)]
         if settle := before_call.get(self.group):
             settle()
         if isinstance(factor, torch.Tensor):

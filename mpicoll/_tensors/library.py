@@ -36,11 +36,13 @@ def as_array(value: torch.Tensor) -> torch.Tensor:
 
 
 def _shortcut(
-    subject: Any, tensor: torch.Tensor, group: Any, tag: str, config: Any, arguments: Any
+    subject: Any, tensor: Any, outputs: Any, group: Any, tag: str, config: Any, arguments: Any
 ) -> LazyTensor | None:
     """A call that nothing records or watches is NumPy's call on the same memory."""
     if (
-        (tensor.requires_grad and torch.is_grad_enabled())
+        outputs is not None
+        or type(tensor) is collective.Inputs
+        or (tensor.requires_grad and torch.is_grad_enabled())
         or not tensor.is_cpu
         or (arguments and type(arguments[0]) in _OPS_WITH_A_FACTOR)
         or count_modes()

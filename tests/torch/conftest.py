@@ -39,3 +39,10 @@ def dist(torch):
         torch.distributed.init_process_group("mpicoll")
         yield torch.distributed
         torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
+def premul_sum(torch):
+    """PyTorch's op, which older releases make only under a private name."""
+    theirs = torch.distributed.ReduceOp.PREMUL_SUM
+    return theirs if callable(theirs) else torch.distributed._make_nccl_premul_sum

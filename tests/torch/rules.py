@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 import mpicoll
 from mpicoll import WORLD, ReduceOp
 
@@ -153,6 +155,132 @@ def all_rules(torch, size):
     }
     for name, fold in reduced.items():
         rules |= reductions(name, fold)
+    return rules | simulation_rules(torch, size)
+
+
+def simulation_rules(torch, size):
+    own, cat = WORLD.rank(), torch.cat
+    rules = {}
+    for exclusive in (False, True):
+        rules[f"scan-{exclusive=}"] = Rule(
+            lambda r: (3,),
+            lambda x, k, e=exclusive: mpicoll.scan(x, "sum", WORLD, exclusive=e),
+            lambda xs, ks, r, e=exclusive: sum(xs[: r + 1 - e], 0 * xs[0]),
+        )
+    rules["scan-premul_sum"] = Rule(
+        lambda r: (4,),
+        lambda x, k: mpicoll.scan(x, ReduceOp.PREMUL_SUM(k), WORLD),
+        lambda xs, ks, r: sum(k * x for x, k in zip(xs[: r + 1], ks, strict=False)),
+    )
+
+    # Rank 1 owns nothing, and rank 0 needs no ghosts unless it is alone.
+    owned = [(3, 0, 2, 4)[r] for r in range(size)]
+    total = sum(owned)
+    ghosts = [
+        [(5 * i + r) % total for i in (0, 1, 2, 0)] * (r > 0 or size == 1) for r in range(size)
+    ]
+    index_map = mpicoll.IndexMap(owned[own], ghosts[own], WORLD)
+    rules["ghost_gather"] = Rule(
+        lambda r: (owned[r], 2),
+        lambda x, k: mpicoll.ghost_gather(x, index_map),
+        lambda xs, ks, r: cat(xs)[ghosts[r]],
+    )
+
+    def reduced_rows(xs, r, first=lambda rows: rows):
+        rows = cat([first(x[:n]) for x, n in zip(xs, owned, strict=True)])
+        sent = cat([x[n:] for x, n in zip(xs, owned, strict=True)])
+        return rows.index_add(0, torch.tensor(np.concatenate(ghosts)).long(), sent).split(owned)[r]
+
+    for name, first in (("", lambda rows: rows), ("-constant_rows", lambda rows: rows.detach())):
+        rules[f"ghost_reduce{name}"] = Rule(
+            lambda r: (owned[r] + len(ghosts[r]), 2),
+            lambda x, k, f=first: mpicoll.ghost_reduce(
+                f(x[: owned[own]]), x[owned[own] :], "sum", index_map
+            ),
+            lambda xs, ks, r, f=first: reduced_rows(xs, r, f),
+        )
+
+    dest = [np.array([(r + i * i) % size for i in range(2 * r + 1)]) for r in range(size)]
+    everyone = [r for r in range(size) if r != own]
+
+    def arrived(xs, r):
+        return cat([x[torch.tensor(to == r)] for x, to in zip(xs, dest, strict=True)])
+
+    def exchange_fields(x):
+        fields = [x[:, :1], x.detach(), torch.arange(len(x)), 2 * x]
+        rows, _ = mpicoll.exchange(fields, dest[own], WORLD, neighbours=everyone)
+        return cat([rows[0], rows[1], rows[3]], 1)
+
+    rules["exchange"] = Rule(
+        lambda r: (len(dest[r]), 2),
+        lambda x, k: mpicoll.exchange(x, torch.tensor(dest[own]), WORLD)[0],
+        lambda xs, ks, r: arrived(xs, r),
+    )
+    rules["exchange-fields"] = Rule(
+        lambda r: (len(dest[r]), 2),
+        lambda x, k: exchange_fields(x),
+        lambda xs, ks, r: arrived([cat([x[:, :1], x.detach(), 2 * x], 1) for x in xs], r),
+    )
+    for periodic, mode, corners in (
+        ((True, False), "constant", True),
+        ((False, True), "edge", True),
+        ((False, False), "reflect", True),
+        ((False, True), "symmetric", False),
+        ((True, False), "keep", False),
+    ):
+        rules |= _halo_rules(torch, size, periodic, mode, corners)
+    return rules
+
+
+def _halo_rules(torch, size, periodic, mode, corners):
+    """Blocks of uneven heights on a mesh of two dimensions, defined by np.pad of cell numbers."""
+    grid, widths = (2, 2) if size == 4 else (size, 1), ((2, 1), (1, 2))
+    mesh = mpicoll.init_device_mesh("cpu", grid, periodic=periodic)
+    shapes = [(3 + r // grid[1], 3) for r in range(size)]
+    ends = np.cumsum([0, *(height * width for height, width in shapes)])
+    blocks = [np.arange(ends[r], ends[r + 1]).reshape(shapes[r]) for r in range(size)]
+    cells = (
+        np.block([blocks[r : r + grid[1]] for r in range(0, size, grid[1])]) + 1
+    )  # 0 is the fill
+    for axis, wraps in enumerate(periodic):
+        way = "wrap" if wraps else mode.replace("keep", "constant")
+        cells = np.pad(cells, [widths[axis] if x == axis else (0, 0) for x in (0, 1)], way)
+    padded = []
+    for r, (height, width) in enumerate(shapes):
+        top, left = sum(x[0] for x in shapes[: r - r % grid[1] : grid[1]]), r % grid[1] * width
+        padded.append(torch.tensor(cells[top : top + height + 3, left : left + width + 3]))
+        if not corners:
+            padded[r][np.ix_([0, 1, -1], [0, -2, -1])] = 0
+
+    def exchanged(xs, ks, r):
+        return torch.cat([xs[0].new_full((1,), 1.5), *(x.flatten() for x in xs)])[padded[r]]
+
+    def folded(xs, ks, r):
+        index, values = (torch.cat([x.flatten() for x in each]) for each in (padded, xs))
+        totals = values.new_zeros(ends[-1] + 1).index_add(0, index, values)
+        return totals[1 + ends[r] : 1 + ends[r + 1]].reshape(shapes[r])
+
+    options = {"mode": mode, "corners": corners, "fill": 1.5}
+    rules = {
+        f"halo_exchange-{mode}": Rule(
+            lambda r: shapes[r],
+            lambda x, k: mpicoll.halo_exchange(x, widths, mesh, **options),
+            exchanged,
+        )
+    }
+    if mode == "constant":
+        rules["halo_reduce"] = Rule(
+            lambda r: padded[r].shape,
+            lambda x, k: mpicoll.halo_reduce(x.T, widths, mesh, axes=(1, 0)).T,
+            folded,
+        )
+        rules["halo_exchange_coalesced"] = Rule(
+            lambda r: shapes[r],
+            lambda x, k: torch.mul(
+                *mpicoll.halo_exchange_coalesced([x, x], widths, mesh, **options)
+            ),
+            lambda xs, ks, r: exchanged(xs, ks, r) ** 2,
+        )
     return rules
 
 

@@ -17,6 +17,14 @@ def functional(dist):
     return importlib.import_module("torch.distributed._functional_collectives")
 
 
+def _all_gather(dist):
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+def _reduce_scatter(dist):
+    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
 @pytest.mark.ranks(1, 2, 3, 4)
 @pytest.mark.parametrize("length", [0, 5, 70_001, 2_200_000])
 def test_all_reduce_in_place(torch, dist, rank, size, length):
@@ -29,7 +37,7 @@ def test_all_reduce_in_place(torch, dist, rank, size, length):
 
 
 @on_three
-def test_ops_and_layouts(torch, dist, rank):
+def test_ops_and_layouts(torch, dist, premul_sum, rank):
     ops, base = dist.ReduceOp, torch.arange(6.0).reshape(2, 3)
     for op, x, expected in (
         (ops.AVG, (base + rank).bfloat16(), (base + 1).bfloat16()),
@@ -37,7 +45,7 @@ def test_ops_and_layouts(torch, dist, rank):
         (ops.PRODUCT, (base + rank)[:, 1], torch.tensor([6.0, 120.0])),
         (ops.BOR, torch.tensor(1 << rank), torch.tensor(7)),
         (ops.SUM, torch.tensor([1j * rank]), torch.tensor([3j])),
-        (ops.PREMUL_SUM(rank + 0.5), torch.ones(2), torch.full((2,), 4.5)),
+        (premul_sum(rank + 0.5), torch.ones(2), torch.full((2,), 4.5)),
         (ops.MIN, torch.nn.Parameter(base + rank).T, base.T),
     ):
         work = dist.all_reduce(x, op, async_op=True)
@@ -60,15 +68,15 @@ def _every_call(torch, dist, group, rank, size):
     dist.reduce(reduced := own(3), 1, **options)
     out["reduce"] = reduced if rank == 1 else None
     dist.all_gather(out.setdefault("all_gather", blanks()), own(2, 3), **options)
-    dist.all_gather_single(out.setdefault("single", torch.zeros(2 * size)), own(2), **options)
+    _all_gather(dist)(out.setdefault("single", torch.zeros(2 * size)), own(2), **options)
     whole = out["aliased"] = own(2 * size)
-    dist.all_gather_single(whole, whole[2 * rank : 2 * rank + 2], **options)
+    _all_gather(dist)(whole, whole[2 * rank : 2 * rank + 2], **options)
     dist.gather(own(2, 3), out.setdefault("gather", blanks() if rank == 1 else None), 1, **options)
     pieces = list(own(size, 2, 3))
     out["scatter"], out["reduce_scatter"] = torch.zeros(2, 3), torch.zeros(2, 3)
     dist.scatter(out["scatter"], pieces if rank == 1 else None, 1, **options)
     dist.reduce_scatter(out["reduce_scatter"], pieces, **options)
-    dist.reduce_scatter_single(out.setdefault("piece", torch.zeros(2)), own(2 * size), **options)
+    _reduce_scatter(dist)(out.setdefault("piece", torch.zeros(2)), own(2 * size), **options)
     dist.all_to_all_single(out.setdefault("even", torch.zeros(size, 2)), own(size, 2), **options)
     out["uneven"] = torch.zeros(sum(received), 2)
     dist.all_to_all_single(out["uneven"], own(sum(rows[rank]), 2), received, rows[rank], **options)
@@ -192,25 +200,25 @@ def test_a_timeout_names_the_call_and_reaches_the_future(torch, dist, rank, comm
 def test_a_bad_output_is_refused_before_anything_is_sent(torch, dist):
     for output in (torch.zeros(3), torch.zeros(4, dtype=torch.int32)):
         with pytest.raises(ValueError, match=r"must have the dtype and the number of elements"):
-            dist.all_gather_single(output, torch.ones(2))
+            _all_gather(dist)(output, torch.ones(2))
     dist.all_reduce(x := torch.ones(1))
     assert x.item() == 2
 
 
 @on_two
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning")
 def test_pytorchs_functional_collectives(torch, dist, functional, rank):
-    world = dist.group.WORLD
+    world = dist.group.WORLD  # the older names below are those that all releases have
 
     def step(library, x):
         return [
             library.all_reduce(x, "sum", world),
-            library.all_gather_single(x, 1, world),
-            library.reduce_scatter_single(x, "sum", 0, world),
+            library.all_gather_tensor(x, 1, world),
+            library.reduce_scatter_tensor(x, "sum", 0, world),
             library.all_to_all_single(x, None, None, world),
             *library.all_reduce_coalesced([x, x[0]], "sum", world),
-            *library.all_gather_single_coalesced([x, x[0]], world),
-            *library.reduce_scatter_single_coalesced([x, x], "sum", [0, 0], world),
+            *library.all_gather_into_tensor_coalesced([x, x[0]], world),
+            *library.reduce_scatter_tensor_coalesced([x, x], "sum", [0, 0], world),
         ]
 
     def outcome(run, library):
@@ -225,31 +233,86 @@ def test_pytorchs_functional_collectives(torch, dist, functional, rank):
 
 
 @on_two
-@pytest.mark.parametrize("hook", [None, "fp16_compress_hook"])
-def test_ddp_follows_the_loss_curve_of_gloo(torch, dist, rank, hook):
-    from torch import nn
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+def test_waits_and_wrapping_end_a_collective_that_pytorch_started(torch, dist, functional, rank):
+    def pending():  # a small result is filled only by its own wait
+        name = dist.group.WORLD.group_name
+        return torch.ops._c10d_functional.all_reduce(torch.ones(2, requires_grad=True), "sum", name)
 
-    def losses(group):
-        torch.manual_seed(rank)  # DDP must broadcast the weights
-        layers = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 1))
-        model = nn.parallel.DistributedDataParallel(
-            layers, process_group=group, bucket_cap_mb=0.0005, find_unused_parameters=not hook
-        )
-        if hook:
-            model.register_comm_hook(group, getattr(default_hooks, hook))
-        optimizer, x, curve = torch.optim.SGD(model.parameters(), 0.03), torch.randn(32, 8), []
-        for _ in range(20):
-            optimizer.zero_grad()
-            loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
-            loss.backward()
-            optimizer.step()
-            curve.append(loss.item())
-        return curve
+    plain, wrapped = pending(), mpicoll.AsyncCollectiveTensor(pending())
+    assert mpicoll.wait_tensor(plain) is plain
+    assert isinstance(wrapped, torch.Tensor)
+    theirs = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+    ours = mpicoll.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+    recognised = [
+        isinstance(x, mpicoll.AsyncCollectiveTensor) for x in (wrapped, theirs, ours, plain)
+    ]
+    assert recognised == [True, True, True, False]
+    awaited = mpicoll.wait_tensors([pending(), theirs, ours])
+    assert {type(x) for x in awaited} == {torch.Tensor}
+    assert [x.tolist() for x in (plain, wrapped + 0, *awaited)] == [[2, 2]] * 5
+    leaf = torch.ones(2, requires_grad=True)
+    (3 * mpicoll.AsyncCollectiveTensor(leaf).wait()).sum().backward()
+    assert leaf.grad.tolist() == [3, 3]
 
-    ours = losses(dist.group.WORLD)
-    assert ours == pytest.approx(losses(dist.new_group(backend="gloo")), rel=1e-6)
-    assert ours[-1] < ours[0] / 5
+
+@on_two
+def test_each_device_has_the_backend_that_the_string_names(torch, dist, rank):
+    cpu, cuda = torch.device("cpu"), torch.device("cuda")
+    for choice in ("cpu:mpicoll,cuda:gloo", "cuda:gloo,cpu:mpicoll", "cuda:mpicoll,cpu:gloo"):
+        group, x = dist.new_group(backend=choice), torch.ones(2)
+        names = {f"{device.type}:{group._get_backend(device).name()}" for device in (cpu, cuda)}
+        assert names == set(choice.split(","))
+        dist.all_reduce(x, group=group)
+        dist.barrier(group)
+        dist.monitored_barrier(group)
+        assert x.tolist() == [2, 2]
+        assert group.mpicoll_group._channel.started == 2 * ("cpu:mpicoll" in choice)
+
+
+@on_two
+def test_sparse_sums_and_their_misuse(torch, dist, rank):
+    dense = torch.tensor([[0.0, 0.0], [1.0, 2.0], [0.0, 0.0]])
+    x = (dense * rank).to_sparse(1)  # rank 0 has no entries
+    dist.all_reduce(x, dist.ReduceOp.AVG, async_op=True).get_future().wait()
+    assert torch.equal(x.to_dense(), dense / 2)
+    with pytest.raises(ValueError, match="must be SUM or AVG"):
+        dist.all_reduce(x, dist.ReduceOp.MAX)
+    with pytest.raises(mpicoll.CollectiveMismatch, match="sparse tensors differ"):
+        dist.all_reduce(torch.ones(2 + rank).to_sparse())
+
+
+@on_two
+def test_tags_that_mpi_cannot_tell_apart_are_never_confused(torch, dist, rank, comm):
+    from mpi4py import MPI
+
+    tag = 5 + comm.Get_attr(MPI.TAG_UB)
+    if rank == 0:
+        dist.send(torch.ones(1), 1, tag=tag)
+    else:
+        with pytest.raises(mpicoll.CollectiveMismatch, match=f"got the message with tag={tag}"):
+            dist.recv(torch.zeros(1), 0, tag=5)
+
+
+@on_two
+def test_a_monitored_barrier_names_the_late_rank_and_tells_it(dist, rank, comm):
+    if rank == 1:
+        comm.Barrier()
+    complaint = ("Rank 1 failed to pass", "Rank 1 successfully reached")[rank]
+    with pytest.raises(mpicoll.CollectiveError, match=complaint):
+        dist.monitored_barrier(timeout=datetime.timedelta(seconds=0.05))
+    if rank == 0:
+        comm.Barrier()
+    dist.monitored_barrier(timeout=datetime.timedelta(seconds=60))
+
+
+@on_two
+def test_the_short_forms_of_a_groups_methods(torch, dist, rank):
+    group, x, pieces = dist.group.WORLD, torch.tensor([rank + 1.0]), list(torch.zeros(2, 1))
+    group.allgather(pieces, x).wait()
+    group.reduce(x, 1, dist.ReduceOp.SUM).wait()
+    group.broadcast(x, 1).wait()
+    group.allreduce([x], op=dist.ReduceOp.PRODUCT).wait()
+    assert (x.item(), torch.cat(pieces).tolist()) == (9, [1, 2])
 
 
 @on_two

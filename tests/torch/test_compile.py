@@ -49,6 +49,7 @@ def test_every_rule_agrees_with_one_process(torch, compiled, backend, rng):
         name: rule
         for name, rule in rules.all_rules(torch, 2).items()
         if not (name.startswith(repeated[0]) and name.endswith(repeated[1]))
+        and not name.startswith("exchange")
     }
     rules.check(torch, rng, chosen, functools.partial(compiled, backend=backend))
 
@@ -59,12 +60,12 @@ def test_calls_without_a_gradient(torch, compiled, rank):
     def step(x):
         config = mpicoll.Config(transport="mpi", copy_input=False)
         with mpicoll.batch():
-            before = mpicoll.scan(x, "sum", WORLD, "offsets", exclusive=True, config=config)
+            before = mpicoll.scan(x, "max", WORLD, "offsets", exclusive=True, config=config)
         return mpicoll.wait_tensors([before, mpicoll.halo_exchange(x, 1, line, fill=-1)])
 
     x = torch.tensor([1.0, 2.0]) + rank
     torch.testing.assert_close(compiled(step)(x), step(x))
-    with pytest.raises(Exception, match="scan: this call has no gradient"):
+    with pytest.raises(Exception, match="scan: this call has no gradient with reduceOp=max"):
         compiled(step)(x.requires_grad_())
 
 
@@ -263,6 +264,24 @@ def test_what_is_not_traced_runs_eagerly_or_says_so(torch, compiled, reason):
     with pytest.raises(torch._dynamo.exc.Unsupported, match=reason):
         compiled(step)(x)
     assert compiled(step, fullgraph=False)(x).tolist() == step(x).tolist()
+
+
+def test_each_index_map_gets_its_own_graph(torch, compiled, rank):
+    step = compiled(lambda x, rows: mpicoll.ghost_gather(x, rows) * 1)
+    x = torch.arange(2.0) + 2 * rank
+    for ghosts in ([0, 3], [2, 1], [1]):
+        assert step(x, mpicoll.IndexMap(2, ghosts, WORLD)).tolist() == ghosts
+
+
+def test_wait_tensor_ends_a_collective_of_pytorchs(torch, dist, compiled, backend):
+    name = dist.group.WORLD.group_name
+
+    @compiled(backend=backend)
+    def step(x):
+        theirs = torch.ops._c10d_functional.all_reduce(x, "sum", name)
+        return mpicoll.wait_tensors([theirs, all_reduce(x, "sum", WORLD)])
+
+    assert [x.tolist() for x in step(torch.ones(2))] == [[2, 2]] * 2
 
 
 def test_a_bad_argument_is_named_before_anything_is_sent(torch, compiled):

@@ -69,6 +69,31 @@ def test_lengths_that_were_found_out_serve_the_backward_pass(torch, rank):
 
 
 @on_two
+def test_the_gradient_of_a_scan_keeps_small_terms_beside_large_ones(torch, rank):
+    x = torch.ones(2, requires_grad=True)
+    mpicoll.scan(x, "sum", WORLD).backward(torch.tensor([[1e30, np.inf], [1.0, 1.0]][rank]))
+    assert torch.equal(x.grad, torch.tensor([[1e30, np.inf], [1.0, 1.0]][rank]))
+
+
+@on_two
+def test_halos_of_changing_lengths_and_half_precision(torch, config, rank):
+    line = mpicoll.init_device_mesh("cpu", (2,))
+    for n in (*range(4, 12), 40_000):  # from the fifth, the lengths are operands of one plan
+        x = torch.ones(n, 2, dtype=torch.bfloat16, requires_grad=True)
+        mpicoll.halo_exchange(x, 2, line, mode="edge", config=config).sum().backward()
+        assert x.grad[:, 1].tolist() == [3, *[1] * (n - 3), 2, 2][:: 1 - 2 * rank]
+
+
+@on_two
+def test_the_ranks_and_counts_of_an_exchange_may_be_overwritten_before_backward(torch, rank):
+    x, dest = torch.ones(3, requires_grad=True), torch.tensor([1, 0, 1])
+    rows, counts = mpicoll.exchange(x, dest, WORLD)
+    dest.zero_(), counts.zero_()
+    (rows * (rank + 1)).sum().backward()
+    assert x.grad.tolist() == [2, 1, 2]
+
+
+@on_two
 def test_a_nan_takes_the_gradient_of_a_maximum(torch, rank):
     x = torch.tensor([[1.0, 1.0], [np.nan, 0.0]][rank], requires_grad=True)
     mpicoll.all_reduce(x, "max", WORLD).backward(torch.ones(2))
@@ -122,12 +147,12 @@ def test_batch_in_the_forward_and_around_the_backward_pass(torch):
 @on_two
 def test_calls_without_a_gradient_raise(torch, rank):
     line = mpicoll.init_device_mesh("cpu", (2,))
-    x = torch.ones(2, requires_grad=True)
+    x, rows = torch.ones(2, requires_grad=True), mpicoll.IndexMap(2, [0, 3], WORLD)
     for call in (
-        lambda: mpicoll.scan(x, "sum", WORLD),
-        lambda: mpicoll.halo_exchange(x, 1, line),
+        lambda: mpicoll.scan(x, "max", WORLD),
+        lambda: mpicoll.halo_reduce(x.repeat(2), 1, line, reduceOp="min"),
+        lambda: mpicoll.ghost_reduce(x.detach(), x, "max", rows),
         lambda: mpicoll.exact_sum(x, WORLD),
-        lambda: mpicoll.exchange(x, [0, 1], WORLD)[0],
         lambda: mpicoll.all_reduce_loc(x, rank, "max", WORLD)[0],
     ):
         with pytest.raises(TypeError, match=r"has no gradient.*detach"):

@@ -118,10 +118,10 @@ def test_calls_that_compute_on_the_host(torch, rank):
     assert [r.tolist() for r in results] == [[2 - rank, 3 - rank], [1, 1], [2, 3], [1, 1], 8]
 
 
-def test_pytorchs_reduce_ops(torch, rank):
+def test_pytorchs_reduce_ops(torch, premul_sum, rank):
     theirs, x = torch.distributed.ReduceOp, torch.tensor([1.0, 2.0]) + rank
     assert mpicoll.all_reduce(x, theirs.MAX, WORLD).tolist() == [2, 3]
-    for op in (theirs.PREMUL_SUM(2.0), ReduceOp.PREMUL_SUM(torch.tensor(2).bfloat16())):
+    for op in (premul_sum(2.0), ReduceOp.PREMUL_SUM(torch.tensor(2).bfloat16())):
         assert mpicoll.all_reduce(x, op, WORLD).tolist() == [6, 10]
 
 
