@@ -6,13 +6,11 @@ Each rank steps its own rows of the grid. The backward pass sends the gradients 
 cells back to their owners, so every figure equals that of a run on one rank.
 """
 
-import argparse
-
 import torch
 
 import mpicoll
 
-CELLS, TIME_STEPS, TRUE_COEFFICIENT, RATE = 48, 20, 0.2, 0.05
+CELLS, TIME_STEPS, TRUE_COEFFICIENT = 48, 20, 0.2
 
 
 def diffuse(u: torch.Tensor, coefficient: torch.Tensor, mesh: mpicoll.DeviceMesh) -> torch.Tensor:
@@ -23,9 +21,6 @@ def diffuse(u: torch.Tensor, coefficient: torch.Tensor, mesh: mpicoll.DeviceMesh
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=8)
-    options = parser.parse_args()
     torch.set_num_threads(1)
     rank, size = mpicoll.WORLD.rank(), mpicoll.WORLD.size()
     mesh = mpicoll.init_device_mesh("cpu", (size, 1))
@@ -35,12 +30,14 @@ def main() -> None:
     observed = diffuse(initial, torch.tensor(TRUE_COEFFICIENT, dtype=torch.float64), mesh)
 
     coefficient = torch.tensor(0.05, dtype=torch.float64, requires_grad=True)
-    for step in range(1, options.steps + 1):
+    for step in range(1, 11):
         misfit = (diffuse(initial, coefficient, mesh) - observed).square().sum()
         (share,) = torch.autograd.grad(misfit, coefficient)  # each rank has a copy of it
-        gradient = mpicoll.all_reduce(share, "sum", mesh)
+        total, gradient = mpicoll.all_reduce(torch.stack([misfit.detach(), share]), "sum", mesh)
+        if total < 1e-16:
+            break
         with torch.no_grad():
-            coefficient -= RATE * gradient
+            coefficient -= 2 * total / gradient  # to the bottom of a parabola that reaches 0
         if rank == 0:
             print(f"step {step}  gradient {gradient:.6e}  coefficient {coefficient:.6f}")
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -142,3 +143,25 @@ def finish_graph_with(context: Any, finish: Callable[[Any], None]) -> None:
     output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
     if finish not in output.register_finalizer_fns:
         output.add_graph_finalizer(finish)
+
+
+def keep_order_in_inductor(operator: Any) -> None:
+    """Call it while the operator is traced. It does nothing unless Inductor is in use.
+
+    Up to PyTorch 2.13 at least, Inductor files the order of effects under the wrong names. It
+    then reorders them to save memory, and differently on ranks whose shapes differ.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or operator in lowering.lowerings:
+        return
+    fallback = lowering.fallback_handler(operator, add_to_fallback_set=False)
+
+    def lower(*arguments: Any, **options: Any) -> Any:
+        graph = lowering.V.graph
+        first, earlier = len(graph.operations), graph.effectful_ops.get(__getattr__("ORDERED"))
+        results = fallback(*arguments, **options)
+        for step in graph.operations[first:] if earlier else ():
+            graph.additional_buffer_deps[step.get_operation_name()].add(earlier.get_name())
+        return results
+
+    lowering.lowerings[operator] = lower

@@ -94,6 +94,8 @@ def _wait(ticket: torch.Tensor, *_: Any) -> list[torch.Tensor]:
 def _fake_start(
     inputs: list[torch.Tensor], factor: torch.Tensor | None, text: str, numbers: list[Any], _: Any
 ) -> torch.Tensor:
+    private.keep_order_in_inductor(torch.ops.mpicoll.start.default)
+    private.keep_order_in_inductor(torch.ops.mpicoll.wait.default)
     examples = [n.node.hint if isinstance(n, torch.SymInt) else n for n in numbers]
     if None not in examples:  # else they depend on data, and are checked when the graph runs
         call = encoding.decode(text, examples)

@@ -43,13 +43,16 @@ def _calls_made():
 
 
 def test_every_rule_agrees_with_one_process(torch, compiled, backend, rng):
-    # Other reductions share these steps with all_reduce, and compiling them takes long.
+    # Compiling takes long. Inductor's way includes that of aot_eager, which gets the variants.
     repeated = ("reduce-", "reduce_scatter-"), ("min", "max", "product", "premul_sum")
+    variants = ("scan-premul_sum", "halo_exchange_coalesced", "ghost_reduce-constant_rows")
+    left_out = ("exchange", "scan-exclusive=False", "halo_exchange-")
     chosen = {
         name: rule
         for name, rule in rules.all_rules(torch, 2).items()
         if not (name.startswith(repeated[0]) and name.endswith(repeated[1]))
-        and not name.startswith("exchange")
+        and (name == "halo_exchange-edge" or not name.startswith(left_out))
+        and (name in variants) == (backend == "aot_eager")
     }
     rules.check(torch, rng, chosen, functools.partial(compiled, backend=backend))
 
@@ -84,6 +87,18 @@ def test_unused_repeated_and_constant_calls_all_run_in_order(torch, compiled, ba
     assert _calls_made() - before == 8
     tags = [operation.tag for operation in WORLD._channel.history][-4:]
     assert tags == ["unused", "unused", "constant", "last"]
+
+
+def test_no_schedule_that_inductor_allows_reorders_the_calls(torch, compiled):
+    def backwards(nodes):
+        return nodes[0].scheduler.topological_sort_schedule(nodes[::-1])
+
+    def step(x):
+        return [all_reduce(x, "sum", WORLD, tag) for tag in "abc"]
+
+    options = {"_pre_fusion_custom_pass": backwards, "reorder_for_peak_memory": False}
+    compiled(step, backend="inductor", options=options)(torch.ones(2))
+    assert [operation.tag for operation in WORLD._channel.history][-3:] == list("abc")
 
 
 def test_computation_sits_between_start_and_wait(torch, compiled, backend):

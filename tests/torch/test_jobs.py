@@ -17,8 +17,8 @@ def test_the_examples_learn_alike_on_one_rank_and_on_two():
     script = """
         import runpy, sys
 
-        for name, steps in (("data_parallel", "100"), ("fit_diffusion", "8")):
-            sys.argv[1:] = ["--steps", steps]
+        sys.argv[1:] = ["--steps", "100"]
+        for name in ("data_parallel", "fit_diffusion"):
             runpy.run_path(f"examples/{name}.py", run_name="__main__")
     """
 
@@ -28,12 +28,12 @@ def test_the_examples_learn_alike_on_one_rank_and_on_two():
         return [list(map(float, re.findall(pattern, job.stdout))) for pattern in patterns]
 
     losses, gradients, coefficients = figures(1)
-    assert (len(losses), len(gradients)) == (3, 8)
+    assert len(losses) == 3 < len(gradients) < 10
     assert losses[-1] < losses[0] / 10
     assert coefficients[-1] == pytest.approx(0.2, rel=1e-4)
     on_two = figures(2)
     assert on_two[0] == pytest.approx(losses, rel=0.02)
-    assert on_two[1] == pytest.approx(gradients, rel=1e-5, abs=1e-9)
+    assert on_two[1] == pytest.approx(gradients, rel=1e-5)
     assert on_two[2] == pytest.approx(coefficients)
 
 
