@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 
 _SOURCES = Path(__file__).parent
-_VARIABLE = "TEST_GPU"
+_VARIABLE = "MPICOLL_TEST_GPU"
 IS_ACTIVE = os.environ.get(_VARIABLE) == "stand-in"
 
 
@@ -29,15 +29,15 @@ def environment(folder: Path) -> dict[str, str]:
         subprocess.run(command, input=whole, text=True, check=True)
     return {
         _VARIABLE: "stand-in",
-        "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", folder),
-        "PYTHONPATH": _before("PYTHONPATH", _SOURCES / "site"),
+        "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", folder),
+        "PYTHONPATH": before("PYTHONPATH", _SOURCES / "site"),
         "CUPY_COMPILE_WITH_PTX": "1",
         "CUPY_ACCELERATORS": "",  # CUB has a CUDA runtime of its own
         "CUPY_CACHE_DIR": str(folder / "kernels"),
     }
 
 
-def _before(variable: str, folder: Path) -> str:
+def before(variable: str, folder: Path) -> str:
     return os.pathsep.join(filter(None, (str(folder), os.environ.get(variable))))
 
 

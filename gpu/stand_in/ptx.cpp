@@ -15,7 +15,7 @@ typedef uint64_t Word;
 
 #define OPCODES(X) X(mov) X(cvta) X(ld) X(st) X(cvt) X(add) X(sub) X(mul) X(mad) X(fma) X(div) X(rem) \
     X(min) X(max) X(neg) X(abs) X(and) X(or) X(xor) X(not) X(shl) X(shr) X(bfi) X(bfe) X(prmt) \
-    X(popc) X(clz) X(brev) X(setp) X(selp) X(bra) X(ret)
+    X(shf) X(popc) X(clz) X(brev) X(setp) X(selp) X(bra) X(ret)
 #define AS_CONSTANT(name) name##_,
 #define AS_TEXT(name) #name,
 enum Opcode { OPCODES(AS_CONSTANT) };
@@ -24,7 +24,7 @@ static const vector<string> OPCODE_NAMES = {OPCODES(AS_TEXT)};
 static const vector<string> COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "equ", "neu", "ltu",
                                            "leu", "gtu", "geu", "num", "nan"};
 static const vector<string> WITHOUT_EFFECT = {"global", "param", "local", "to", "nc", "uni", "rn", "lo",
-                                              "v2", "v4", "volatile"};
+                                              "v2", "v4", "volatile", "wrap", "r"};
 
 struct Type { char kind = 'b'; int bits = 64; };
 
@@ -114,7 +114,7 @@ void Kernel::add(vector<string> words) {
         } else if (opcode == setp_ && index_in(COMPARISONS, part) >= 0) {
             next.comparison = index_in(COMPARISONS, part);
         } else if (part == "wide") next.is_wide = true;
-        else if (part == "hi" && opcode != setp_) next.is_high = true;
+        else if ((part == "hi" && opcode != setp_) || part == "l") next.is_high = true;
         else if (part == "ftz") next.flushes = true;
         else if (part == "rni") next.rounds = true;
         else if (part == "rzi") next.truncates = true;
@@ -264,6 +264,7 @@ static Word on_integers(const Instruction& now, Word x, Word y, Word z, Word w) 
             return picked;
         case shl_: return (unsigned __int128)a << shift;
         case shr_: return a >> shift;
+        case shf_: return now.is_high ? (a | b << 32) << (z & 31) >> 32 : (a | b << 32) >> (z & 31);
         case bfe_: return integer(a >> shift, {now.type.kind, (int)(z & 255)});
         case bfi_: return picked = mask(w & 255) << (z & 63), (y & ~picked) | (x << (z & 63) & picked);
         case prmt_:

@@ -13,7 +13,11 @@ from mpicoll._arrays.meaning import plain_array
 
 
 class ArrayLibrary(Protocol):
-    """A module that serves arrays other than NumPy's. It is imported when one is first passed."""
+    """A module that serves arrays other than NumPy's. It is imported when one is first passed.
+
+    One whose memory the host cannot touch has `launch_on_device` in the place of `launch`,
+    `writable` and `in_out`, and gets every call. It also has `exchange`.
+    """
 
     def as_array(self, value: Any) -> Any:
         """`value` as the library's own array type, without a copy."""
@@ -45,6 +49,9 @@ class ArrayLibrary(Protocol):
 
 #: The name of each adapter's module, by the function that recognises its arrays.
 modules: dict[Callable[[Any], bool], str] = {}
+#: By the type of its first input, `shortcut(*arguments of entry.launch)` makes a call that has a
+#: plan. It gives None for any other.
+shortcuts: dict[type, Callable[..., Any]] = {}
 _NUMPYS = (np.ndarray, np.generic, int, float, list)
 
 

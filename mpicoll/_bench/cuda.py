@@ -1,4 +1,4 @@
-"""Cases on CuPy arrays, against staging through the host as one would write it by hand."""
+"""Cases on CuPy arrays, against staging by hand, and against a CUDA-aware MPI if there is one."""
 
 from __future__ import annotations
 
@@ -27,6 +27,9 @@ from mpicoll._mpi import MPI
 from mpicoll._transports import device_routes
 from mpicoll.cuda import bind_device
 
+#: The blocking mpi4py call on the device arrays themselves, into a reused output.
+CUDA_AWARE = "CUDA-aware"
+
 
 def hardware() -> dict[str, Any]:
     """Binds each rank to a GPU, too."""
@@ -51,7 +54,7 @@ def _trial(
     ramp: Ramp,
     config: Config | None,
     ours: Callable[..., Any],
-    on_host: Callable[[np.ndarray, np.ndarray], object],
+    blocking: Callable[[Any, Any], object],
     expected: Callable[[int], np.ndarray],
     bus_bytes: float,
 ) -> Trial:
@@ -65,15 +68,23 @@ def _trial(
         stream.synchronize()
 
     def hand_written() -> Any:
-        on_host(cupy.asnumpy(x), reused)
+        blocking(cupy.asnumpy(x), reused)
         result = cupy.asarray(reused)
         stream.synchronize()
         return result
+
+    def cuda_aware() -> Any:
+        stream.synchronize()  # MPI knows nothing of streams
+        blocking(x, on_device)
+        return on_device
 
     contenders = [
         Contender(SUBJECT, lambda: ours(x, group=WORLD, config=config).wait()),
         Contender(HAND_WRITTEN, hand_written),
     ]
+    if MPI.COMM_WORLD.allreduce(bool(device_routes.library().is_cuda_aware), MPI.LAND):
+        on_device = cupy.empty(reused.shape, reused.dtype)
+        contenders.append(Contender(CUDA_AWARE, cuda_aware))
     return Trial(contenders, rewrite, lambda got, version: is_right(got.get(), version), bus_bytes)
 
 
@@ -127,7 +138,7 @@ def _all_to_all(settings: Settings, nbytes: int) -> Trial:
     )
 
 
-_AGAINST = "against asnumpy, the blocking mpi4py call and asarray"
+_AGAINST = "against asnumpy, the blocking mpi4py call and asarray; and against that call alone"
 CASES = (
     Case("all_reduce", f"sum, {_AGAINST}", _all_reduce),
     Case("reduce_scatter_single", f"sum, {_AGAINST}", _reduce_scatter),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from operator import attrgetter
 from threading import get_ident
 from typing import Any
@@ -37,6 +37,38 @@ class Buckets(dict[object, "Bucket"]):
     def __init__(self) -> None:
         #: The channel of each operation that the scope has started.
         self.started: list[Channel] = []
+        #: For each stream on which inputs are being captured, what blocks until they have been.
+        self.captures: dict[Hashable, Callable[[], None]] = {}
+        #: What an adapter keeps until the scope ends.
+        self.notes: dict[Hashable, Any] = {}
+        self._held: list[tuple[Bucket, Operation]] = []
+        self._held_bytes = 0
+
+    def hold(self, operation: Operation) -> Bucket:
+        """Start it alone, after the captures, and before any later operation of its group."""
+        operation.channel.hold(self.release)
+        self._held.append((guard := Bucket(self), operation))
+        self._held_bytes += operation.pattern.nbytes
+        is_full = self._held_bytes >= BUCKET_BYTES or len(self._held) >= BUCKET_CALLS
+        if is_full or not self.captures or operation.plan.config.check:
+            self.release()
+        return guard
+
+    def release(self) -> None:
+        held, self._held, self._held_bytes = self._held, [], 0
+        try:
+            for _, operation in held:
+                operation.channel.resume()
+            for finish in list(self.captures.values()):
+                finish()
+            self.captures.clear()
+            for guard, operation in held:
+                guard._sent = operation.launch()
+                self.started.append(operation.channel)
+        except BaseException as error:
+            for _, operation in () if isinstance(error, CollectiveMismatch) else held:
+                operation.channel.fall_out_of_step(error)
+            raise
 
     def count_extras(self) -> None:
         for channel in set(self.started):
@@ -60,6 +92,8 @@ class Bucket(BucketRecord):
     def send(self) -> None:
         if not (operations := self.operations):  # its only call may have failed
             return
+        if self._scope.captures:
+            self._scope.release()
         group = operations[0].plan.notes.group
         parts = [
             _parts_of(call, notes.parts)[0]
@@ -141,6 +175,14 @@ def _tend_bucket(operation: Operation) -> Bucket:
     return bucket
 
 
+def join_bucket(operation: Operation, nbytes: int) -> Bucket:
+    """As `kernels.results` does, for an operation whose inputs and outputs are its own."""
+    bucket = _tend_bucket(operation)
+    bucket.operations.append(operation)
+    bucket.nbytes += nbytes
+    return _tend_bucket(operation)
+
+
 def _distribute(operation: Operation, is_list: bool) -> Any:
     """For a call that can neither start as it is nor join one bucket."""
     plan, scope = operation.plan, open_scopes.get(get_ident())
@@ -216,6 +258,9 @@ class Scope(contextlib.ContextDecorator):
                 del open_scopes[get_ident()]
                 buckets.is_open = False
                 buckets.clear()  # they refer back to it
+                buckets.notes.clear()
+                if buckets.captures:
+                    buckets.release()
                 for bucket in unsent:
                     bucket.send()
                 if unsent and len(buckets.started) > 1:

@@ -30,7 +30,7 @@ class BoundCall(BoundRecord):
     """
 
     __module__ = "mpicoll"
-    __slots__ = ("__weakref__", "_for_numba", "_has_out", "_name")
+    __slots__ = ("__weakref__", "_for_numba", "_has_out", "_name", "_ordered")
     _for_numba: tuple[Any, Any]  # its type there, and its result
 
     if TYPE_CHECKING:
@@ -44,15 +44,27 @@ class BoundCall(BoundRecord):
     ) -> None:
         _load_methods()
         self._name, self._result, self._has_out = _name, _result, _has_out
+        self._ordered: Any = None  # the latest start, if only a stream has waited for it
         if isinstance(_way, Operation):
             self._template = _way
         else:
             self._restart = _way
 
-    def wait(self, timeout: float | None = None) -> Any:
-        """Wait, and return `out`, or else the bound call's own array."""
+    def wait(self, timeout: float | None = None, *, stream: Any = None) -> Any:
+        """Wait, and return `out`, or else the bound call's own array.
+
+        With device arrays, `stream` is as for a lazy result.
+        """
         if timeout is not None:
             check_timeout("wait", timeout)
+        if stream is not None and (latest := self._pending or self._ordered):
+            if not hasattr(latest, "order"):
+                raise TypeError("wait: stream= is for device arrays; leave it out")
+            latest.order(stream, timeout)
+            self._ordered, self._pending, self._has_result = latest, None, True
+        elif self._ordered:
+            self._ordered.wait(timeout)
+            self._ordered = None
         return self._wait(timeout)
 
     def __del__(self) -> None:

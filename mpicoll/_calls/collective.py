@@ -45,7 +45,7 @@ by_name: dict[str, Collective] = {}
 
 @dataclass(frozen=True, eq=False)
 class OnHost(Collective):
-    """One with kernels that only the host has, so other libraries' arrays are brought there."""
+    """One that an adapter's `launch` does not take, so that its arrays are brought to the host."""
 
     #: With several inputs, `describe` takes a tuple of their Specs.
     arity: int = 1
@@ -55,6 +55,17 @@ class OnHost(Collective):
 
 class Shared:
     """An argument that a key knows by its identity. A plan keeps those of its call alive."""
+
+
+class ForeignPlans(Shared):
+    """As the last argument of a launch, it marks a look-up of plans that an adapter makes itself.
+
+    The arrays only show a layout, and may not be read. The Operation is not to be started.
+    """
+
+
+class Unplanned(Exception):
+    """How such a look-up fails. Its arguments are the key and operands, if the call has any."""
 
 
 class Part(NamedTuple):

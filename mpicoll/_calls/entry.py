@@ -17,15 +17,15 @@ read take the detour, which makes them plain and comes back.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.adapters import as_array, on_host
+from mpicoll._arrays.adapters import as_array, on_host, shortcuts
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result
 from mpicoll._calls import byte_order, outs
-from mpicoll._calls.collective import Inputs, OnHost, Part, Unstarted
+from mpicoll._calls.collective import ForeignPlans, Inputs, OnHost, Part, Unplanned, Unstarted
 from mpicoll._calls.keys import key_functions
 from mpicoll._calls.planning import (
     PARTS,
@@ -57,6 +57,8 @@ class Binding:
         self.out = out
         #: Set if it reads and writes the caller's arrays themselves, and so can be repeated.
         self.operation: Operation | None = None
+        #: Or else an adapter's way to start it, which gives what to wait for.
+        self.restart: Callable[[], Any] | None = None
 
 
 IF_PLANNED = runtime.if_planned = Into()
@@ -81,6 +83,8 @@ def load() -> Any:
 
 
 def _as_numpy(subject: Any, value: Any) -> np.ndarray | None:
+    if type(value) in shortcuts:
+        return None
     array, library = as_array(subject.name, value)
     return None if library else array
 
@@ -88,7 +92,15 @@ def _as_numpy(subject: Any, value: Any) -> np.ndarray | None:
 def _detour(
     subject: Any, inputs: Any, outputs: Any, group: Any, tag: str, config: Any, *arguments: Any
 ) -> Any:
-    name, is_list = subject.name, type(inputs) is Inputs
+    is_list = type(inputs) is Inputs
+    shortcut = shortcuts.get(type(inputs[0] if is_list and inputs else inputs))
+    if shortcut:
+        results = shortcut(subject, inputs, outputs, group, tag, config, arguments)
+        if results is not None:
+            return results
+    if arguments and isinstance(arguments[-1], ForeignPlans):
+        raise Unplanned
+    name = subject.name
     values = inputs if is_list else (inputs,)
     parts, premultiplier = without_factor(subject.parts(len(values), *arguments))
     check_options(name, tag, config)
@@ -109,6 +121,9 @@ def _detour(
         outs.check_fit(name, [Spec((), x.dtype) for x in arrays], given, ())
         return []
     library = libraries[0]
+    if on_device := getattr(library, "launch_on_device", None):
+        results = on_device(name, parts, arrays, *options, given, binding)
+        return results if is_list else results[0]
     if library and outputs is None and not isinstance(subject, OnHost):
         results = library.launch(name, parts, arrays, *options)
         return results if is_list else results[0]

@@ -13,7 +13,7 @@ import numpy as np
 
 from mpicoll import _tuning
 from mpicoll._arguments import check_result
-from mpicoll._calls.collective import FixedPart, Part
+from mpicoll._calls.collective import FixedPart, ForeignPlans, Part, Unplanned
 from mpicoll._calls.keys import has_long_list, with_operands
 from mpicoll._calls.outs import check_fit
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
@@ -29,7 +29,6 @@ from mpicoll._model.lengths import Formulas
 from mpicoll._model.pattern import Pattern, Shape, Spec
 from mpicoll._process import opening
 from mpicoll._transports.placement import Out
-from mpicoll._transports.steps import Steps
 
 #: The subject of a launch whose arguments are a name and a tuple of Parts.
 PARTS = object()
@@ -47,7 +46,7 @@ class Piece(NamedTuple):
     outputs: list[int]
 
 
-class _Layouts(NamedTuple):
+class Layouts(NamedTuple):
     """The arrays of a call, without their data."""
 
     inputs: list[Spec]
@@ -56,7 +55,7 @@ class _Layouts(NamedTuple):
     outs: list[Out]
 
     @classmethod
-    def read(cls, inputs: Arrays, outs: Arrays, operands: Iterator[Any]) -> _Layouts:
+    def read(cls, inputs: Sequence[Any], outs: Sequence[Any], operands: Iterator[Any]) -> Layouts:
         """The operands come in the order in which `kernels.arrays` adds them."""
         specs, strides = [], []
         for array in (*inputs, *outs):
@@ -97,6 +96,8 @@ def make_plan(
         return None  # another library's name, whose meaning may change
     if call[0] is not PARTS and has_long_list(call[6:]):
         return None
+    if isinstance(call[-1], ForeignPlans):
+        raise Unplanned(key, operands)
     numbers, plan = memoryview(operands).cast("q").tolist(), None
     checks = (config if isinstance(config, Config) else default_config()).check
     if key and not checks and len(plan_cache.variants(key)) >= _tuning.FIXED_VARIANTS:
@@ -104,24 +105,29 @@ def make_plan(
         with contextlib.suppress(TypeError, ValueError, IndexError):
             plan = _plan_with_operands(Formulas(numbers), inputs, outs or (), call)
     if plan is None:
-        formulas = Formulas(numbers)
-        for operand in formulas.operands:
-            operator.index(operand)
-        plan = _plan(call, _Layouts.read(inputs, outs or (), iter(numbers)), formulas, False)
+        plan = _plan(call, Layouts.read(inputs, outs or (), iter(numbers)), fixed(numbers), False)
     if key:
         plan_cache.add(key, plan)
     return plan
 
 
+def fixed(operands: Sequence[int]) -> Formulas:
+    """Those that only these operands meet."""
+    formulas = Formulas(operands)
+    for operand in formulas.operands:
+        operator.index(operand)
+    return formulas
+
+
 def _plan_with_operands(formulas: Formulas, inputs: Arrays, outs: Arrays, call: Any) -> Plan:
     operands: Any = iter(formulas.operands)
-    layouts = _Layouts.read(inputs, outs, operands)
+    layouts = Layouts.read(inputs, outs, operands)
     in_lists = operator.length_hint(operands) > 0
     arguments = [with_operands(argument, operands) for argument in call[6:]]
     return _plan((*call[:6], *arguments), layouts, formulas, in_lists)
 
 
-def _plan(call: Any, layouts: _Layouts, formulas: Formulas, has_operands: bool) -> Plan:
+def _plan(call: Any, layouts: Layouts, formulas: Formulas, has_operands: bool) -> Plan:
     specs, strides, out_specs, outs = layouts
     subject, _, _, given_group, tag, config, *arguments = call
     if subject is PARTS:
@@ -140,11 +146,7 @@ def _plan(call: Any, layouts: _Layouts, formulas: Formulas, has_operands: bool) 
     # A part without Lengths is known by its address from here on, while this plan keeps it.
     is_sent_again = not has_operands and (len(parts) > 1 or patterns[0].uniform)
     parts = tuple(_fixed(x) if is_sent_again and type(x) is not FixedPart else x for x in parts)
-    ends = itertools.accumulate((len(pattern.results) for pattern in patterns), initial=0)
-    singles = [
-        Piece((part,), [*range(place.start, place.stop)], [*range(*own)])
-        for part, place, own in zip(parts, places, itertools.pairwise(ends), strict=True)
-    ]
+    singles = single_pieces(parts, patterns, places)
     buckets: dict[object, list[Piece]] = {}
     for pattern, single in zip(patterns, singles, strict=True):
         buckets.setdefault(bucket_of(pattern, group, config), []).append(single)
@@ -155,12 +157,14 @@ def _plan(call: Any, layouts: _Layouts, formulas: Formulas, has_operands: bool) 
 
             precede_with_check(plan)
     else:
-        nothing = Pattern(name=name, agreed="", rank=0, size=0, inputs=(), outputs=())
-        plan = Plan(channel, Steps(nothing, ()), config, "none")
+        plan = Plan.without_steps(channel, name, config)
         plan.is_split, plan.has_outs = True, bool(outs)
     if len(patterns) == 1 and joins_batches(patterns[0]):
         (plan.bucket,) = buckets
-    joined, is_crossed = [*map(_joined, buckets.values())], any(x.overlaps_others for x in outs)
+    joined, is_crossed = (
+        [*map(joined_pieces, buckets.values())],
+        any(x.overlaps_others for x in outs),
+    )
     plan.notes = Notes(name, group, parts, has_operands, singles, joined, is_crossed)
     likes = [
         place.start if specs[place.start].dtype == output.dtype else -1
@@ -168,6 +172,16 @@ def _plan(call: Any, layouts: _Layouts, formulas: Formulas, has_operands: bool) 
         for output in result_specs([pattern])
     ]
     return plan.seal(formulas, () if plan.is_split else likes)
+
+
+def single_pieces(
+    parts: Sequence[Part], patterns: Sequence[Pattern], places: Sequence[slice]
+) -> list[Piece]:
+    ends = itertools.accumulate((len(pattern.results) for pattern in patterns), initial=0)
+    return [
+        Piece((part,), [*range(place.start, place.stop)], [*range(*own)])
+        for part, place, own in zip(parts, places, itertools.pairwise(ends), strict=True)
+    ]
 
 
 def result_specs(patterns: Sequence[Pattern]) -> list[Spec]:
@@ -178,7 +192,7 @@ def _fixed(part: Part) -> FixedPart:
     return plan_cache.remembered(part, lambda: FixedPart(*part))
 
 
-def _joined(pieces: list[Piece]) -> Piece:
+def joined_pieces(pieces: list[Piece]) -> Piece:
     parts, inputs, outputs = (itertools.chain(*lists) for lists in zip(*pieces, strict=True))
     return Piece(tuple(parts), list(inputs), list(outputs))
 

@@ -47,4 +47,4 @@ def bind(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BoundCal
         result = wait_tensor(out)
     call = functools.partial(function, *args, **kwargs)
     again = functools.partial(Repeated, call, arrays if out is None else ())
-    return BoundCall(name, result, out is not None, binding.operation or again)
+    return BoundCall(name, result, out is not None, binding.operation or binding.restart or again)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll import _tuning
-from mpicoll._arrays.adapters import as_array, like_input, on_host
+from mpicoll._arrays.adapters import as_array, library_of, like_input, on_host
 from mpicoll._arrays.lazy import lazy_result
 from mpicoll._calls import entry, planning
 from mpicoll._calls.batch import open_scopes
@@ -70,6 +70,10 @@ def _exchange(
     else:
         is_list = isinstance(self, list | tuple) and bool(self) and all(map(_has_rows, self))
         originals = [as_array(_CALL, value)[0] for value in (self if is_list else [self])]
+        first, *others = set(map(library_of, originals))
+        if not others and (on_device := getattr(first, "exchange", None)):
+            rows, counts = on_device(originals, dest, own_group, tag, neighbours, config)
+            return rows if is_list else rows[0], counts
         inputs = _plain_inputs(originals, dest)
     if not channel.is_open:
         _open(inputs, own_group, tag, config)
@@ -134,9 +138,7 @@ def _fit_together(rows: np.ndarray, dest: np.ndarray) -> bool:
     return is_usual and rows.shape[:1] == dest.shape
 
 
-def _plain_inputs(arrays: list[Any], dest: Any) -> Inputs:
-    """Each array followed by the ranks of its rows, as `Pattern.paired` wants them."""
-    ranks = on_host(_CALL, dest, "dest")
+def check_dest(arrays: list[Any], ranks: Any) -> None:
     if ranks.dtype.kind not in "iu" and ranks.size:
         raise TypeError(f"{_CALL}: dest has dtype {ranks.dtype}, but must hold ranks as integers")
     for array in arrays:
@@ -145,6 +147,11 @@ def _plain_inputs(arrays: list[Any], dest: Any) -> Inputs:
                 f"{_CALL}: dest has shape {ranks.shape}, but must give one rank for each row "
                 f"of an input of shape {tuple(array.shape)}"
             )
+
+
+def _plain_inputs(arrays: list[Any], dest: Any) -> Inputs:
+    """Each array followed by the ranks of its rows, as `Pattern.paired` wants them."""
+    check_dest(arrays, ranks := on_host(_CALL, dest, "dest"))
     order = np.asarray(ranks, _INT64, "C")
     return Inputs(
         x for rows in arrays for x in (np.asarray(on_host(_CALL, rows), None, "C"), order)

@@ -9,6 +9,7 @@ import threading
 
 from mpicoll import _environment
 from mpicoll._diagnosis import threads
+from mpicoll._engine import cuda_context
 from mpicoll._native import capi, layout
 from mpicoll._native.loader import load
 from mpicoll._native.records import runtime
@@ -27,10 +28,16 @@ class ProgressThread:
             load(f"background.{x}").address for x in ("submit", "withdraw")
         )
         runtime.board, self._loop = self._board.address, load("background.run").call
+        self.start()
+
+    def start(self) -> None:
+        """After a `stop`, it goes on with the jobs that it had."""
+        self._board.values[_STOP], self._context = 0, cuda_context.of_rank()
         self._thread = threading.Thread(target=self._run, name="mpicoll-progress", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
+        cuda_context.adopt(self._context)
         faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
         # A signal delivered here would not interrupt whatever the main thread is blocked in.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
@@ -59,6 +66,17 @@ def thread() -> ProgressThread | None:
         if _thread is None and not _stopped and is_enabled():
             _thread = capi.keep_forever(ProgressThread())
         return _thread
+
+
+def use_cuda_context(context: int) -> None:
+    """From now on, in every thread of ours."""
+    with _lock:
+        is_new, cuda_context.chosen = cuda_context.chosen != context, context
+        if is_new and _thread and not _stopped:  # its loop is native, and so must begin anew
+            try:
+                _thread.stop()
+            finally:
+                _thread.start()
 
 
 def was_stopped() -> bool:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Hashable, Iterator
-from importlib.util import find_spec
 
 from mpicoll._diagnosis import reports, threads
 from mpicoll._diagnosis.farewell import Break, Farewells
@@ -28,10 +26,6 @@ def trim_memory() -> None:
     """Apply the pools' caps, which a program that has gone on to small calls would not do."""
     pool.idle_blocks().trim()
     payloads.trim()
-
-
-def _has_cupy() -> bool:
-    return bool(sys.modules.get("cupy") or find_spec("cupy"))
 
 
 class Channel(ChannelRecord):
@@ -60,6 +54,7 @@ class Channel(ChannelRecord):
         self.next_peer_check = 0.0
         self.buckets: dict[Hashable, object] = {}
         self._why_unusable = ""
+        self._release: Callable[[], None] | None = None
 
     @property
     def is_on_one_node(self) -> bool:
@@ -70,8 +65,7 @@ class Channel(ChannelRecord):
         comm.Set_errhandler(MPI.ERRORS_RETURN)
         self.cuda_policy = device_routes.agree(comm)  # now, so that no call has to wait for it
         has_thread = background.is_enabled() and not background.was_stopped()
-        may_use_devices = self.cuda_policy != device_routes.STAGED and _has_cupy()
-        self.topology = topology = Topology(comm, has_thread, may_use_devices)
+        self.topology = topology = Topology(comm, has_thread)
         self.why_no_window = topology.why_no_window
         if window := topology.window:
             self.window = None if self.why_no_window else window
@@ -143,9 +137,25 @@ class Channel(ChannelRecord):
             if self.is_open and threads.may_call_mpi():
                 self.farewells.spread(news)
 
+    def hold(self, release: Callable[[], None]) -> None:
+        """Have `release` called before the next start. It must `resume`, and may start others."""
+        if self._release is None:
+            self._release, self._held_checkpoint = release, self.next_checkpoint
+            self.next_checkpoint = 0
+        elif self._release != release:  # another thread's
+            self._release()
+            self.hold(release)
+
+    def resume(self) -> None:
+        if self._release:
+            self.next_checkpoint = 0 if self._why_unusable else self._held_checkpoint
+            self._release = None
+
     def make_room(self, timeout: float | None) -> None:
         """Finish old operations before a new one starts. Waits only under back-pressure."""
         self.check_usable()
+        if self._release:
+            self._release()
         if self.started >= self.next_checkpoint:
             self._pass_checkpoint(timeout)
         # Results may have been dropped, and the progress thread cannot free what it has finished.

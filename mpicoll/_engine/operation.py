@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mpicoll._diagnosis import mismatches, reports
@@ -36,8 +35,6 @@ class Watch:
     """What Python has to do as an operation goes on and ends."""
 
     event: Event | None = None  # if a trace is recorded
-    #: `epilogue(advance)` stands in for `advance()`, to add work that no step can do.
-    epilogue: Callable[[Callable[[], int]], int] | None = None
     error: CollectiveError | None = None
     has_raised = False  # whether a wait has said that it can never finish
 
@@ -94,9 +91,8 @@ class Operation(OperationRecord):
         """Take it as far as it goes without waiting for a peer, and tell whether it is over."""
         if self.is_over:
             return True
-        run, watch = load("steps.advance").call, self._watch if self.is_watched else Watch
-        epilogue = watch.epilogue
-        status = epilogue(lambda: run(id(self), patience)) if epilogue else run(id(self), patience)
+        watch = self._watch if self.is_watched else Watch
+        status = load("steps.advance").call(id(self), patience)
         if status == PENDING:
             return False
         if watch.event and not watch.event.completed:
@@ -104,8 +100,6 @@ class Operation(OperationRecord):
         if status != DONE and not self.watch.error:
             self.watch.error = self._explain(status)
             unreported_failures[self] = None
-        if self.is_watched:
-            self._watch.epilogue = None
         self.retire()
         return True
 
@@ -177,7 +171,7 @@ class Operation(OperationRecord):
         sender = self.sender - 1 if self.sender else None
         if self.transport != "shm" or self.plan.keeps_inputs:
             arrays = self.inputs, self.outputs, self.scratch
-            _abandoned.append((self.memory, self.table, arrays, self.watch.epilogue))
+            _abandoned.append((self.memory, self.table, arrays))
         if not self._leaves_group_usable(status, sender):
             channel.break_off(f"call {self.sequence} failed with messages in flight", self.sequence)
         if is_mismatch:

@@ -66,7 +66,7 @@ class Plan(PlanRecord):
         # A leader's payload is mostly room, and its call may go on to wait for MPI.
         self.streams, self.next_trial = True, 2 if transport == "shm" else 0
 
-        is_large = transport in ("shm", "mpi", "nodes") and steps.nbytes >= _tuning.BACKGROUND_BYTES
+        is_large = steps.nbytes >= _tuning.BACKGROUND_BYTES
         wants_thread = (steps.needs_errand or is_large) and not steps.inspect
         self.has_errand, self.inspect = bool(wants_thread and background.thread()), steps.inspect
         if trace.is_enabled():
@@ -96,6 +96,12 @@ class Plan(PlanRecord):
             mpi_lowering.lower(steps, channel, config.copy_input)
         steps.add_epilogues()
         return cls(channel, steps, config, transport)
+
+    @classmethod
+    def without_steps(cls, channel: Channel, name: str, config: Config) -> Plan:
+        """For a call whose work other plans do."""
+        nothing = Pattern(name=name, agreed="", rank=0, size=0, inputs=(), outputs=())
+        return cls(channel, Steps(nothing, ()), config, "none")
 
     def seal(self, formulas: Formulas | None = None, likes: Sequence[int] = ()) -> Plan:
         """Write the table. From here on no Length of `formulas` may decide anything."""

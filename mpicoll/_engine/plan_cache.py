@@ -28,7 +28,7 @@ def add(key: bytes, plan: Plan) -> None:
 
 
 def remembered(key: Hashable, make: Callable[[], Planned]) -> Planned:
-    """For a front end whose plans are no plain tables. They are forgotten with the others."""
+    """For what goes with plans, and is forgotten with them."""
     if (planned := _of_front_ends.get(key)) is None:
         _make_room()
         planned = _of_front_ends[key] = make()

@@ -17,7 +17,5 @@ def disown(channels: Iterable[Channel]) -> None:
         for operation in channel.pending:
             if operation.status == PENDING:
                 operation.status = FORKED
-            if operation.is_watched and operation.watch.epilogue:  # it would use the GPU
-                operation.watch.epilogue, operation.status = None, FORKED
             # The threads that may have held them are gone.
             operation.lock = operation.job = 0

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Hashable, Sequence
 
 from mpicoll._diagnosis import beacons, job, reports, threads
-from mpicoll._engine import background, waiting
+from mpicoll._engine import background, cuda_context, waiting
 from mpicoll._engine.channel import Channel
 from mpicoll._errors import CollectiveError
 from mpicoll._mpi import MPI
@@ -36,6 +36,11 @@ class _Attempt:
         self._exited: tuple[int, float] | None = None  # who, and since when we know
         self.error: BaseException | None = None
         self.over = threading.Event()
+        self._context = cuda_context.of_rank()
+
+    def run_in_helper(self) -> None:
+        cuda_context.adopt(self._context)
+        self.run()
 
     def run(self) -> None:
         beacon = beacons.light(self._arrival)
@@ -106,7 +111,7 @@ def run_collectively(
     if _attempts.setdefault(key, attempt) is attempt:
         session.unfinished_openings.add(attempt)
         if threads.any_thread_may_call_mpi() and not background.was_stopped():
-            threading.Thread(target=attempt.run, name="mpicoll-open", daemon=True).start()
+            threading.Thread(target=attempt.run_in_helper, name="mpicoll-open", daemon=True).start()
         else:
             attempt.run()
     attempt = _attempts.get(key, attempt)

@@ -72,6 +72,8 @@ class Policy(NamedTuple):
         return "moved" if size <= entry.moved_up_to else "staged"
 
     def route_of(self, pattern: Pattern) -> str:
+        if pattern.prologues or isinstance(getattr(pattern, "op", ""), arithmetic.Custom):
+            return "staged"  # only the host has a kernel for it
         if isinstance(pattern, Movement):
             return self.route(_COLLECTIVE_FLOWS.get(pattern.flow, "point to point"), pattern.size)
         assert isinstance(pattern, Reduction)
@@ -79,8 +81,6 @@ class Policy(NamedTuple):
             operation = "reduce_scatter" if all(pattern.parts) else "reduce"
         else:
             operation = "all_reduce" if pattern.spread is Spread.ALL else "scan"
-        if isinstance(pattern.op, arithmetic.Custom) or pattern.op in arithmetic.LOGICAL_OPS:
-            return "staged"  # the device has no kernel for it
         plain = arithmetic.simplify(pattern.op, arithmetic.accumulation_dtype(pattern.dtype))
         return self.route(operation, pattern.size, mpi_ops.is_built_in(plain))
 

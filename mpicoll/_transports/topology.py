@@ -16,8 +16,7 @@ SPANS_NODES = "the group spans several nodes"
 class Topology:
     """Making one is collective."""
 
-    def __init__(self, comm: MPI.Intracomm, has_thread: bool, may_use_devices: bool) -> None:
-        """`may_use_devices` says that MPI may get device buffers, which stops the thread."""
+    def __init__(self, comm: MPI.Intracomm, has_thread: bool) -> None:
         node = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank))
         firsts = array("i", [node.bcast(comm.rank)]) * comm.size
         if node.size < comm.size:
@@ -35,7 +34,7 @@ class Topology:
         self.why_no_window = (
             SPANS_NODES if len(self.nodes) > 1 else "" if self.window else str(window)
         )
-        may_mix = bool(self.window) and not may_use_devices
+        may_mix = bool(self.window)
         own = array(
             "i", [may_mix, may_mix and has_thread, bool(self.window and self.window.may_borrow)]
         )

@@ -2,172 +2,154 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
 
 from mpicoll._config import Config
-from mpicoll._engine import background
 from mpicoll._engine.channel import Channel
+from mpicoll._engine.operation import Operation
 from mpicoll._engine.plan import Plan
 from mpicoll._model import arithmetic
-from mpicoll._model.pattern import Movement, Pattern, Reduction, Spread, c_strides
-from mpicoll._native.layout import FIRST_ARRAY
+from mpicoll._model.pattern import Box, Messages, Movement, Reduction, Spec, Spread, c_strides
+from mpicoll._native.layout import FIRST_ARRAY, RECEIVE, SEND
 from mpicoll._transports import mpi_lowering, mpi_ops
 from mpicoll._transports.mpi_calls import MpiCalls, Span
-from mpicoll._transports.placement import Place
+from mpicoll._transports.placement import Grid, Place
 from mpicoll._transports.steps import Steps
-from mpicoll.cuda import _device, _kernels
-from mpicoll.cuda._device import Buffers, DeviceArray
-from mpicoll.cuda._launching import launcher
-from mpicoll.cuda._packing import Fills, Layout, keep_own_message, part_of, places, without_own
-from mpicoll.cuda._schedule import DeviceSchedule
+from mpicoll.cuda import _kernels
+from mpicoll.cuda._device import Address, address_for_mpi
+from mpicoll.cuda._packing import (
+    ALIGNMENT,
+    among_peers,
+    filling,
+    packed,
+    packing,
+    reserve_spans,
+    unpacking,
+    without_own,
+)
+from mpicoll.cuda._schedule import Schedule, Workspace
+from mpicoll.cuda._work import Task, copies, folds
 
 
-class _OnDeviceBuffers(DeviceSchedule):
-    """What is sent and received are flat device arrays."""
+class OnDeviceBuffers(Schedule):
+    is_staged = False
 
-    def __init__(self, device: Any, channel: Channel, pattern: Pattern) -> None:
-        super().__init__(device)
-        # Any MPI call may advance our requests, and Open MPI then crashes in a thread that has no
-        # CUDA context (its issue 627).
-        background.stop()
-        self._fills, self._channel, self._steps = (
-            Fills(pattern, device),
-            channel,
-            Steps(pattern, [c_strides(x.shape, x.dtype.itemsize) for x in pattern.inputs]),
-        )
-        self._calls = MpiCalls(
-            self._steps, channel.comm, Place(FIRST_ARRAY), Place(FIRST_ARRAY + 1)
-        )
-
-    def sealed(self, config: Config, transport: str) -> DeviceSchedule:
-        mpi_lowering.AtOnce(self._steps, self._channel, transport).after()
-        self._steps.test()
-        self._plan = Plan(self._channel, self._steps, config, transport).seal()
-        return self
-
-    def _for_steps(self, captured: DeviceArray) -> Buffers:
-        return (_device.mpi_buffer(captured),)
-
-
-class DeviceMovement(_OnDeviceBuffers):
-    def __init__(self, device: Any, channel: Channel, pattern: Movement, direct: bool) -> None:
-        super().__init__(device, channel, pattern)
-        self._pattern, rank = pattern, pattern.rank
-        dtype = pattern.outputs[0].dtype
-        # A multicast works in place: this rank's message lies among those that it receives.
-        sends = {} if pattern.is_multicast else without_own(pattern.sends, rank)
-        receives = pattern.receives if pattern.is_multicast else without_own(pattern.receives, rank)
-        self._sends = Layout(sends, dtype)
-        self._receives = Layout(dict(sorted(receives.items())), dtype)
-        in_output = mpi_lowering.spans_within(dict(sorted(receives.items())), pattern.outputs)
-        self._needs_finish = in_output is None
-        into = self._into = self._receives.spans if in_output is None else in_output
-
-        if direct:
-            mpi_lowering.post_movement(self._calls, pattern.flow, self._sends.spans, into)
-        elif pattern.is_multicast:
-            out = {peer: into[rank] for peer in pattern.sends if peer != rank}
-            others = {peer: span for peer, span in into.items() if peer != rank}
-            self._calls.point_to_point(out, others)
+    def lower(self, channel: Channel, config: Config, route: str) -> Schedule:
+        pattern, transport = self.pattern, f"cuda-{route}"
+        #: The bases from which MPI counts the spans that it sends, and those that it receives.
+        self._send, self._receive = SEND, RECEIVE
+        steps = Steps(pattern, [c_strides(x.shape, x.dtype.itemsize) for x in pattern.inputs])
+        calls = MpiCalls(steps, channel.comm, Place(FIRST_ARRAY), Place(FIRST_ARRAY + 1))
+        if isinstance(pattern, Reduction):
+            (self._reduce if route == "direct" else self._move_and_fold)(calls, pattern)
+        elif cast(Movement, pattern).is_multicast:
+            self._multicast(calls, cast(Movement, pattern), route)
         else:
-            self._calls.point_to_point(self._sends.spans, into)
+            self._move(calls, cast(Movement, pattern), route, config.copy_input)
+        if pattern.is_among_neighbours and self._receive == RECEIVE:
+            steps.nbytes = max(self.sizes[SEND], self.sizes[RECEIVE])
+        mpi_lowering.AtOnce(steps, channel, transport).after()
+        steps.test()
+        self.plan = Plan(channel, steps, config, transport).seal()
+        return self.seal()
 
-    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
-        pattern = self._pattern
-        self._fills.apply(outputs)
-        receive = self._receives.empty() if self._needs_finish else outputs[0].ravel()
-        if not pattern.is_multicast:
-            keep_own_message(pattern, inputs, outputs)
-            return self._sends.pack(inputs), receive
-        if pattern.rank in self._into:
-            own = part_of(receive, self._into[pattern.rank])
-            for box, place in places(pattern.sends[pattern.rank], own):
-                _device.copy(place, _device.window(inputs[box.array], box))
-        return receive, receive
+    def bind(self, workspace: Workspace, bases: list[int], arrays: Any, tag: str) -> Operation:
+        receive = address_for_mpi(bases[self._receive], Address)
+        receive.owner = workspace, arrays
+        return self.plan.bind((address_for_mpi(bases[self._send]),), (receive,), tag)
 
-    def _finish(self, receive: DeviceArray, outputs: Buffers) -> None:
-        self._receives.unpack(receive, outputs)
+    def _lying_in(self, messages: Messages, specs: Sequence[Spec], grid: Grid) -> Any:
+        """The messages' spans within the caller's array, if MPI can use that as it is."""
+        if self.arrays.tangled or not specs[0].nbytes:
+            return None
+        return mpi_lowering.spans_within(messages, specs, grid)
 
+    def _move(self, calls: MpiCalls, pattern: Movement, route: str, copy_input: bool) -> None:
+        given, result = self.arrays.inputs[0], self.arrays.results[0]
+        sent = received = None
+        if not (copy_input or self.arrays.has_overlap):
+            sent = self._lying_in(without_own(pattern.sends, pattern.rank), pattern.inputs, given)
+        if not pattern.op:
+            receives = without_own(pattern.receives, pattern.rank)
+            received = self._lying_in(receives, pattern.outputs, result)
+        self._send = SEND if sent is None else given.base
+        self._receive = RECEIVE if received is None else result.base
+        sent, received = among_peers(self, sent, received)
+        if route == "direct":
+            mpi_lowering.post_movement(calls, pattern.flow, sent, received)
+        else:
+            calls.point_to_point(sent, received)
 
-class _DeviceReduction(_OnDeviceBuffers):
-    """It receives rows of this rank's part, which a kernel folds into the outputs."""
+    def _multicast(self, calls: MpiCalls, pattern: Movement, route: str) -> None:
+        """It works in place: this rank's message lies among those that it receives."""
+        rank, receives = pattern.rank, dict(sorted(pattern.receives.items()))
+        spans = self._lying_in(receives, pattern.outputs, self.arrays.results[0])
+        if spans is None:
+            spans = reserve_spans(self, RECEIVE, receives, pattern.outputs)
+            self.finish = copies(self.gpu, unpacking(self, receives, spans))
+        else:
+            self._receive = self.arrays.results[0].base
+        self._send = self._receive
+        if rank in spans and (self._receive == RECEIVE or not self.arrays.in_place):
+            own = packing(self, {rank: pattern.sends[rank]}, spans, self._receive)
+            self.capture = copies(self.gpu, own)
+        if route == "direct":
+            mpi_lowering.post_movement(calls, pattern.flow, {}, spans)
+        else:
+            sent = {peer: spans[rank] for peer in pattern.sends if peer != rank}
+            calls.point_to_point(sent, {peer: x for peer, x in spans.items() if peer != rank})
 
-    def __init__(self, device: Any, channel: Channel, pattern: Reduction, rows: int) -> None:
-        super().__init__(device, channel, pattern)
-        self._pattern, self._rows = pattern, rows
-        self._parts = Layout(dict(enumerate(pattern.parts)), pattern.inputs[0].dtype)
-        self._boxes = pattern.parts[pattern.own_part]
-        self._row_items = sum(box.size for box in self._boxes)
-        self._wire = self._wire_dtype()
-        self._fold = launcher(_kernels.fold(pattern.op, self._wire, pattern.dtype), device.id)
+    def _reduce(self, calls: MpiCalls, pattern: Reduction) -> None:
+        """MPI reduces. The fold of its one row divides, rounds, and makes the ranks' NaNs equal."""
+        given, wire = pattern.inputs[0].dtype, arithmetic.accumulation_dtype(pattern.dtype)
+        parts, specs = dict(enumerate(pattern.parts)), [Spec((), wire)] * len(pattern.inputs)
+        spans = reserve_spans(self, SEND, parts, specs)
+        tasks = [
+            Task(box.shape, size, (grid, self.in_input(box)))
+            for box, size, grid in packed(parts, spans, SEND, specs)
+        ]
+        if given == wire:
+            self.capture = copies(self.gpu, tasks)
+        else:
+            self.capture = folds(self.gpu, _kernels.fold("sum", wire, given, given), tasks)
+        self.reserve(RECEIVE, spans[pattern.own_part].nbytes)
+        op, datatype = mpi_ops.op_and_datatype(arithmetic.simplify(pattern.op, wire))
+        calls.reduce(pattern.spread, op, datatype, list(spans.values()))
+        self._fold_rows(pattern, wire, 1, 0)
 
-    def _wire_dtype(self) -> Any:
-        return self._parts.dtype
-
-    def _new_rows(self) -> DeviceArray:
-        return _device.empty((self._rows * self._row_items,), self._wire)
-
-    def _finish(self, receive: DeviceArray, outputs: Buffers) -> None:
-        if not self._pattern.source_count:  # rank 0 of an exclusive scan has its fill
-            return
-        stride, start = self._fold.items_in(self._row_items * self._wire.itemsize), 0
-        for output, box in zip(outputs, self._boxes, strict=False):  # `reduce` may have no box
-            self._fold((output, receive[start:]), stride, self._rows, self._pattern.divisor)
-            start += box.size
-
-
-class DirectReduction(_DeviceReduction):
-    """MPI reduces. The fold of its one row divides, rounds, and makes the ranks' NaNs equal."""
-
-    def __init__(self, device: Any, channel: Channel, pattern: Reduction) -> None:
-        super().__init__(device, channel, pattern, rows=1)
-        given = self._parts.dtype
-        self._widen = launcher(_kernels.widen(given), device.id) if given != self._wire else None
-        op, datatype = mpi_ops.op_and_datatype(arithmetic.simplify(pattern.op, self._wire))
-        spans = list(Layout(self._parts.messages, self._wire).spans.values())
-        self._calls.reduce(pattern.spread, op, datatype, spans)
-
-    def _wire_dtype(self) -> Any:
-        return arithmetic.accumulation_dtype(self._pattern.dtype)
-
-    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
-        self._fills.apply(outputs)
-        send = packed = self._parts.pack(inputs)
-        if self._widen:
-            send = _device.empty(packed.shape, self._wire)
-            self._widen((send, packed), 0, 1, 1)
-        return send, self._new_rows()
-
-
-class MovedReduction(_DeviceReduction):
-    """Row r comes from rank r. All ranks fold the rows in that order, and so get equal bits."""
-
-    def __init__(self, device: Any, channel: Channel, pattern: Reduction) -> None:
-        super().__init__(device, channel, pattern, rows=pattern.source_count)
-        rank, spans = pattern.rank, self._parts.spans
-        self._own_part = spans[pattern.own_part]
-        row_bytes = self._own_part.nbytes
-        rows = {source: Span(source * row_bytes, row_bytes) for source in range(self._rows)}
-        self._own_row = rows.get(rank)  # an exclusive scan has none
+    def _move_and_fold(self, calls: MpiCalls, pattern: Reduction) -> None:
+        """Row r comes from rank r. All ranks fold the rows in that order, and so get equal bits."""
+        rank, wire, own = pattern.rank, pattern.inputs[0].dtype, pattern.parts[pattern.own_part]
+        rows: Messages = dict.fromkeys(range(pattern.source_count), own)
+        into = reserve_spans(self, RECEIVE, rows, pattern.inputs, ALIGNMENT)
+        parts: dict[int, list[Box]] = {rank: own}
+        if pattern.spread is Spread.SCATTER:
+            parts = dict(enumerate(pattern.parts))
+        # The others lie behind the rows. So does the only part of an exclusive scan.
+        apart = {peer: boxes for peer, boxes in parts.items() if peer != rank or rank not in rows}
+        spans = into | reserve_spans(self, RECEIVE, apart, pattern.inputs, ALIGNMENT)
+        self._send, self.capture = RECEIVE, copies(self.gpu, packing(self, parts, spans, RECEIVE))
         if pattern.spread is not Spread.SCATTER:
             first = 0 if pattern.spread is Spread.ALL else rank + 1
-            spans = dict.fromkeys(range(first, pattern.size), spans[0])
-        out, into = (
-            {peer: span for peer, span in side.items() if peer != rank and span.nbytes}
-            for side in (spans, rows)
-        )
-        self._calls.point_to_point(out, into)
+            spans = dict.fromkeys(range(first, pattern.size), spans[rank])
+        calls.point_to_point(*(_to_peers(side, rank) for side in (spans, into)))
+        self._fold_rows(pattern, wire, len(rows), into[1].offset if len(rows) > 1 else 0)
 
-    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[DeviceArray, DeviceArray]:
-        self._fills.apply(outputs)
-        send, receive = self._parts.pack(inputs), self._new_rows()
-        if self._own_row is not None:
-            _device.copy(part_of(receive, self._own_row), part_of(send, self._own_part))
-        return send, receive
+    def _fold_rows(self, pattern: Reduction, wire: np.dtype[Any], count: int, stride: int) -> None:
+        self.settle = copies(self.gpu, filling(self))
+        tasks, place = [], Place(RECEIVE)
+        # Rank 0 of an exclusive scan has only its fill, and `reduce` may have no box.
+        for _, target in pattern.own_copies if pattern.source_count else ():
+            shape = pattern.outputs[target.array].shape
+            sources = (Grid.packed(at, shape, wire.itemsize) for at in (place, place.plus(stride)))
+            tasks.append(Task(shape, 0, (self.arrays.results[target.array], *sources)))
+            place = place.plus(target.size * wire.itemsize)
+        kernel = _kernels.fold(pattern.op, pattern.dtype, wire, wire)
+        self.finish = folds(self.gpu, kernel, tasks, count - 1, stride, pattern.divisor)
 
 
-def schedule_for(device: Any, channel: Channel, pattern: Pattern, route: str) -> _OnDeviceBuffers:
-    if isinstance(pattern, Movement):
-        return DeviceMovement(device, channel, pattern, route == "direct")
-    assert isinstance(pattern, Reduction)
-    return (DirectReduction if route == "direct" else MovedReduction)(device, channel, pattern)
+def _to_peers(spans: dict[int, Span], rank: int) -> dict[int, Span]:
+    return {peer: span for peer, span in spans.items() if peer != rank and span.nbytes}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mpicoll import _environment
+from mpicoll._engine import background, cuda_context
 from mpicoll._mpi import MPI
 
 # Slurm's comes last: under an mpiexec inside a job, it counts that launcher's daemons.
@@ -39,6 +40,7 @@ def bind_device() -> int:
             "under Slurm, ask for some with --gpus-per-node"
         ) from error
     cupy.cuda.Device(local_rank % count).use()
+    background.use_cuda_context(cuda_context.primary(local_rank % count))
     return local_rank % count
 
 

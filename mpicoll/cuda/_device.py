@@ -1,139 +1,125 @@
-"""The calls into CuPy. Whatever touches device memory is queued on the current stream."""
+"""A GPU, and its memory. No stream is ever made current: each call into CUDA names its own."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator
+import collections
+import ctypes
+import threading
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpicoll._model.pattern import Box, Shape
-from mpicoll._mpi import MPI
+from mpicoll._calls.collective import ForeignPlans
+from mpicoll._engine import cuda_context
 
 try:
     import cupy
-    import cupyx
 except ImportError as error:
     raise ImportError(
         f"collectives on device arrays need CuPy, which cannot be imported ({error}); "
         "install mpicoll[cuda12] or mpicoll[cuda13]"
     ) from error
 
+__all__ = ["cupy", "driver", "runtime"]
+
 DeviceArray: TypeAlias = Any
-Buffers = tuple[Any, ...]
+driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
+#: The kind of a copy whose direction follows from its addresses.
+ANY_DIRECTION = runtime.memcpyDefault
+_NOT_READY = 600  # cudaErrorNotReady
+_FIRST_ADDRESS = 8  # NumPy would take 0 for no memory
+_ADDRESSES = (ctypes.c_char * (1 << 60)).from_address(_FIRST_ADDRESS)
+_BYTE = np.dtype(np.uint8)
 
 
-def is_array(value: Any) -> bool:
-    return isinstance(value, cupy.ndarray)
+class Gpu(ForeignPlans):
+    """`with gpu:` makes it current, and then gives the thread back just what it had."""
+
+    def __init__(self, device: int) -> None:
+        self.context = cuda_context.primary(device)
+        self._earlier: dict[int, list[int]] = collections.defaultdict(list)
+        with self:
+            # It does not queue behind the caller's work, and its kernels go before theirs.
+            self._stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
+        #: The stream of whatever follows the communication.
+        self.stream: int = self._stream.ptr
+        self.lock = threading.RLock()
+        self.idle_events: list[Any] = []
+        #: The transfers whose last copy only a stream has waited for, oldest first.
+        self.ordered: collections.deque[Any] = collections.deque()
+
+    def __enter__(self) -> None:
+        # Unlike CuPy's Device, this makes no context on GPU 0 for a thread that had none.
+        self._earlier[threading.get_ident()].append(driver.ctxGetCurrent())
+        driver.ctxSetCurrent(self.context)
+
+    def __exit__(self, *_: Any) -> None:
+        driver.ctxSetCurrent(self._earlier[threading.get_ident()].pop())
+
+
+class _Gpus(dict[int, Gpu]):
+    def __missing__(self, device: int) -> Gpu:
+        return self.setdefault(device, Gpu(device))
+
+
+gpus = _Gpus()
 
 
 def as_array(value: Any) -> DeviceArray:
-    """Both protocols order the current stream after the one that the producer names."""
-    if is_array(value):
+    """Without a copy. Both protocols order the current stream after the producer's."""
+    if issubclass(type(value), cupy.ndarray):
         return value
-    if hasattr(value, "__cuda_array_interface__"):
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is None:
+        with gpus[value.__dlpack_device__()[1]]:
+            return cupy.from_dlpack(value)
+    if not (address := interface["data"][0]):
         return cupy.asarray(value)
-    return cupy.from_dlpack(value)
+    with gpus[runtime.pointerGetAttributes(address).device]:  # or CuPy would copy it to this one
+        return cupy.asarray(value)
 
 
-def empty(shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
-    return cupy.empty(shape, dtype)
+def callers_stream(call: str) -> Any:
+    stream = cupy.cuda.get_current_stream()
+    if runtime.streamIsCapturing(stream.ptr):
+        raise RuntimeError(
+            f"{call}: the current stream is capturing a CUDA graph, which cannot hold a "
+            "collective; call it between two graphs"
+        )
+    return stream
 
 
-def pinned(shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-    """From CuPy's pool, to which it returns at once when dropped, even under a pending copy."""
-    array: np.ndarray = np.empty(shape, dtype) if 0 in shape else cupyx.empty_pinned(shape, dtype)
+def has_fired(event: int) -> bool:
+    status = runtime.eventQuery(event)
+    if status and status != _NOT_READY:
+        runtime.eventSynchronize(event)  # which raises it
+    return not status
+
+
+def uploaded(host: np.ndarray, stream: int) -> DeviceArray:
+    """A new array, which has the values once `stream`, the current one, gets there."""
+    own = np.array(host, order="C")  # CUDA reads pageable memory before it returns
+    array = cupy.ndarray(own.shape, own.dtype)
+    if own.nbytes:
+        runtime.memcpyAsync(array.data.ptr, own.ctypes.data, own.nbytes, ANY_DIRECTION, stream)
     return array
 
 
-def window(array: DeviceArray, box: Box) -> DeviceArray:
-    return array[(*box.slices, ...)]
+def pinned(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> np.ndarray:
+    """From CuPy's pool, to which it returns at once when dropped, even under a pending copy."""
+    return np.ndarray(shape, dtype, cupy.cuda.alloc_pinned_memory(nbytes + 1))
 
 
-def copy(target: DeviceArray, source: DeviceArray) -> None:
-    """The source may be broadcast."""
-    cupy.copyto(target, source)
+def outline(array: DeviceArray) -> np.ndarray:
+    """Its layout, for the key of a plan. Even printing it would crash, so keep it nowhere."""
+    return np.ndarray(array.shape, array.dtype, _ADDRESSES, array.data.ptr, array.strides)
 
 
-def expanded(array: DeviceArray, shape: Shape) -> DeviceArray:
-    """`array` in C order and broadcast to `shape`, copied only if it is not so already."""
-    if array.shape == shape and array.flags.c_contiguous:
-        return array
-    result = empty(shape, array.dtype)
-    copy(result, array)
-    return result
+class Address(np.ndarray):
+    """An empty array at a device address, for an operation. That keeps `owner` alive."""
+
+    owner: Any
 
 
-def download(array: DeviceArray) -> np.ndarray:
-    """A pinned array in C order, which has the values once the stream gets there."""
-    host = pinned(array.shape, array.dtype)
-    if host.size:
-        array.get(out=host, blocking=False)
-    return host
-
-
-def upload(target: DeviceArray, host: np.ndarray) -> None:
-    """Both are in C order. Keep `host` until the stream gets there."""
-    if host.size:
-        target.set(host)
-
-
-def uploaded(host: np.ndarray) -> DeviceArray:
-    target = empty(host.shape, host.dtype)
-    upload(target, host)
-    return target
-
-
-def mpi_buffer(contiguous: DeviceArray) -> np.ndarray:
-    """The bare addresses, which only MPI may read. It does not keep the array alive."""
-    addresses: Any = MPI.buffer.fromaddress(contiguous.data.ptr, contiguous.nbytes)
-    return np.frombuffer(addresses, np.uint8)
-
-
-def stream_pointer() -> int:
-    return int(cupy.cuda.get_current_stream().ptr)
-
-
-def synchronize() -> None:
-    cupy.cuda.get_current_stream().synchronize()
-
-
-def record_event() -> Any:
-    """Its `done` tells, without blocking, whether the current stream has come this far."""
-    return cupy.cuda.get_current_stream().record(cupy.cuda.Event(disable_timing=True))
-
-
-@contextlib.contextmanager
-def selected(device: Any) -> Iterator[None]:
-    """Make it current. A CUDA-aware MPI needs its context, which a new thread does not have."""
-    with cupy.cuda.Device(device.id) as current:
-        current.use()  # entering may skip this for device 0, where every thread starts
-        yield
-
-
-@contextlib.contextmanager
-def drained(device: Any) -> Iterator[None]:
-    """Work on the caller's stream of a device, and block until that stream has done it.
-
-    The pool hands out blocks on which this stream may still have work queued. So memory
-    allocated up to here may be touched by MPI, or by another stream, only afterwards.
-    """
-    with selected(device):
-        try:
-            yield
-        finally:
-            synchronize()
-
-
-@contextlib.contextmanager
-def on_own_stream(device: Any) -> Iterator[None]:
-    """Work on a stream of ours, which does not queue behind anything of the caller's."""
-    with selected(device), _own_stream(device.id):
-        yield
-
-
-@functools.cache
-def _own_stream(device_id: int) -> Any:
-    return cupy.cuda.Stream(non_blocking=True)  # it belongs to the current device
+def address_for_mpi(address: int, kind: type[np.ndarray] = np.ndarray) -> Any:
+    return kind(0, _BYTE, _ADDRESSES, address - _FIRST_ADDRESS)

@@ -1,84 +1,84 @@
-"""The two Numba CUDA kernels, built for each op and dtype that a program uses.
-
-Both work on flat arrays, with any number of threads.
-"""
+"""The CUDA kernels. CuPy's compiler builds one for each op and dtype that a program uses."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda
 
 from mpicoll._model import arithmetic
-from mpicoll.cuda._elements import combiner, divider, element
+from mpicoll.cuda._device import Gpu, cupy
+
+#: The length of the argument of boxes.cu. CUDA allows 4 KiB.
+WORDS = 480
+#: The rows that a thread of sorting.cu takes.
+CHUNK = 128
+
+_FUNCTIONS = {"min": "least", "max": "greatest"}
+_C_TYPES = {
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned int",
+    "uint64": "unsigned long long",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
+}
 
 
 class Kernel(NamedTuple):
-    """Not yet compiled. Its arguments are the arrays, and then the integers."""
+    file: str
+    definitions: str
 
-    function: Callable[..., None]
-    arrays: tuple[str, ...]  # their dtypes
-    integers: int
-
-    @property
-    def signature(self) -> str:
-        arguments = [f"{name}[::1]" for name in self.arrays] + ["int64"] * self.integers
-        return f"void({', '.join(arguments)})"
-
-
-def _on_device(*functions: Callable[..., Any]) -> list[Any]:
-    return [cuda.jit(function, device=True) for function in functions]
+    def compiled(self) -> bytes:
+        """For the current GPU. RawKernel would not do, since it flushes subnormals to zero."""
+        source = self.definitions + resources.files(__package__).joinpath(self.file).read_text()
+        options = ("--std=c++17", "--fmad=false")  # a fused product would round unlike the host's
+        image: bytes = cupy.cuda.compiler.compile_using_nvrtc(
+            source, options, cache_in_memory=True
+        )[0]
+        return image
 
 
-def fold(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> Kernel:
-    """Reduce `count` rows of `sources`, `stride` apart, in order. Then divide, and round once."""
-    plain = arithmetic.simplify(op, wire)
-    return _fold(*plain, plain.element if wire == result else result.name)
+def _kernel(file: str, **macros: Any) -> Kernel:
+    return Kernel(file, "".join(f"#define {name} {value}\n" for name, value in macros.items()))
+
+
+COPY = _kernel("boxes.cu", WORDS=WORDS, COPY=1)
 
 
 @functools.cache
-def _fold(op: str, source_type: str, target_type: str) -> Kernel:
-    source, result = element(source_type), element(target_type)
-    widen, combine, divide, narrow = _on_device(
-        source.widen, combiner(op, source.working), divider(source.working), result.narrow
-    )
-
-    def fold_rows(target: Any, sources: Any, stride: int, count: int, divisor: int) -> None:
-        for index in range(cuda.grid(1), len(target), cuda.gridsize(1)):
-            total = widen(sources[index])
-            for row in range(1, count):
-                total = combine(total, widen(sources[row * stride + index]))
-            if divisor > 1:
-                total = divide(total, divisor)
-            target[index] = narrow(total)
-
-    return Kernel(fold_rows, (result.stored, source.stored), 3)
+def fold(op: str, target: np.dtype[Any], first: np.dtype[Any], other: np.dtype[Any]) -> Kernel:
+    """The three dtypes accumulate in the same one."""
+    plain, dtypes = arithmetic.simplify(op, first), dict(TARGET=target, FIRST=first, OTHER=other)  # noqa: C408
+    elements = {name: _element(op, dtype) for name, dtype in dtypes.items()}
+    return _kernel("boxes.cu", WORDS=WORDS, OP=_FUNCTIONS.get(plain.op, plain.op), **elements)
 
 
-def widen(dtype: np.dtype[Any]) -> Kernel:
-    """A fold to be run on one row, which turns half precision into float32."""
-    return fold("sum", dtype, arithmetic.accumulation_dtype(dtype))
+def _element(op: str, dtype: np.dtype[Any]) -> str:
+    plain, unsigned = arithmetic.simplify(op, dtype), f"uint{8 * dtype.itemsize}"
+    if arithmetic.is_half(dtype):
+        return dtype.name.capitalize()
+    if plain.is_on_truths:
+        return f"Truth<{_C_TYPES[unsigned]}>"
+    is_signless = dtype.kind == "i" and op not in ("min", "max")
+    return f"Plain<{_C_TYPES[unsigned if is_signless else dtype.name]}>"
 
 
-def scale(dtype: np.dtype[Any]) -> Kernel:
-    """Multiply by factors that lie `step` apart. They and the products are widened."""
-    return _scale(*arithmetic.simplify("product", dtype))
+def sorting(dest: np.dtype[Any]) -> Kernel:
+    return _kernel("sorting.cu", CHUNK=CHUNK, DEST=_C_TYPES[dest.name])
 
 
 @functools.cache
-def _scale(op: str, source_type: str) -> Kernel:
-    source = element(source_type)
-    widen, widen_factor, multiply = _on_device(
-        source.widen,
-        element(source_type if source.stored == source.working else source.working).widen,
-        combiner(op, source.working),
-    )
-
-    def scale_values(target: Any, values: Any, factors: Any, step: int) -> None:
-        for index in range(cuda.grid(1), len(target), cuda.gridsize(1)):
-            target[index] = multiply(widen(values[index]), widen_factor(factors[index * step]))
-
-    return Kernel(scale_values, (source.working, source.stored, source.working), 1)
+def loaded(kernel: Kernel, gpu: Gpu) -> Any:
+    """Its function on that GPU, which must be current."""
+    module = cupy.cuda.Module()
+    module.load(kernel.compiled())
+    return module.get_function("work")

@@ -8,117 +8,136 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor, Waitable
-from mpicoll._calls import entry, planning
-from mpicoll._calls.batch import Bucket, current_scope
-from mpicoll._calls.collective import Part
-from mpicoll._calls.reduce_op import ReduceOp
+from mpicoll._arrays import adapters
+from mpicoll._arrays.lazy import lazy_result
+from mpicoll._calls import byte_order, planning
+from mpicoll._calls.collective import Inputs, Part, Unplanned
+from mpicoll._calls.entry import Binding
+from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config
-from mpicoll._engine import plan_cache
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._model.pattern import Pattern, Spec
-from mpicoll._transports import device_routes
-from mpicoll.cuda import _device
-from mpicoll.cuda._device import DeviceArray, as_array
-from mpicoll.cuda._plan import schedule_for
+from mpicoll._groups.resolve import resolve_group
+from mpicoll.cuda import _plan, _premul
+from mpicoll.cuda._device import (
+    DeviceArray,
+    Gpu,
+    as_array,
+    callers_stream,
+    cupy,
+    driver,
+    gpus,
+    uploaded,
+)
+from mpicoll.cuda._exchange import exchange
+from mpicoll.cuda._host import from_host, to_host
+from mpicoll.cuda._starting import lazy_results, start
 from mpicoll.cuda._tensor import AsyncCudaTensor
+from mpicoll.cuda._transfer import Transfer
 
-__all__ = ["as_array", "from_host", "in_out", "launch", "to_host", "writable"]
-
-
-def to_host(call: str, array: DeviceArray) -> np.ndarray:
-    with _device.drained(array.device):
-        return _device.download(array)
+__all__ = ["as_array", "exchange", "from_host", "launch_on_device", "to_host"]
 
 
-def from_host(result: AsyncCollectiveTensor, like: DeviceArray) -> AsyncCudaTensor:
-    with _device.drained(like.device):
-        output = _device.empty(result.shape, result.dtype)
-    return AsyncCudaTensor(output, Afterwards(result, functools.partial(_deliver, output)))
+def _shortcut(
+    subject: Any, inputs: Any, out: Any, group: Any, tag: Any, config: Any, arguments: Any
+) -> Any:
+    """For plain CuPy arrays of one GPU, with the arguments as the caller wrote them."""
+    is_list = type(inputs) is Inputs
+    arrays = inputs if is_list else (inputs,)
+    outs = () if out is None else out if is_list and type(out) in (list, tuple) else (out,)
+    device = arrays[0].data.device_id
+    if is_list or out is not None:
+        are_plain = all(
+            type(x) is cupy.ndarray and x.data.device_id == device for x in (*arrays, *outs)
+        )
+        if not are_plain or len(set(map(id, outs))) < max(len(outs), out is not None):
+            return None
+    if arguments and type(arguments[0]) is Premultiplier:
+        return None
+    gpu = gpus[device]
+    if driver.ctxGetCurrent() != gpu.context:
+        with gpu:
+            return _shortcut(subject, inputs, out, group, tag, config, arguments)
+    try:
+        plan = _plan.find(gpu, subject, inputs, outs, group, tag, config, *arguments)
+    except Unplanned as miss:
+        plan, key = None, miss.args
+    if plan is None:
+        if not key:
+            return None
+        name, parts = subject.name, subject.parts(len(arrays), *arguments)
+        planning.check_options(name, tag, config)
+        callers_stream(name)
+        plan = _plan.plan_for(
+            gpu, name, parts, arrays, outs, resolve_group(name, group), tag, config
+        )
+        _plan.remember(plan, *key)
+    results = lazy_results(plan, arrays, outs, tag)
+    return results if is_list else results[0]
 
 
-def writable(call: str, out: DeviceArray) -> np.ndarray:
-    raise TypeError(f"{call}: out= and bind do not take device arrays; use the call's own result")
+adapters.shortcuts[cupy.ndarray] = _shortcut
 
 
-def in_out(result: AsyncCollectiveTensor, out: DeviceArray) -> AsyncCudaTensor:
-    raise AssertionError("`writable` has refused it")
-
-
-def _deliver(output: DeviceArray, values: np.ndarray) -> None:
-    with _device.on_own_stream(output.device), _device.drained(output.device):
-        _device.upload(output, values)
-
-
-def launch(
+def launch_on_device(
     name: str,
     parts: Sequence[Part],
-    arrays: Sequence[DeviceArray],
+    arrays: Sequence[Any],
     premultiplier: ReduceOp | None,
     group: ProcessGroup,
     tag: str,
     config: Config | None,
+    outs: Sequence[Any] = (),
+    binding: Binding | None = None,
 ) -> list[Any]:
-    """The parts are described as for NumPy arrays, so errors and fusion are the same."""
-    device, scope, specs = (
-        arrays[0].device,
-        current_scope(),
-        [Spec(x.shape, x.dtype) for x in arrays],
-    )
-    if any(array.device.id != device.id for array in arrays):
-        raise ValueError(f"{name}: the inputs lie on several GPUs; make one call for each GPU")
+    """Any call whose first input is a CuPy array. Indices and the like may lie elsewhere."""
+    gpu = _gpu_of(name, arrays, outs)
+    if premultiplier is not None:
+        parts = [
+            Part(*part[:2], False, x.dtype.type) for part, x in zip(parts, arrays, strict=True)
+        ]
+    prepare = functools.partial(_inputs, gpu, name, arrays, premultiplier)
+    with gpu:
+        inputs = prepare(callers_stream(name).ptr)
+        plan = _plan.plan_for(gpu, name, parts, inputs, outs, group, tag, config)
+        if binding is None:
+            return lazy_results(plan, inputs, outs, tag)
+        outputs = outs or [cupy.ndarray(*spec) for spec in plan.results]
+        plan.shares  # noqa: B018 (which plans them)
 
-    def describe() -> list[Pattern]:
-        device_routes.own_policy()  # raises for a bad MPICOLL_CUDA_ROUTE
-        return planning.describe_all(name, parts, specs, group)[0]
+    def restart() -> Transfer:
+        with gpu:
+            stream = callers_stream(name).ptr
+            return start(plan, (*prepare(stream), *outputs), stream, tag)
 
-    key = (name, group, *parts, *specs)
-    patterns, results = plan_cache.remembered(key, describe), {}
-    with device:
-        inputs = _inputs(name, arrays, premultiplier)
-        config = planning.open_group(group, patterns[0], tag, config)
-        buckets: dict[object, list[int]] = {}
-        for at, pattern in enumerate(patterns):
-            if scope is not None and planning.joins_batches(pattern):
-                call = parts[at], arrays[at], premultiplier, group, tag, config
-                results[at] = _join_host_batch(name, *call)
-            else:
-                kind = planning.bucket_of(pattern, group, config) if scope is None else at
-                buckets.setdefault((kind, specs[at].dtype), []).append(at)
-        for members in buckets.values():
-            own = [patterns[at] for at in members]
-            schedule = plan_cache.remembered(
-                (config, device.id, *own),
-                lambda own=own: schedule_for(
-                    device, group._channel, planning.fused(name, own), config
-                ),  # type: ignore[misc]
+    binding.restart = restart
+    return [lazy_result(output, None, AsyncCudaTensor) for output in outputs]
+
+
+def _gpu_of(call: str, arrays: Sequence[Any], outs: Sequence[Any]) -> Gpu:
+    device = arrays[0].data.device_id
+    if any(isinstance(x, cupy.ndarray) and x.data.device_id != device for x in arrays):
+        raise ValueError(f"{call}: the inputs lie on several GPUs; make one call for each GPU")
+    for out in outs:
+        if not isinstance(out, cupy.ndarray):
+            raise TypeError(
+                f"{call}: out holds a {type(out).__module__}.{type(out).__name__}, but must be a "
+                "CuPy array, as the result is; cupy.asarray wraps another library's device array"
             )
-            outputs = tuple(_device.empty(*pattern.outputs[0]) for pattern in own)
-            pending: Waitable = schedule.start(tuple(inputs[at] for at in members), outputs, tag)
-            pending = pending if scope is None else Bucket(scope, pending)
-            results |= {
-                at: AsyncCudaTensor(x, pending) for at, x in zip(members, outputs, strict=True)
-            }
-    return [results[at] for at in range(len(parts))]
+        if out.data.device_id != device:
+            raise ValueError(
+                f"{call}: out lies on GPU {out.data.device_id}, "
+                f"but must lie on the input's, {device}"
+            )
+    return gpus[device]
 
 
-def _inputs(name: str, arrays: Sequence[DeviceArray], op: ReduceOp | None) -> Sequence[DeviceArray]:
-    if op is None:
-        return arrays
-    from mpicoll.cuda import _premul  # it imports Numba, which takes a second
-
-    factors = [_premul.checked_factor(name, op, array) for array in arrays]
-    return list(map(_premul.products, arrays, factors))
-
-
-def _join_host_batch(
-    name: str, part: Part, array: DeviceArray, op: ReduceOp | None, *options: Any
-) -> AsyncCudaTensor:
-    """Small arrays share the buckets of NumPy's, where latency counts and bandwidth does not."""
+def _inputs(
+    gpu: Gpu, call: str, arrays: Sequence[Any], op: ReduceOp | None, stream: int
+) -> list[DeviceArray]:
     if op is not None:
-        from mpicoll.cuda import _premul
+        return _premul.products(gpu, call, op, arrays, stream)
+    return [x if isinstance(x, cupy.ndarray) else uploaded(_plain(call, x), stream) for x in arrays]
 
-        op = _premul.with_host_factor(name, op)
-    return from_host(
-        entry.launch_parts(name, [part], [to_host(name, array)], op, *options)[0], array
-    )
+
+def _plain(call: str, value: Any) -> np.ndarray:
+    return byte_order.native(adapters.on_host(call, value))

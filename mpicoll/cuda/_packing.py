@@ -1,79 +1,173 @@
-"""Copies between the boxes of device arrays and flat buffers."""
+"""The work that puts a Movement's boxes into flat buffers, and takes them out."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from mpicoll._model.pattern import Box, Messages, Movement, Pattern
+from mpicoll._model.arithmetic import accumulation_dtype
+from mpicoll._model.pattern import Box, Messages, Movement, Spec
+from mpicoll._native.layout import NOWHERE, RECEIVE, SCRATCH, SEND
 from mpicoll._transports.mpi_calls import Span
-from mpicoll.cuda import _device
-from mpicoll.cuda._device import Buffers, DeviceArray
+from mpicoll._transports.placement import Grid, Place
+from mpicoll._transports.steps import message_bytes
+from mpicoll.cuda import _kernels
+from mpicoll.cuda._schedule import Schedule
+from mpicoll.cuda._work import Task, Work, copies, folds
+
+ALIGNMENT = 16
 
 
 def without_own(messages: Messages, rank: int) -> Messages:
-    return {peer: boxes for peer, boxes in messages.items() if peer != rank}
+    return {peer: boxes for peer, boxes in sorted(messages.items()) if peer != rank}
 
 
-class Layout:
-    """Messages that follow each other in a flat buffer. A pattern has only one dtype to send."""
-
-    def __init__(self, messages: Mapping[int, Sequence[Box]], dtype: np.dtype[Any]) -> None:
-        self.messages, self.dtype, self.items = messages, dtype, 0
-        self.spans: dict[int, Span] = {}
-        for peer, boxes in messages.items():
-            items = sum(box.size for box in boxes)
-            self.spans[peer] = Span(self.items * dtype.itemsize, items * dtype.itemsize)
-            self.items += items
-
-    def places(self, buffer: Any) -> Iterator[tuple[Box, Any]]:
-        """Each box, and its place in a buffer on the device or the host."""
-        return places([box for boxes in self.messages.values() for box in boxes], buffer)
-
-    def empty(self) -> DeviceArray:
-        return _device.empty((self.items,), self.dtype)
-
-    def pack(self, arrays: Buffers) -> DeviceArray:
-        buffer = self.empty()
-        for box, place in self.places(buffer):
-            _device.copy(place, _device.window(arrays[box.array], box))
-        return buffer
-
-    def unpack(self, buffer: DeviceArray, arrays: Buffers) -> None:
-        for box, place in self.places(buffer):
-            _device.copy(_device.window(arrays[box.array], box), place)
+def reserve_spans(
+    schedule: Schedule, base: int, messages: Messages, specs: Sequence[Spec], alignment: int = 1
+) -> dict[int, Span]:
+    sizes = {peer: message_bytes(boxes, specs) for peer, boxes in messages.items()}
+    return {peer: Span(schedule.reserve(base, n, alignment).offset, n) for peer, n in sizes.items()}
 
 
-def places(boxes: Sequence[Box], buffer: Any) -> Iterator[tuple[Box, Any]]:
-    start = 0
-    for box in boxes:
-        yield box, buffer[start : start + box.size].reshape(box.shape)
-        start += box.size
+def packed(
+    messages: Messages, spans: Mapping[int, Span], base: int, specs: Sequence[Spec]
+) -> Iterator[tuple[Box, int, Grid]]:
+    """Each box, its item size, and where it lies in its message."""
+    for peer, boxes in messages.items():
+        place = Place(base, spans[peer].offset)
+        for box in boxes:
+            itemsize = specs[box.array].dtype.itemsize
+            yield box, itemsize, Grid.packed(place, box.shape, itemsize)
+            place = place.plus(box.size * itemsize)
 
 
-def part_of(buffer: DeviceArray, span: Span) -> DeviceArray:
-    return buffer[span.offset // buffer.itemsize : span.end // buffer.itemsize]
+def packing(
+    schedule: Schedule, messages: Messages, spans: Mapping[int, Span], base: int
+) -> list[Task]:
+    boxes = packed(messages, spans, base, schedule.pattern.inputs)
+    return [Task(box.shape, size, (grid, schedule.in_input(box))) for box, size, grid in boxes]
 
 
-class Fills:
-    """A pattern's fill values, held on the device."""
-
-    def __init__(self, pattern: Pattern, device: Any) -> None:
-        with _device.drained(device):  # later calls may come on other streams
-            self._fills = [
-                (_device.uploaded(value), box) for value, box in pattern.fills + pattern.blanks
-            ]
-
-    def apply(self, outputs: Buffers) -> None:
-        for value, box in self._fills:
-            _device.copy(_device.window(outputs[box.array], box), value)
+def unpacking(schedule: Schedule, messages: Messages, spans: Mapping[int, Span]) -> list[Task]:
+    boxes = packed(messages, spans, RECEIVE, schedule.pattern.outputs)
+    return [Task(box.shape, size, (schedule.in_output(box), grid)) for box, size, grid in boxes]
 
 
-def keep_own_message(pattern: Movement, inputs: Buffers, outputs: Buffers) -> None:
+def filling(schedule: Schedule) -> list[Task]:
+    pattern, addresses, tasks = schedule.pattern, {}, []
+    for value, box in pattern.fills + (() if schedule.arrays.has_outs else pattern.blanks):
+        if id(value) not in addresses:
+            addresses[id(value)] = schedule.constant(np.frombuffer(value.tobytes(), np.uint8))
+        source = Grid(NOWHERE, addresses[id(value)], (0,) * len(box.shape))
+        tasks.append(Task(box.shape, value.itemsize, (schedule.in_output(box), source)))
+    return tasks
+
+
+def capture_with_own(schedule: Schedule, reads: list[Task]) -> None:
+    """Add what a Movement has for its own rank. An output that overlaps an input comes last."""
+    pattern, arrays, writes = schedule.pattern, schedule.arrays, filling(schedule)
     for source, target in pattern.own_copies:
-        _device.copy(
-            _device.window(outputs[target.array], target),
-            _device.window(inputs[source.array], source),
-        )
+        if arrays.in_place.get(target.array) is target:
+            continue
+        shape, itemsize = source.shape, pattern.inputs[source.array].dtype.itemsize
+        to = schedule.in_output(target)
+        if target.array in arrays.tangled:
+            place = schedule.reserve(SCRATCH, source.size * itemsize, ALIGNMENT)
+            writes.append(Task(shape, itemsize, (to, to := Grid.packed(place, shape, itemsize))))
+        reads.append(Task(shape, itemsize, (to, schedule.in_input(source))))
+    if not arrays.tangled:
+        reads, writes = reads + writes, []
+    schedule.capture, schedule.settle = copies(schedule.gpu, reads), copies(schedule.gpu, writes)
+
+
+def among_peers(
+    schedule: Schedule, sent: dict[int, Span] | None = None, received: dict[int, Span] | None = None
+) -> tuple[dict[int, Span], dict[int, Span]]:
+    """Plan all the work, and give the spans of the messages. Those that are given need none."""
+    pattern = cast(Movement, schedule.pattern)
+    rank, reads = pattern.rank, []
+    sends, receives = without_own(pattern.sends, rank), without_own(pattern.receives, rank)
+    if sent is None:
+        sent = reserve_spans(schedule, SEND, sends, pattern.inputs, ALIGNMENT)
+        reads += packing(schedule, sends, sent, SEND)
+    if pattern.op:  # its own message takes its turn among the others
+        everyone, own = dict(sorted(pattern.receives.items())), {rank: pattern.sends.get(rank, [])}
+        spans = reserve_spans(schedule, RECEIVE, own | everyone, pattern.outputs, ALIGNMENT)
+        reads += packing(schedule, own, spans, RECEIVE)
+        schedule.finish = _combining(schedule, pattern, everyone, spans)
+        received = {peer: spans[peer] for peer in receives}
+    elif received is None:
+        received = reserve_spans(schedule, RECEIVE, receives, pattern.outputs, ALIGNMENT)
+        schedule.finish = copies(schedule.gpu, unpacking(schedule, receives, received))
+    capture_with_own(schedule, reads)
+    return sent, received
+
+
+def _combining(
+    schedule: Schedule, pattern: Movement, messages: Messages, spans: dict[int, Span]
+) -> list[Work]:
+    """Each cell meets what arrives for it in the host's order, and is rounded once."""
+    gpu, (shape, dtype), op = schedule.gpu, pattern.outputs[0], pattern.op
+    wide = accumulation_dtype(dtype)
+    result = total = schedule.arrays.results[0]
+    if wide != dtype:  # only the cells that are touched are widened
+        place = schedule.reserve(SCRATCH, Spec(shape, wide).nbytes, ALIGNMENT)
+        total = Grid.packed(place, shape, wide.itemsize)
+    arriving = [x for x in packed(messages, spans, RECEIVE, pattern.outputs) if x[0].size]
+    works: list[Work] = []
+    for turn in _turns(schedule, [(box, grid) for box, _, grid in arriving]):
+        tasks = [Task(box.shape, 0, (to := schedule.within(total, box), to, x)) for box, x in turn]
+        works += folds(gpu, _kernels.fold(op, wide, wide, dtype), tasks, count=1)
+    if wide == dtype:
+        return works
+    widening = [
+        Task(box.shape, 0, (schedule.within(total, box), schedule.within(result, box)))
+        for box, _, _ in arriving
+    ]
+    narrowing = [task._replace(sides=task.sides[::-1]) for task in widening]
+    return [
+        *folds(gpu, _kernels.fold("sum", wide, dtype, dtype), widening),
+        *works,
+        *folds(gpu, _kernels.fold("sum", dtype, wide, wide), narrowing),
+    ]
+
+
+def _turns(schedule: Schedule, boxes: list[tuple[Box, Grid]]) -> list[list[tuple[Box, Grid]]]:
+    """Boxes and their sources, in turns within which no cell comes twice."""
+    if any(box.rows is not None for box, _ in boxes):
+        return _turns_of_rows(schedule, boxes)
+    turns: list[list[tuple[Box, Grid]]] = []
+    for box, source in boxes:
+        met = [at for at, turn in enumerate(turns) if any(_meet(box, x) for x, _ in turn)]
+        _put(turns, max(met, default=-1) + 1, (box, source))
+    return turns
+
+
+def _turns_of_rows(schedule: Schedule, boxes: list[tuple[Box, Grid]]) -> list[Any]:
+    rows = [
+        np.arange(box.shape[0]) + box.start[0] if box.rows is None else box.rows for box, _ in boxes
+    ]
+    order = np.argsort(joined := np.concatenate(rows), kind="stable")
+    repeats = np.empty_like(order)  # how often each row has come before
+    repeats[order] = np.arange(len(order)) - np.searchsorted(joined[order], joined[order])
+    turns: list[Any] = []
+    ends = np.cumsum([len(own) for own in rows])
+    for (box, source), own, counts in zip(boxes, rows, np.split(repeats, ends), strict=False):
+        for turn in np.unique(counts).tolist():
+            picked = np.flatnonzero(counts == turn)
+            shape = (len(picked), *box.shape[1:])
+            part = Box(0, (0,) * len(shape), shape, rows=own[picked])
+            _put(turns, turn, (part, source._replace(rows=schedule.constant(picked))))
+    return turns
+
+
+def _put(turns: list[Any], at: int, entry: Any) -> None:
+    turns += ([] for _ in range(len(turns), at + 1))
+    turns[at].append(entry)
+
+
+def _meet(first: Box, second: Box) -> bool:
+    axes = zip(first.start, first.shape, second.start, second.shape, strict=True)
+    return all(a < b + m and b < a + n for a, n, b, m in axes)

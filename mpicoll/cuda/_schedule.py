@@ -1,76 +1,105 @@
-"""The stream order of an operation on device arrays, which all routes share.
+"""One operation on device arrays, in the order that all routes share.
 
-1. The call captures the inputs on the caller's stream, and blocks until that stream has.
+1. The call queues its capture on the caller's stream, and blocks until that stream has done it.
+   CuPy's pool hands out blocks on which that stream may still have work, so only from then on
+   may MPI or another stream touch the call's memory.
 2. It starts the communication. From here on the peers need nothing more from this rank.
-3. The first poll that finds the communication complete queues the rest on a stream of ours.
-4. The operation is done when that stream is, so that its outputs are safe on every stream.
+3. The wait queues the finish on a stream of ours, once the communication is complete.
+
+Work is given `bases`: the addresses of a Workspace at SEND, RECEIVE and SCRATCH, and from
+FIRST_ARRAY on those of the inputs and then of the outputs.
 """
 
 from __future__ import annotations
 
-import abc
-import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.plan import Plan
-from mpicoll._native.layout import DONE, PENDING
+from mpicoll._model.pattern import Box, Pattern, Spec
+from mpicoll._native.layout import FIRST_ARRAY, RECEIVE, SCRATCH, SEND
+from mpicoll._transports.placement import Grid, Out, Place, Placement, Strides
 from mpicoll.cuda import _device
-from mpicoll.cuda._device import Buffers
+from mpicoll.cuda._device import Gpu, cupy
+from mpicoll.cuda._work import Work
+
+#: A schedule keeps idle workspaces up to this size in all. Beyond it the pools' cost is no matter.
+_KEPT_BYTES = 256 << 10
+_SMALLEST_BLOCK = 512  # of CuPy's pools
 
 
-class DeviceSchedule(abc.ABC):
+class Workspace:
+    """The buffers of one operation. CuPy's pools know nothing of MPI or of our stream."""
+
+    __slots__ = ("bases", "blocks", "inputs", "outputs")
+    #: Those of a plan on the host.
+    inputs: Any
+    outputs: Any
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.bases, self.blocks = [0] * FIRST_ARRAY, {}
+        for base, nbytes in schedule.sizes.items():
+            on_host = schedule.is_staged and base != SCRATCH
+            if nbytes or base != SCRATCH:  # MPI takes two equal buffers for MPI_IN_PLACE
+                allocate = cupy.cuda.alloc_pinned_memory if on_host else cupy.cuda.alloc
+                block = self.blocks[base] = allocate(nbytes or 1)
+                self.bases[base] = block.ptr
+
+    def array(self, spec: Spec, place: Place) -> np.ndarray:
+        return np.ndarray(*spec, self.blocks[place.base], place.offset)
+
+
+class Schedule:
+    is_staged: bool
     #: The steps that communicate.
-    _plan: Plan
-    #: False if they write the outputs themselves.
-    _needs_finish = True
+    plan: Plan
 
-    def __init__(self, device: Any) -> None:
-        self._device = device
+    def __init__(self, gpu: Gpu, pattern: Pattern, strides: Strides, outs: Sequence[Out]) -> None:
+        self.gpu, self.pattern, self.arrays = gpu, pattern, Placement(pattern, strides, outs)
+        self.sizes = {SEND: 0, RECEIVE: 0, SCRATCH: 0}
+        #: What reads the inputs; what writes without a peer, after all inputs of the call have
+        #: been read; and what turns the received data into the outputs.
+        self.capture: list[Work] = []
+        self.settle: list[Work] = []
+        self.finish: list[Work] = []
+        self.idle: list[Workspace] = []
+        self.most_idle = 0
+        self._constants: list[Any] = []
 
-    @abc.abstractmethod
-    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[Any, Any]:
-        """Queue all that reads the inputs. Returns what to send, and where to receive."""
+    def seal(self) -> Schedule:
+        self.most_idle = _KEPT_BYTES // max(sum(self.sizes.values()), _SMALLEST_BLOCK)
+        if self._constants:  # a later call may come on another stream
+            cupy.cuda.get_current_stream().synchronize()
+        return self
 
-    @abc.abstractmethod
-    def _for_steps(self, captured: Any) -> Sequence[np.ndarray]:
-        """Either of those two, as the inputs or outputs of the plan."""
+    def new_workspace(self) -> Workspace:
+        return Workspace(self)
 
-    @abc.abstractmethod
-    def _finish(self, receive: Any, outputs: Buffers) -> None:
-        """Queue what turns the received data into the outputs. Ctrl-C may make it run twice."""
+    def bind(self, workspace: Workspace, bases: list[int], arrays: Any, tag: str) -> Operation:
+        """An operation that is yet to be launched. It keeps alive all that it touches."""
+        raise NotImplementedError
 
-    def start(self, inputs: Buffers, outputs: Buffers, tag: str) -> Operation:
-        with _device.drained(self._device):
-            send, receive = self._capture(inputs, outputs)
-        operation = self._plan.bind(self._for_steps(send), self._for_steps(receive), tag)
-        operation.watch.epilogue = _Epilogue(self, send, receive, outputs)
-        with _device.selected(self._device):
-            return operation.launch()
+    # For planning
 
+    def reserve(self, base: int, nbytes: int, alignment: int = 1) -> Place:
+        start = -(-self.sizes[base] // alignment) * alignment
+        self.sizes[base] = start + nbytes
+        return Place(base, start)
 
-class _Epilogue:
-    """CuPy's pools know nothing of MPI or of our stream. This keeps the buffers out of them."""
+    def constant(self, values: np.ndarray) -> int:
+        """Its address on the device."""
+        self._constants.append(_device.uploaded(values, cupy.cuda.get_current_stream().ptr))
+        return int(self._constants[-1].data.ptr)
 
-    def __init__(self, schedule: DeviceSchedule, send: Any, receive: Any, outputs: Buffers) -> None:
-        self._schedule, self._send, self._receive, self._outputs = schedule, send, receive, outputs
-        self._finished: Any = None  # the event that follows the last step
-        self._lock = threading.RLock()
+    def within(self, grid: Grid, box: Box) -> Grid:
+        own = grid.of(box)
+        return own if box.rows is None else own._replace(rows=self.constant(box.rows))
 
-    def __call__(self, advance: Callable[[], int]) -> int:
-        schedule = self._schedule
-        with self._lock, _device.selected(schedule._device):
-            if (status := advance()) != DONE or not schedule._needs_finish:
-                return status
-            if self._finished is None:
-                with _device.on_own_stream(schedule._device):
-                    schedule._finish(self._receive, self._outputs)
-                    self._finished = _device.record_event()
-            if self._finished.done:
-                return DONE
-        os.sched_yield()
-        return PENDING
+    def in_input(self, box: Box) -> Grid:
+        return self.within(self.arrays.inputs[box.array], box)
+
+    def in_output(self, box: Box) -> Grid:
+        return self.within(self.arrays.results[box.array], box)

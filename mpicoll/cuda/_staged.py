@@ -5,114 +5,129 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from mpicoll._calls.collective import Inputs
 from mpicoll._config import Config
 from mpicoll._engine.channel import Channel
-from mpicoll._engine.plan import Plan
+from mpicoll._engine.operation import Operation
+from mpicoll._engine.plan import Into, Plan, choose_transport
+from mpicoll._engine.runtime import launcher
 from mpicoll._model.pattern import Messages, Movement, Pattern, Spec, c_strides, whole
-from mpicoll._transports.placement import Strides
-from mpicoll.cuda import _device
-from mpicoll.cuda._device import Buffers
-from mpicoll.cuda._packing import Fills, Layout, keep_own_message, without_own
-from mpicoll.cuda._schedule import DeviceSchedule
+from mpicoll._native.layout import CACHE_LINE, RECEIVE, SEND
+from mpicoll._transports.mpi_calls import Span
+from mpicoll._transports.placement import Grid, Place
+from mpicoll.cuda._packing import among_peers, packed, without_own
+from mpicoll.cuda._schedule import Schedule, Workspace
+from mpicoll.cuda._work import Task, copies
+
+#: An array of the host's plan. One that is never read has no place.
+_Pinned = tuple[Spec, Place | None]
 
 
-def stand_in(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """A host array of this shape that takes no memory."""
-    return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=(0,) * len(shape))
+class Staged(Schedule):
+    is_staged = True
+    _host_pattern: Pattern
+    _inputs: list[_Pinned]
+    _outputs: list[_Pinned]
+
+    def lower(self, channel: Channel, config: Config) -> Schedule:
+        pattern = self._host_pattern
+        strides = [
+            c_strides(shape, dtype.itemsize * (place is not None))
+            for (shape, dtype), place in self._inputs
+        ]
+        # MPI may read the pinned copies where they are. Whether a peer's process_vm_readv may
+        # depends on NVIDIA's driver, so the window takes them only if the caller says so.
+        if choose_transport(channel, config, pattern.name, pattern.is_among_neighbours) == "mpi":
+            config = dataclasses.replace(config, copy_input=False)
+        self.plan, self._launch = Plan.lowered(channel, pattern, strides, config).seal(), launcher()
+        return self.seal()
+
+    def new_workspace(self) -> Workspace:
+        own = Workspace(self)
+        own.inputs, own.outputs = (
+            kind([own.array(spec, place) if place else _unread(spec) for spec, place in arrays])
+            for kind, arrays in ((Inputs, self._inputs), (Into, self._outputs))
+        )
+        return own
+
+    def bind(self, workspace: Workspace, bases: list[int], arrays: Any, tag: str) -> Operation:
+        operation: Operation = self._launch(
+            self.plan, workspace.inputs, workspace.outputs, None, tag, None
+        )
+        return operation
 
 
-def _c_strides(specs: Sequence[Spec]) -> list[tuple[int, ...]]:
-    return [c_strides(shape, dtype.itemsize) for shape, dtype in specs]
+def _unread(spec: Spec) -> np.ndarray:
+    return np.ndarray(*spec, bytes(spec.dtype.itemsize), strides=(0,) * len(spec.shape))
 
 
-class _OnHostTransport(DeviceSchedule):
-    """What is sent and received are the inputs and outputs of a host plan."""
-
-    def __init__(
-        self, device: Any, channel: Channel, pattern: Pattern, strides: Strides, config: Config
-    ) -> None:
-        # The pinned copies are ours, so MPI may read them where they are.
-        config = dataclasses.replace(config, copy_input=False)
-        self._plan = Plan.lowered(channel, pattern, strides, config).seal()
-        super().__init__(device)
-
-    def _for_steps(self, captured: Buffers) -> Buffers:
-        return captured
-
-
-class StagedArrays(_OnHostTransport):
+class StagedArrays(Staged):
     """Whole arrays go to the host and back."""
 
-    def __init__(self, device: Any, channel: Channel, pattern: Pattern, config: Config) -> None:
-        self._outputs = pattern.outputs
-        self._unread: dict[int, np.ndarray] = {}  # as those of a broadcast's receivers are
-        strides = _c_strides(pattern.inputs)
-        if isinstance(pattern, Movement):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        pattern = self._host_pattern = self.pattern
+        read = set(pattern.given)
+        if isinstance(pattern, Movement) and not pattern.op:  # a broadcast's receivers read none
             read = {box.array for boxes in pattern.sends.values() for box in boxes}
-            for index in set(range(len(strides))) - read:
-                self._unread[index] = stand_in(*pattern.inputs[index])
-                strides[index] = self._unread[index].strides
-        super().__init__(device, channel, pattern, strides, config)
+        self._inputs, self._outputs, down, up = [], [], [], []
+        for index in pattern.given:
+            shape, dtype = spec = pattern.inputs[index]
+            place = self.reserve(SEND, spec.nbytes, CACHE_LINE) if index in read else None
+            self._inputs.append((spec, place))
+            if place:
+                sides = Grid.packed(place, shape, dtype.itemsize), self.arrays.inputs[index]
+                down.append(Task(shape, dtype.itemsize, sides))
+        for index in pattern.results:
+            shape, dtype = spec = pattern.outputs[index]
+            place = self.reserve(RECEIVE, spec.nbytes, CACHE_LINE)
+            self._outputs.append((spec, place))
+            host, boxes = Grid.packed(place, shape, dtype.itemsize), [whole(shape, index)]
+            if isinstance(pattern, Movement) and pattern.op and index in self.arrays.in_place:
+                boxes = [*itertools.chain(*pattern.receives.values())]  # the rest is the caller's
+            for box in boxes:
+                sides = self.in_output(box), self.within(host, box)
+                up.append(Task(box.shape, dtype.itemsize, sides))
+        self.capture, self.finish = copies(self.gpu, down), copies(self.gpu, up)
 
-    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[Buffers, Buffers]:
-        receive = tuple(_device.pinned(*spec) for spec in self._outputs)
-        send = tuple(
-            self._unread[index] if index in self._unread else _device.download(array)
-            for index, array in enumerate(inputs)
+
+class StagedEdges(Staged):
+    """Only what neighbours need leaves the device, which of a halo is a small part."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        pattern, (sent, received) = cast(Movement, self.pattern), among_peers(self)
+        self._inputs, sends = self._as_arrays(pattern.sends, sent, SEND, pattern.inputs)
+        self._outputs, receives = self._as_arrays(
+            pattern.receives, received, RECEIVE, pattern.outputs
         )
-        return send, receive
-
-    def _finish(self, receive: Buffers, outputs: Buffers) -> None:
-        for output, host in zip(outputs, receive, strict=True):
-            _device.upload(output, host)
-
-
-class StagedEdges(_OnHostTransport):
-    """Only what peers need leaves the device, which of a halo exchange is a small part."""
-
-    def __init__(self, device: Any, channel: Channel, pattern: Movement, config: Config) -> None:
-        self._pattern, self._fills = pattern, Fills(pattern, device)
-        self._sends, self._receives = (
-            Layout(without_own(messages, pattern.rank), pattern.outputs[0].dtype)
-            for messages in (pattern.sends, pattern.receives)
-        )
-        (inputs, sends), (outputs, receives) = map(_as_arrays, (self._sends, self._receives))
-        on_host = dataclasses.replace(
+        self._host_pattern = dataclasses.replace(
             pattern,
-            inputs=inputs,
-            outputs=outputs,
+            inputs=tuple(spec for spec, _ in self._inputs),
+            outputs=tuple(spec for spec, _ in self._outputs),
             sends=sends,
             receives=receives,
             fills=(),
             blanks=(),
+            op="",
+            initial=(),
         )
-        super().__init__(device, channel, on_host, _c_strides(inputs), config)
 
-    def _capture(self, inputs: Buffers, outputs: Buffers) -> tuple[Buffers, Buffers]:
-        self._fills.apply(outputs)
-        keep_own_message(self._pattern, inputs, outputs)
-        receive = _device.pinned((self._receives.items,), self._receives.dtype)
-        send = _device.download(self._sends.pack(inputs))
-        return _with_places(self._sends, send), _with_places(self._receives, receive)
-
-    def _finish(self, receive: Buffers, outputs: Buffers) -> None:
-        self._receives.unpack(_device.uploaded(receive[0]), outputs)
-
-
-def _as_arrays(layout: Layout) -> tuple[tuple[Spec, ...], Messages]:
-    """The flat buffer and then each box as an array, since peers compare the boxes' shapes."""
-    shapes = [(layout.items,), *(box.shape for boxes in layout.messages.values() for box in boxes)]
-    numbers = itertools.count(1)
-    messages = {
-        peer: [whole(box.shape)._replace(array=next(numbers)) for box in boxes]
-        for peer, boxes in layout.messages.items()
-    }
-    return tuple(Spec(shape, layout.dtype) for shape in shapes), messages
-
-
-def _with_places(layout: Layout, buffer: np.ndarray) -> Buffers:
-    return (buffer, *(place for _, place in layout.places(buffer)))
+    def _as_arrays(
+        self, messages: Messages, spans: dict[int, Span], base: int, specs: Sequence[Spec]
+    ) -> tuple[list[_Pinned], Messages]:
+        """Each box as an array, since peers compare the boxes' shapes."""
+        messages, numbers = without_own(messages, self.pattern.rank), itertools.count()
+        arrays: list[_Pinned] = [
+            (Spec(box.shape, specs[box.array].dtype), grid.place)
+            for box, _, grid in packed(messages, spans, base, specs)
+        ]
+        renumbered = {
+            peer: [whole(box.shape, next(numbers)) for box in boxes]
+            for peer, boxes in messages.items()
+        }
+        return arrays or [(Spec((0,), specs[0].dtype), Place(base))], renumbered

@@ -2,17 +2,43 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.lazy import AsyncCollectiveTensor
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result, wait_tensor
+from mpicoll._calls.batch import wait_for_dropped
+from mpicoll._config import check_timeout
+from mpicoll._native.layout import WORD
+from mpicoll.cuda._device import cupy, gpus
+from mpicoll.cuda._transfer import pointer_of
+
+_IMMUTABLE_TYPE = 1 << 8  # among the flags of a type
 
 
 class AsyncCudaTensor(AsyncCollectiveTensor):
     """Its array is CuPy's. After a wait the values are in device memory, for any stream to use."""
 
     __slots__ = ()
+    _pending: Any
+
+    def wait(self, timeout: float | None = None, *, stream: Any = None) -> Any:
+        """The finished array, without a copy.
+
+        With `stream`, the host waits only for the peers. That stream waits for the last copy,
+        and it alone may use the array, until a plain wait.
+        """
+        if timeout is not None:
+            check_timeout("wait", timeout)
+        pending = self._pending
+        if stream is not None:
+            pending.order(stream, timeout) if pending else pointer_of(stream)
+        elif pending is not None:
+            pending.wait(timeout)
+            self._pending = None
+        return self._array
 
     def numpy(self) -> np.ndarray:
         """Wait, and copy the result to the host."""
@@ -21,7 +47,7 @@ class AsyncCudaTensor(AsyncCollectiveTensor):
 
     def get(self, *arguments: Any, **options: Any) -> Any:
         """Wait, then call the array's `get`."""
-        with self.device:  # or the copy would go to a stream of another GPU
+        with gpus[self._array.data.device_id]:  # or the copy would go to a stream of another GPU
             return self.wait().get(*arguments, **options)
 
     def tolist(self) -> Any:
@@ -31,6 +57,11 @@ class AsyncCudaTensor(AsyncCollectiveTensor):
     def device(self) -> Any:
         return self._array.device
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`, and so `cupy.get_array_module`. Compiled code sees through it."""
+        return type(self._array)
+
     @property
     def __cuda_array_interface__(self) -> Any:
         if self.dtype.kind == "V":  # CuPy would prefer this to the method below
@@ -38,5 +69,51 @@ class AsyncCudaTensor(AsyncCollectiveTensor):
         return self.wait().__cuda_array_interface__
 
     def __cupy_get_ndarray__(self) -> Any:
-        """How CuPy's ufuncs and kernels take an object of another type."""
+        """How CuPy's ufuncs and elementwise kernels take an object of another type."""
         return self.wait()
+
+
+class CudaOut(AsyncCudaTensor, LazyOut):
+    """A result in the caller's array. It waits as it is dropped, unless a stream has."""
+
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        if self._pending is not None and not self._pending.is_ordered:
+            wait_for_dropped(self._pending)
+
+    def _with_array(self, view: Any) -> Any:
+        return lazy_result(view, self._pending and _Through(self), AsyncCudaTensor)
+
+
+class _Through:
+    """A view's Waitable. It keeps the result alive, so that dropping either alone does not wait."""
+
+    def __init__(self, result: CudaOut) -> None:
+        self._result, pending = result, result._pending
+        self.wait, self.test, self.order = pending.wait, pending.test, pending.order
+
+
+def _let_raw_kernels_wait() -> None:
+    """They take only CuPy's own arrays, and look at all arguments before they launch."""
+    launch = cupy.RawKernel.__call__
+
+    @functools.wraps(launch)
+    def launch_with_results(self: Any, grid: Any, block: Any, args: Any, **options: Any) -> Any:
+        try:
+            return launch(self, grid, block, args, **options)
+        except TypeError:
+            if not any(isinstance(x, AsyncCudaTensor) for x in args):
+                raise
+        return launch(self, grid, block, tuple(map(wait_tensor, args)), **options)
+
+    # Python lets nobody set an attribute of an immutable type.
+    kind = cupy.RawKernel
+    words = (ctypes.c_ulong * (type.__basicsize__ // WORD)).from_address(id(kind))
+    place, immutable = list(words).index(kind.__flags__), kind.__flags__ & _IMMUTABLE_TYPE
+    words[place] &= ~immutable
+    kind.__call__ = launch_with_results
+    words[place] |= immutable
+
+
+_let_raw_kernels_wait()

@@ -1,34 +1,55 @@
-"""These tests run on the double, or on a real GPU if MPICOLL_TEST_GPU=1 (see gpu/check)."""
+"""gpu/check runs these tests with real CuPy, on a GPU or on the stand-in."""
 
-import gc
 import importlib
+import os
+from pathlib import Path
 
 import pytest
 
 import mpicoll
-from mpicoll._engine import background, plan_cache
+from gpu import stand_in
+from mpicoll._engine import plan_cache
 from mpicoll._process import session
 from mpicoll._transports import device_routes
-from tests.cuda import double
-from tests.cuda.support import ON_GPU, install_double
+
+_NEED_NO_GPU = ("test_routes.py", "test_without_a_gpu.py")
+#: Rank 0 lists each test here as it begins, and a later run goes on after those.
+_JOURNAL = os.environ.get("TEST_JOURNAL")
 
 
-@pytest.fixture(scope="session")
-def _cupy():
-    if not ON_GPU:
-        return install_double()
-    mpicoll.cuda.bind_device()
-    return importlib.import_module("cupy")
+def pytest_ignore_collect(collection_path):
+    is_left_out = (
+        not os.environ.get("MPICOLL_TEST_GPU") and collection_path.name not in _NEED_NO_GPU
+    )
+    return is_left_out or None
+
+
+def pytest_collection_modifyitems(items):
+    if _JOURNAL:
+        begun = Path(_JOURNAL).read_text().splitlines()
+        items[:] = [item for item in items if item.nodeid not in begun]
+
+
+def pytest_runtest_setup(item):
+    has_peers = item.config.getoption("--with-mpi")
+    if _JOURNAL and has_peers:
+        mpicoll.barrier(mpicoll.WORLD)  # or a failure might be laid to the next test
+    if _JOURNAL and not (has_peers and mpicoll.WORLD.rank()):
+        with open(_JOURNAL, "a") as journal:
+            print(item.nodeid, file=journal)
+
+
+def pytest_configure():
+    if os.environ.get("MPICOLL_TEST_GPU") and "OMPI_COMM_WORLD_SIZE" in os.environ:
+        importlib.import_module("mpicoll.cuda").bind_device()  # before MPI starts, as users should
 
 
 @pytest.fixture
-def cupy(_cupy):
-    """CuPy or its double, which has recorded no fault by the end of the test."""
-    double.traffic.clear()
-    yield _cupy
-    gc.collect(0)
-    faults, double.faults[:] = list(double.faults), []
-    assert not faults
+def cupy():
+    module = importlib.import_module("cupy")
+    yield module
+    module.cuda.Device().synchronize()
+    assert not (stand_in.IS_ACTIVE and stand_in.counters().without_context)
 
 
 @pytest.fixture
@@ -37,17 +58,22 @@ def use_route(cupy, monkeypatch):
 
     def use(route):
         monkeypatch.setenv(device_routes.VARIABLE, route)
-        if not ON_GPU:  # the double's memory suits every call of every library
+        if route == "direct" and stand_in.IS_ACTIVE:
+            # Open MPI plays a library that reduces device buffers, by reading them on the host.
+            stand_in.expose(True)
             aware = device_routes.Library("MPICH", True)
             monkeypatch.setattr(device_routes, "library", lambda: aware)
-            monkeypatch.setattr(background, "stop", lambda: None)  # other tests need the thread
         elif route != "staged" and device_routes.library().is_cuda_aware is False:
             pytest.skip("the MPI library is not CUDA-aware")
         for channel in session.channels:
             channel.cuda_policy = device_routes.own_policy()
         plan_cache.clear()
 
-    return use
+    yield use
+    while any(channel.pending for channel in session.channels):
+        mpicoll.progress()
+    if stand_in.IS_ACTIVE:
+        stand_in.expose(False)
 
 
 @pytest.fixture(params=["staged", "staged-mpi", "moved", "direct"])

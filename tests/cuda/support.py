@@ -1,49 +1,68 @@
+import contextlib
 import functools
-import importlib
-import os
-import sys
+import types
 
+import cupy
 import numpy as np
 import pytest
 
 import mpicoll
-from tests.cuda import double
-from tests.support.arrays import FLOATS, HALVES, assert_same, values
+from gpu import stand_in
+from tests.support import arrays
+from tests.support.arrays import FLOATS, HALVES, NUMBERS, assert_same, values
 
-ON_GPU = os.environ.get("MPICOLL_TEST_GPU") == "1"
-needs_double = pytest.mark.skipif(ON_GPU, reason="it looks inside the double")
+needs_stand_in = pytest.mark.skipif(not stand_in.IS_ACTIVE, reason="it looks inside the stand-in")
+RECORD = np.dtype([("id", "i4"), ("at", "f8"), ("alive", "?")])
+#: CuPy has no arrays of strings, times or another byte order.
+MOVABLE = [*NUMBERS, RECORD]
 
 _SPIN = """extern "C" __global__ void spin(long long cycles) {
     for (long long start = clock64(); clock64() - start < cycles;) {}
 }"""
 
 
-def install_double():
-    """Import mpicoll's CUDA modules on the double, which the rest of the process does not see."""
-    real = {name: sys.modules.get(name) for name in double.MODULES}
-    sys.modules.update(double.MODULES)
-    try:
-        for name in ("_library", "_aware", "_premul"):
-            importlib.import_module(f"mpicoll.cuda.{name}")
-    finally:
-        for name, module in real.items():
-            del sys.modules[name]
-            if module:
-                sys.modules[name] = module
-    return double.MODULES["cupy"]
-
-
 @functools.cache
-def _spin_kernel(cupy):
+def _spin_kernel():
     return cupy.RawKernel(_SPIN, "spin")
 
 
-def delay(cupy, seconds=0.1):
-    """Hold up the current stream for about this long. The double's streams are late as it is."""
-    if ON_GPU:
-        _spin_kernel(cupy)((1,), (1,), (np.int64(seconds * 1.5e9),))
+def delay(cupy, seconds, stream=None):
+    """Hold up a stream, by default the current one, for about this long."""
+    stream = stream or cupy.cuda.get_current_stream()
+    if stand_in.IS_ACTIVE:
+        stand_in.delay(stream.ptr, seconds)
     else:
-        cupy.cuda.get_current_stream()._add(lambda: None)
+        _spin_kernel()((1,), (1,), (np.int64(seconds * 1.5e9),), stream=stream)
+
+
+@contextlib.contextmanager
+def counting():
+    """Gives the stand-in's counters for the scope, once that has ended."""
+    cupy.cuda.Device().synchronize()
+    counters, done = stand_in.counters(), types.SimpleNamespace()
+    before = {name: getattr(counters, name) for name, _ in counters._fields_}
+    yield done
+    vars(done).update({name: getattr(counters, name) - value for name, value in before.items()})
+
+
+def on_device(rng, host):
+    """An equal array in a random layout. Like `on_host`, it has CuPy compile no kernel."""
+    layouts = [way for name, way in arrays.LAYOUTS.items() if name != "unaligned"]
+    own = arrays.pick(rng, layouts)(host)
+    whole = own if own.base is None else own.base
+    memory = cupy.asarray(np.frombuffer(whole.tobytes("A"), np.uint8)).data
+    offset = own.ctypes.data - whole.ctypes.data if own.size else 0
+    return cupy.ndarray(own.shape, own.dtype, memory + offset, own.strides)
+
+
+def on_host(array):
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    before, nbytes = -sum(min(x, 0) for x in reaches), sum(map(abs, reaches)) + array.itemsize
+    with array.device:
+        raw = cupy.ndarray(nbytes, np.uint8, array.data - before).get()
+    return np.ndarray(array.shape, array.dtype, raw, before, array.strides)
 
 
 def last_transport(group=mpicoll.WORLD):
@@ -51,7 +70,9 @@ def last_transport(group=mpicoll.WORLD):
 
 
 def assert_equal(result, expected):
-    assert_same(result.numpy(), np.asarray(expected))
+    array = mpicoll.wait_tensor(result)
+    assert type(array) is cupy.ndarray
+    assert_same(on_host(array), np.asarray(expected))
 
 
 def samples(rng, dtype, shape):

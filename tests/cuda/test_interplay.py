@@ -6,7 +6,7 @@ import pytest
 import mpicoll
 from mpicoll import WORLD, Config, ReduceOp
 from mpicoll._transports import device_routes
-from tests.cuda.support import assert_equal, last_transport, needs_double
+from tests.cuda.support import assert_equal, last_transport, needs_stand_in
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
 
@@ -33,9 +33,19 @@ def test_the_lazy_result_acts_as_a_cupy_array(cupy, route, size):
         used = use(start())
         assert isinstance(used, cupy.ndarray)
         assert used.tolist() == [[size + 1] * 3] * 2
+    assert cupy.get_array_module(start()) is cupy
     assert start().get().tolist() == [[size] * 3] * 2
     with pytest.raises(TypeError, match="Implicit conversion"):
         np.asarray(result)
+
+
+def test_a_raw_kernel_waits_for_a_lazy_result(cupy, route, size):
+    source = 'extern "C" __global__ void twice(double* to, double* x) { *to = 2 * *x; }'
+    kernel, own = cupy.RawKernel(source, "twice"), cupy.asarray(np.ones(1))
+    kernel((1,), (1,), (own, mpicoll.all_reduce(own, "sum", WORLD, config=route)))
+    assert own.tolist() == [2 * size]
+    with pytest.raises(TypeError, match="Unsupported type"):
+        kernel((1,), (1,), (own, "text"))
 
 
 class _ByInterface:
@@ -84,11 +94,24 @@ def test_numpy_and_cupy_ranks_work_together_when_staged(cupy, use_route, config,
         mpicoll.all_reduce(own, "sum", WORLD, config=config),
         *mpicoll.all_reduce_coalesced([own, own], ReduceOp.PREMUL_SUM(2), WORLD, config=config),
         mpicoll.broadcast(own, 1, WORLD, config=config),
-        mpicoll.halo_exchange(own, 1, line, fill=-1, config=config),
+        mpicoll.halo_exchange_coalesced([own, place(np.ones(3))], 1, line, config=config)[0],
+        mpicoll.halo_reduce(place(np.ones((3, 1))), 1, line, config=config),
+        mpicoll.exchange(own, [0, (rank + 1) % size], WORLD, config=config)[0],
     ]
+    with mpicoll.batch():
+        results += [
+            mpicoll.all_reduce(place(np.ones((1, n))), "sum", WORLD, config=config)
+            for n in (2, 10_000, 3, 20_000)
+        ]
+        results.append(mpicoll.all_reduce(np.ones((1, 30_000)), "sum", WORLD, config=config))
+    assert type(results.pop().wait()) is np.ndarray
     assert {type(result.wait()) for result in results} == {type(own)}
     total = sum(range(size))
-    assert [x.numpy()[0, 0] for x in results] == [total, 2 * total, 2 * total, 1, rank - 1]
+    before = max(rank - 1, 0)
+    assert [x.numpy()[0, 0] for x in results] == [
+        *(total, 2 * total, 2 * total, 1, before, 1 + (rank > 0) + (rank < size - 1), before),
+        *[size] * 4,
+    ]
 
 
 @pytest.mark.ranks(2, 4)
@@ -100,7 +123,7 @@ def test_check_mode_names_a_numpy_rank_among_device_buffers(cupy, use_route, ran
     assert mpicoll.all_reduce(own, "sum", WORLD, config=config).tolist() == [size] * 2
 
 
-@needs_double
+@needs_stand_in
 @pytest.mark.parametrize(
     ("name", "op", "expected"),
     [
@@ -122,7 +145,7 @@ def test_the_window_can_be_asked_for(cupy, use_route, size):
     assert (result.tolist(), last_transport()) == ([size], "shm")
 
 
-@needs_double
+@needs_stand_in
 def test_a_group_stages_unless_all_its_ranks_agree(cupy, use_route, rank, size):
     for name, choices, expected in [
         ("cuda-alike", ("moved", "moved"), ["cuda-moved"]),
@@ -140,6 +163,16 @@ def test_errors_come_before_communication(cupy, route, monkeypatch, size):
     started = WORLD._channel.started
     for error, message, call in [
         (TypeError, "array 0: reduceOp='avg'", lambda: _coalesced([own, own], "avg")),
+        (TypeError, "cannot reduce", lambda: _coalesced([cupy.empty(2, "i4,f8")], "sum")),
+        (TypeError, "must be a CuPy array", lambda: _into(own, np.ones(3, np.int8))),
+        (TypeError, "input's library", lambda: _into(np.ones(3, np.int8), own)),
+        (TypeError, "out has dtype uint8", lambda: _into(own, own.view(np.uint8))),
+        (ValueError, "out has shape", lambda: _into(own, own[:2])),
+        (ValueError, "broadcast view", lambda: _into(own, cupy.broadcast_to(own[0], (3,)))),
+        (ValueError, "twice", lambda: _coalesced([own, own], "sum", out=[own, own])),
+        (ValueError, "one for each", lambda: _coalesced([own, own], "sum", out=[])),
+        (TypeError, "tag=5", lambda: mpicoll.all_reduce(own, "sum", WORLD, 5)),
+        (TypeError, "must be a name", lambda: mpicoll.all_reduce(own, object(), WORLD)),
         (TypeError, "mix array types", lambda: _coalesced([own, np.ones(3)], "sum")),
         (TypeError, "cannot hold", lambda: _premul(own, 0.5)),
         (TypeError, "cannot hold", lambda: _premul(own, cupy.asarray([300]))),
@@ -156,17 +189,23 @@ def test_errors_come_before_communication(cupy, route, monkeypatch, size):
     assert mpicoll.all_reduce(own, "sum", WORLD, config=route).tolist() == [size] * 3
 
 
-def _coalesced(arrays, op):
-    return mpicoll.all_reduce_coalesced(arrays, op, WORLD)
+def _coalesced(arrays, op, **options):
+    return mpicoll.all_reduce_coalesced(arrays, op, WORLD, **options)
+
+
+def _into(array, out):
+    return mpicoll.all_reduce(array, "sum", WORLD, out=out)
 
 
 def _premul(array, factor):
     return mpicoll.all_reduce(array, ReduceOp.PREMUL_SUM(factor), WORLD)
 
 
-@needs_double
+@needs_stand_in
 def test_one_call_takes_arrays_of_one_gpu(cupy):
-    with cupy.cuda.Device(1):
+    with cupy.cuda.Device(1 - cupy.cuda.Device().id):
         other = cupy.empty((2,))
+    with pytest.raises(ValueError, match="out lies on GPU"):
+        _into(cupy.empty((2,)), other)
     with pytest.raises(ValueError, match="several GPUs"):
         _coalesced([cupy.empty((2,)), other], "sum")

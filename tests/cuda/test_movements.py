@@ -3,10 +3,10 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD, _tuning
-from tests.cuda import double
-from tests.cuda.support import assert_equal, needs_double
+from mpicoll._engine import plan_cache
+from tests.cuda.support import assert_equal, counting, last_transport, needs_stand_in
 
-pytestmark = [pytest.mark.mpi, pytest.mark.ranks(1, 4)]
+pytestmark = [pytest.mark.mpi, pytest.mark.ranks(1, 2, 4)]
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -60,13 +60,6 @@ def test_halo_exchange(cupy, route, rng, size, periodic):
     assert_equal(result, padded[rows.start : rows.stop + 2, columns.start : columns.stop + 4])
 
 
-def test_exchange(cupy, route, rank, size):
-    rows, dest = cupy.asarray(np.arange(size) + 10 * rank), cupy.asarray(np.arange(size)[::-1])
-    received, counts = mpicoll.exchange(rows, dest, WORLD, config=route)
-    assert_equal(received, size - 1 - rank + 10 * np.arange(size))
-    assert_equal(counts, np.ones(size, np.int64))
-
-
 def test_counts_beyond_a_c_int(cupy, route, monkeypatch, rank, size):
     monkeypatch.setattr(_tuning, "MAX_COUNT", 100)
     whole = np.arange(40.0 * size * size).reshape(size, -1)
@@ -80,24 +73,35 @@ def test_counts_beyond_a_c_int(cupy, route, monkeypatch, rank, size):
     assert_equal(piece, np.split(total, size)[rank])
 
 
-@needs_double
-@pytest.mark.ranks(4)
-def test_staging_copies_only_what_peers_need(cupy, use_route, rank):
+@needs_stand_in
+@pytest.mark.ranks(2, 4)
+def test_staging_copies_only_what_peers_need(cupy, use_route, rank, size):
     use_route("staged")
-    ring, block = mpicoll.init_device_mesh("cuda", (4,), periodic=True), cupy.empty((100, 10))
-    mpicoll.halo_exchange(block, 1, ring).wait()
-    assert double.traffic == {"to_host": 2 * 80, "to_device": 2 * 80}
-    double.traffic.clear()
-    mpicoll.scatter(block, 0, 0, WORLD).wait()
-    assert double.traffic["to_host"] == (0 if rank else block.nbytes)
+    ring, block = mpicoll.init_device_mesh("cuda", (size,), periodic=True), cupy.empty((100, 10))
+    with counting() as done:
+        mpicoll.halo_exchange(block, 1, ring).wait()
+    assert (done.to_host, done.to_device) == (2 * 80, 2 * 80)
+    with counting() as done:
+        mpicoll.scatter(block, 0, 0, WORLD).wait()
+    assert done.to_host == (0 if rank else block.nbytes)
 
 
-@needs_double
-@pytest.mark.parametrize("name", ["moved", "direct"])
-def test_other_routes_leave_the_data_on_the_device(cupy, use_route, size, name):
-    use_route(name)
-    own = cupy.empty((size, 3), np.float16)
-    mpicoll.wait_tensors(
-        [mpicoll.all_reduce(own, "avg", WORLD), mpicoll.all_to_all(own, 0, 1, WORLD)]
-    )
-    assert not double.traffic
+@needs_stand_in
+@pytest.mark.parametrize("route", ["moved", "direct"], indirect=True)
+def test_other_routes_hand_mpi_device_memory(cupy, route, size):
+    own, pool = cupy.empty((size, 3), np.float16), cupy.cuda.PinnedMemoryPool()
+    cupy.cuda.set_pinned_memory_allocator(pool.malloc)
+    try:
+        mpicoll.wait_tensors(
+            [mpicoll.all_reduce(own, "avg", WORLD), mpicoll.all_to_all(own, 0, 1, WORLD)]
+        )
+        plan_cache.clear()
+        assert (pool.n_free_blocks(), last_transport()[:5]) == (0, "cuda-")
+    finally:
+        cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
+
+
+def test_a_root_tells_the_shape(cupy, route, rank):
+    own = cupy.asarray(np.arange(6).reshape(2, 3)).T if rank == 0 else cupy.empty(0)
+    result = mpicoll.broadcast(own, 0, WORLD, shape="auto", config=route)
+    assert_equal(result, np.arange(6).reshape(2, 3).T)

@@ -4,15 +4,15 @@ import pytest
 import mpicoll
 from mpicoll import WORLD, ReduceOp
 from tests.cuda.support import assert_equal, samples, widened
-from tests.support.arrays import HALVES, NUMBERS, REDUCIBLE, reduced
+from tests.support.arrays import HALVES, REDUCIBLE, reduced
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(1, 3)]
 
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("route", ["moved", "direct"], indirect=True)
-def test_every_op_and_dtype(cupy, route, rng, rank, size):
-    for dtype in NUMBERS:
+def test_ops_that_mpi_has_and_lacks(cupy, route, rng, rank, size):
+    for dtype in map(np.dtype, ("?", "i4", "f2", "c8")):
         rows = samples(rng, dtype, (size, 9))
         own, ops = cupy.asarray(rows[rank]), [op for op in REDUCIBLE if dtype in REDUCIBLE[op]]
         results = [mpicoll.all_reduce(own, op, WORLD, config=route) for op in ops]

@@ -8,7 +8,8 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD, ReduceOp
-from tests.cuda.support import assert_equal, delay, needs_double
+from mpicoll.cuda._device import gpus
+from tests.cuda.support import assert_equal, delay, last_transport, needs_stand_in
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
 
@@ -44,7 +45,7 @@ def call(request, cupy, route, size):
 def test_the_input_is_captured_in_stream_order(cupy, call, size):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         own = cupy.empty((size, 6))
-        delay(cupy)
+        delay(cupy, 0.02)
         own.fill(1)
         result, value = call(own)
         own.fill(-5)
@@ -55,7 +56,7 @@ def test_the_input_is_captured_in_stream_order(cupy, call, size):
 def test_the_result_is_ready_for_any_stream(cupy, call, size):
     with cupy.cuda.Stream(non_blocking=True):
         result, value = call(cupy.asarray(np.ones((size, 6))))
-        delay(cupy)
+        delay(cupy, 0.02)
     for _ in range(2):
         with cupy.cuda.Stream(non_blocking=True):
             np.testing.assert_array_equal((result + 1).get(), value + 1)
@@ -63,16 +64,16 @@ def test_the_result_is_ready_for_any_stream(cupy, call, size):
 
 def test_no_other_stream_is_waited_for(cupy, route, size):
     stream, own = cupy.cuda.Stream(non_blocking=True), cupy.asarray(np.ones(8))
-    default = cupy.cuda.get_current_stream()
-    default.synchronize()
+    other = cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.get_current_stream().synchronize()
     with stream:  # allocating and compiling may synchronise, so this fills the pools
         mpicoll.all_reduce(own, "sum", WORLD, config=route).wait()
-    delay(cupy, 2)
+    delay(cupy, 1, other)
     with stream:
         result = mpicoll.all_reduce(own, "sum", WORLD, config=route)
-        delay(cupy, 2)
+        delay(cupy, 1)
         result.wait()
-    assert (default.done, stream.done) == (False, False)
+    assert (other.done, stream.done) == (False, False)
     assert result.tolist() == [size] * 8
     stream.synchronize()
 
@@ -149,10 +150,96 @@ def test_several_threads_wait_for_one_result(cupy, call, size):
     assert_equal(result, np.full(result.shape, value, float))
 
 
-@needs_double
+@needs_stand_in
 def test_the_input_need_not_be_on_the_current_device(cupy, call, size):
-    with cupy.cuda.Device(1):
+    here = cupy.cuda.Device().id
+    with cupy.cuda.Device(1 - here):
         own = cupy.asarray(np.ones((size, 6)))
     result, value = call(own)
-    assert (result.device.id, result.wait().device.id, cupy.cuda.Device().id) == (1, 1, 0)
+    assert (result.device, result.wait().device) == (own.device, own.device)
     assert_equal(result, np.full(result.shape, value, float))
+    assert cupy.cuda.Device().id == here
+
+
+def test_a_stream_that_is_made_current_by_use_stays_so(cupy, call, size):
+    stream, earlier = cupy.cuda.Stream(non_blocking=True), cupy.cuda.get_current_stream()
+    own = cupy.asarray(np.full((6, size), -5.0))
+    earlier.synchronize()
+    stream.use()
+    try:
+        for _ in range(2):
+            delay(cupy, 0.02)
+            own.fill(1)
+            result, value = call(own.T)
+            own.fill(-5)
+            result.wait()
+            assert cupy.cuda.get_current_stream() is stream
+            assert_equal(result, np.full(result.shape, value, float))
+    finally:
+        earlier.use()
+
+
+def test_a_new_thread_keeps_its_lack_of_a_context(cupy, call, size):
+    own = cupy.asarray(np.ones((size, 6)))
+
+    def work():
+        result, value = call(own)
+        result.wait()
+        return result, value, cupy.cuda.driver.ctxGetCurrent()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        result, value, context = thread.submit(work).result()
+    assert not context
+    assert_equal(result, np.full(result.shape, value, float))
+
+
+@pytest.mark.parametrize("busy", ["default", "another"])
+def test_a_collective_overlaps_with_kernels(cupy, route, size, busy):
+    """As docs/gpu.md describes. The array is beyond every eager limit."""
+    own = cupy.asarray(np.ones(20_000, np.float32))
+    stream = cupy.cuda.Stream(non_blocking=True) if busy == "another" else cupy.cuda.Stream.null
+    for seconds in (0, 0, 1):  # MPI's first transfers set up its streams
+        if busy == "another":
+            delay(cupy, seconds, stream)
+        result = mpicoll.all_gather_single(own, 0, WORLD, config=route)
+        if busy == "default":
+            delay(cupy, seconds, stream)
+        result.wait()
+    # Open MPI copies on blocking streams, which wait for the default one.
+    assert not stream.done or (busy == "default" and last_transport().startswith("cuda-"))
+    stream.synchronize()
+    assert_equal(result, np.ones(20_000 * size, np.float32))
+
+
+def test_a_stream_waits_in_the_place_of_the_host(cupy, call, size):
+    own, stream = cupy.asarray(np.ones((size, 6))), cupy.cuda.Stream(non_blocking=True)
+    (result, value), last_copies = call(own), gpus[own.device.id]._stream
+    has_last_copy = any(job[0] for job in result._pending.jobs)
+    delay(cupy, 0.2, last_copies)
+    array = result.wait(stream=stream)
+    assert not last_copies.done
+    assert stream.done != has_last_copy
+    del result
+    other, _ = call(cupy.asarray(np.full((size, 6), 7.0)))  # it must get other buffers
+    np.testing.assert_array_equal(array.get(stream), value)
+    other.wait()
+
+
+def test_a_plain_wait_after_a_stream_serves_any_other(cupy, call, size):
+    own = cupy.asarray(np.ones((size, 6)))
+    result, value = call(own)
+    delay(cupy, 0.05, gpus[own.device.id]._stream)
+    result.wait(stream=cupy.cuda.Stream(non_blocking=True))
+    np.testing.assert_array_equal(result.wait().get(cupy.cuda.Stream(non_blocking=True)), value)
+    with pytest.raises(TypeError, match="must be a CuPy stream"):
+        result.wait(stream=0)
+
+
+def test_a_last_copy_that_is_held_up_times_out(cupy, use_route, size):
+    use_route("staged")
+    result = mpicoll.all_reduce(own := cupy.asarray([1]), "sum", WORLD)
+    mpicoll.barrier(WORLD)
+    delay(cupy, 0.5, gpus[own.device.id]._stream)
+    with pytest.raises(mpicoll.CollectiveTimeout, match="last copy"):
+        result.wait(0.05)
+    assert result.tolist() == [size]
