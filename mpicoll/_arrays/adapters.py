@@ -13,7 +13,11 @@ from mpicoll._arrays.meaning import plain_array
 
 
 class ArrayLibrary(Protocol):
-    """A module that serves arrays other than NumPy's. It is imported when one is first passed."""
+    """A module that serves arrays other than NumPy's. It is imported when one is first passed.
+
+    One whose memory the host cannot touch has `launch_on_device` in the place of `launch`,
+    `writable` and `in_out`, and gets every call. It also has `exchange`.
+    """
 
     def as_array(self, value: Any) -> Any:
         """`value` as the library's own array type, without a copy."""

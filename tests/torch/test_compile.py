@@ -96,7 +96,7 @@ def test_no_schedule_that_inductor_allows_reorders_the_calls(torch, compiled):
     def step(x):
         return [all_reduce(x, "sum", WORLD, tag) for tag in "abc"]
 
-    options = {"_pre_fusion_custom_pass": backwards, "reorder_for_peak_memory": False}
+    options = {"_post_fusion_custom_pass": backwards, "reorder_for_peak_memory": False}
     compiled(step, backend="inductor", options=options)(torch.ones(2))
     assert [operation.tag for operation in WORLD._channel.history][-3:] == list("abc")
 
