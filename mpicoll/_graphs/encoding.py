@@ -33,7 +33,7 @@ _shared: dict[str, Shared] = {}
 def outline(part: Part, numbers: list[int]) -> tuple[Any, ...]:
     """The part as constants, with its integers moved to `numbers`. Dynamo traces this."""
     stripped = _strip((part.arguments, part.shape, part.second), numbers)
-    return part.collective.name, str(part.dtype), stripped
+    return part.collective.name, str(part.dtype), part.device, stripped
 
 
 def name_of(value: Shared) -> str:
@@ -79,10 +79,10 @@ def encode(call: Call) -> tuple[str, list[int]]:
 def decode(text: str, numbers: Sequence[int]) -> Call:
     name, group_name, tag, options, outlines, _ = json.loads(text)
     remaining, parts = iter(numbers), []
-    for kind, dtype, stripped in outlines:
+    for kind, dtype, device, stripped in outlines:
         arguments, shape, second = _restore(stripped, remaining)
         own_dtype = getattr(torch, dtype.split(".")[1])
-        parts.append(Part(by_name[kind], arguments, shape, own_dtype, second))
+        parts.append(Part(by_name[kind], arguments, shape, own_dtype, second, device))
     # Inputs are always captured: the compiler reuses their memory as soon as `start` returns.
     config = None
     if options is not None:

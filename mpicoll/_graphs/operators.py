@@ -106,7 +106,7 @@ def _fake_start(
             if part.second is not None:
                 spec = spec, Spec(part.second, NUMPY_DTYPES[inputs[1].dtype])
             part.collective.describe(spec, call.group, *part.arguments)
-    return inputs[0].new_empty((), dtype=torch.float64)
+    return inputs[0].new_empty((), dtype=torch.float64, device="cpu")
 
 
 def _fake_wait(
@@ -115,7 +115,8 @@ def _fake_wait(
     call = encoding.decode(text, numbers)
     rank, size = call.group.rank(), call.group.size()
     return [
-        ticket.new_empty(part.result_shape(rank, size), dtype=part.dtype) for part in call.parts
+        ticket.new_empty(part.result_shape(rank, size), dtype=part.dtype, device=part.device)
+        for part in call.parts
     ]
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,12 @@ from mpicoll._tensors.memory import from_numpy, to_numpy
 before_call: dict[ProcessGroup, Callable[[], None]] = {}
 
 
+@functools.cache
+def on_cuda() -> Any:
+    """It imports CuPy."""
+    return importlib.import_module("mpicoll._tensors.cuda")
+
+
 class Part(NamedTuple):
     """One result's share of a call. In a graph, its integers may be symbolic."""
 
@@ -27,6 +35,7 @@ class Part(NamedTuple):
     dtype: torch.dtype
     #: The shape of a second input, which travels and is combined with the first.
     second: tuple[int, ...] | None = None
+    device: str = "cpu"
 
     def result_shape(self, rank: int, size: int) -> tuple[int, ...]:
         return self.collective.result_shape(self.shape, rank, size, *self.arguments)
@@ -36,7 +45,14 @@ def shaped(parts: Sequence[collective.Part], tensors: Sequence[torch.Tensor]) ->
     """Dynamo traces this."""
     second = tuple(tensors[1].shape) if len(tensors) > len(parts) else None
     return [
-        Part(part.collective, part.arguments, tuple(tensor.shape), tensor.dtype, second)
+        Part(
+            part.collective,
+            part.arguments,
+            tuple(tensor.shape),
+            tensor.dtype,
+            second,
+            str(tensor.device),
+        )
         for part, tensor in zip(parts, tensors, strict=False)
     ]
 
@@ -48,7 +64,9 @@ class Call(NamedTuple):
     config: Config | None
     parts: tuple[Part, ...]
 
-    def start(self, tensors: Sequence[torch.Tensor], factor: Any) -> list[Started]:
+    def start(
+        self, tensors: Sequence[torch.Tensor], factor: Any, cuda_outs: Sequence[torch.Tensor] = ()
+    ) -> list[Started]:
         """`factor` is that of a premul_sum, or None."""
         if len(self.parts) > 1 and isinstance(self.parts[0].collective, collective.OnHost):
             # The adjoint of a list of halos. Movements that combine cannot be fused.
@@ -61,6 +79,13 @@ class Call(NamedTuple):
         premultiplier = None if factor is None else ReduceOp.PREMUL_SUM(factor)
         parts = [collective.Part(part.collective, part.arguments) for part in self.parts]
         options = premultiplier, self.group, self.tag, self.config
+        if not all(tensor.is_cpu for tensor in tensors):
+            if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+                raise ValueError(
+                    f"{self.name}: the inputs lie on {' and '.join(sorted(devices))}; "
+                    "move them to one device, or make a call for each"
+                )
+            return on_cuda().start(self.name, parts, tensors, options, cuda_outs)
         arrays = [to_numpy(self.name, tensor) for tensor in tensors]
         results = entry.launch_parts(self.name, parts, arrays, *options)
         return [(from_numpy(result._array), result) for result in results]

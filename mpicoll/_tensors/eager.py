@@ -35,7 +35,7 @@ def start(call: Call, tensors: Sequence[torch.Tensor], factor: Any = None) -> li
     if isinstance(factor, torch.Tensor):
         factor = factor.clone()
     elif factor is not None:
-        factor = torch.tensor(np.array(wait_tensor(factor)), device=tensors[0].device)
+        factor = torch.tensor(np.array(wait_tensor(factor)), device="cpu")
     if gradients.reads_inputs(call, factor):
         tensors = [tensor.clone() for tensor in tensors]
     return list(_Collective.apply(call, started, factor, *tensors))

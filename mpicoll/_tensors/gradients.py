@@ -83,7 +83,8 @@ def _record(call: Call, part: Part) -> Any:
 
 def _first_adjoint(call: Call, part: Part) -> Part:
     record: Adjoint = _record(call, part)
-    return Part(by_name[record.name], record.arguments, record.shape, part.dtype, record.second)
+    name, arguments, shape, second, _ = record
+    return Part(by_name[name], arguments, shape, part.dtype, second, part.device)
 
 
 def finish(
@@ -121,9 +122,9 @@ def finish(
                 if factor.requires_grad:
                     wide = torch.promote_types(total.dtype, factor.dtype)
                     share = (total.to(wide) * inputs[index].conj()).sum_to_size(factor.shape)
-                    share = _cast(share, factor.dtype)
+                    share = _cast(share, factor.dtype).to(factor.device)
                     of_factor = share if of_factor is None else of_factor + share
-                total = _cast(total * factor.conj(), part.dtype)
+                total = _cast(total * factor.conj().to(total.device), part.dtype)
         gradients[index] = total
     return gradients, of_factor
 
@@ -148,7 +149,9 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _further(
     call: Call, name: str, arguments: tuple[Any, ...], tensor: torch.Tensor, run: Run
 ) -> torch.Tensor:
-    part = Part(by_name[name], arguments, tuple(tensor.shape), tensor.dtype)
+    part = Part(
+        by_name[name], arguments, tuple(tensor.shape), tensor.dtype, None, str(tensor.device)
+    )
     tag = f"backward of {call.name}"
     return run(Call(name, call.group, tag, call.config, (part,)), [tensor])[0]
 

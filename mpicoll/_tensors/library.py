@@ -15,14 +15,14 @@ from torch.autograd import forward_ad
 from mpicoll import _torch_private as private
 from mpicoll._arrays import adapters
 from mpicoll._arrays.lazy import AsyncCollectiveTensor
-from mpicoll._calls import collective, entry
+from mpicoll._calls import collective, entry, outs
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._model.arithmetic import Custom
 from mpicoll._tensors import conversions, eager, profiling
-from mpicoll._tensors.call import Call, before_call, shaped
+from mpicoll._tensors.call import Call, before_call, on_cuda, shaped
 from mpicoll._tensors.gradients import no_gradient
 from mpicoll._tensors.lazy import LazyOutTensor, LazyTensor
 from mpicoll._tensors.memory import check_tensor, from_numpy, has_memory, is_literal, to_numpy
@@ -37,13 +37,15 @@ def as_array(value: torch.Tensor) -> torch.Tensor:
 
 def _shortcut(
     subject: Any, tensor: Any, outputs: Any, group: Any, tag: str, config: Any, arguments: Any
-) -> LazyTensor | None:
+) -> Any:
     """A call that nothing records or watches is NumPy's call on the same memory."""
+    is_list = type(tensor) is collective.Inputs
+    if (tensor[0] if is_list else tensor).is_cuda:
+        return _cuda_shortcut(subject, tensor, outputs, group, tag, config, arguments)
     if (
-        outputs is not None
-        or type(tensor) is collective.Inputs
+        is_list
+        or outputs is not None
         or (tensor.requires_grad and torch.is_grad_enabled())
-        or not tensor.is_cpu
         or (arguments and type(arguments[0]) in _OPS_WITH_A_FACTOR)
         or count_modes()
         or is_jit_tracing()
@@ -58,6 +60,34 @@ def _shortcut(
     array = to_numpy(subject.name, tensor)
     result = entry.launch(subject, array, None, group, tag, config, *arguments)
     return LazyTensor.__new__(LazyTensor, from_numpy(result._array), result)
+
+
+def _cuda_shortcut(
+    subject: Any, inputs: Any, out: Any, group: Any, tag: str, config: Any, arguments: Any
+) -> Any:
+    """Likewise CuPy's call. It alone takes `out`, which the host cannot write."""
+    name, is_list = subject.name, type(inputs) is collective.Inputs
+    if type(out) is entry.Binding or _is_traced(name):
+        return None
+    if out is None and arguments and type(arguments[0]) in _OPS_WITH_A_FACTOR:
+        return None
+    values, given = (
+        inputs if is_list else (inputs,),
+        [] if out is None else outs.listed(name, out, is_list),
+    )
+    indices = values[1:] if isinstance(subject, collective.OnHost) else ()
+    tensors = [
+        x for x in (*values, *given) if torch.is_tensor(x) or not any(x is y for y in indices)
+    ]
+    if not all(torch.is_tensor(x) and x.device == values[0].device for x in tensors):
+        return None
+    if eager.needs_gradient(name, tensors) or not all(map(is_literal, given)):
+        return None
+    if settle := before_call.get(group := resolve_group(name, group)):
+        settle()
+    for each in given:
+        _note_change(each)
+    return on_cuda().launch(subject, inputs, given, group, tag, config, *arguments)
 
 
 def launch(
@@ -105,6 +135,8 @@ def to_host(call: str, array: torch.Tensor) -> np.ndarray:
 
 
 def from_host(result: AsyncCollectiveTensor, like: torch.Tensor) -> LazyTensor:
+    if like.is_cuda:
+        return LazyTensor(*on_cuda().from_host(result, like.device))
     return LazyTensor(from_numpy(result._array), result)
 
 
@@ -116,13 +148,22 @@ def writable(call: str, out: torch.Tensor) -> np.ndarray:
         )
     if not is_literal(out):
         raise ValueError(f"{call}: out is a conjugated or negated view; pass out.resolve_conj()")
+    if out.is_cuda:
+        raise TypeError(
+            f"{call}: a CUDA tensor is taken as out only if the inputs lie on its device and need "
+            "no gradient, and never by bind; use the call's own result"
+        )
     return to_host(call, out)
 
 
 def in_out(result: AsyncCollectiveTensor, out: torch.Tensor) -> LazyTensor:
-    if not out.is_inference():
-        torch.autograd.graph.increment_version(out)  # so that autograd notices the change
+    _note_change(out)
     return LazyOutTensor(out, result)
+
+
+def _note_change(out: torch.Tensor) -> None:
+    if not out.is_inference():
+        torch.autograd.graph.increment_version(out)  # so that autograd notices it
 
 
 # For a call whose adjoint depends on the data

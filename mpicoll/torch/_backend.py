@@ -36,7 +36,7 @@ from mpicoll._tensors.conversions import convert_op
 from mpicoll._tensors.memory import finished, is_literal, to_numpy, with_values
 from mpicoll.torch import _sparse
 from mpicoll.torch._messages import Mailbox, Message
-from mpicoll.torch._work import Backlog, Work, copy_into
+from mpicoll.torch._work import Backlog, Work, copy_into, on_stream_of_call
 
 NAME = "mpicoll"
 _TAG = "torch.distributed"
@@ -97,8 +97,8 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
         tensor, own = _only(tensors), _op(opts if op is None else op)
         if tensor.is_sparse:
             self._backlog.settle()
-            started = _sparse.start_sum(tensor, own._name, self.group, self.config)
-            return Work(self._backlog, [tensor], *started)
+            pending, write = _sparse.start_sum(tensor, own._name, self.group, self.config)
+            return Work(self._backlog, [tensor], pending, on_stream_of_call(tensor, write))
         return self._into(tensor, ALL_REDUCE, tensor, (own._name,), own)
 
     allreduce_sparse = allreduce
@@ -248,6 +248,13 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
                 options = Into((target,)), self.group, _TAG, self.config
                 started = entry.launch(collective, array, *options, *arguments)
                 return Work(self._backlog, [output], (started,))
+        elif output.is_cuda and output.device == tensor.device and _is_dense(output):
+            part = Part(collective, arguments, tuple(tensor.shape), tensor.dtype)
+            self._check(call, [output], part)
+            target = output.detach().view(part.result_shape(self._rank, self._size))
+            with outside_batch():
+                ((_, source),) = self._call(call, [part]).start([tensor], _factor(op), [target])
+            return Work(self._backlog, [output], (source,))
         return self._copying([[output]], collective, [tensor], arguments, op)
 
     def _each_into(
@@ -282,18 +289,23 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
         for part, pieces in zip(parts, targets, strict=True):
             self._check(call, pieces, part)
         with outside_batch():
-            started = Call(call, self.group, _TAG, self.config, tuple(parts)).start(
-                tensors, None if op is None else op._factor
-            )
-
-        def deliver() -> None:
-            for (result, _), pieces in zip(started, targets, strict=True):
-                if pieces:
-                    for pair in zip(pieces, result.view(-1).split(_sizes(pieces)), strict=True):
-                        copy_into(*pair)
-
+            started = self._call(call, parts).start(tensors, _factor(op))
+        sources = [
+            source
+            for (result, _), pieces in zip(started, targets, strict=True)
+            for source in (result.view(-1).split(_sizes(pieces)) if pieces else ())
+        ]
         results = list(itertools.chain(*targets))
+
+        def copy_all() -> None:
+            for pair in zip(results, sources, strict=True):
+                copy_into(*pair)
+
+        deliver = on_stream_of_call(tensors[0], copy_all)
         return Work(self._backlog, results, [source for _, source in started], deliver)
+
+    def _call(self, name: str, parts: list[Part]) -> Call:
+        return Call(name, self.group, _TAG, self.config, tuple(parts))
 
     def _check(self, call: str, outputs: Sequence[Tensor], part: Part) -> None:
         shape = part.result_shape(self._rank, self._size)
@@ -308,6 +320,14 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
 def _with_storage(call: str, output: Tensor) -> Tensor:
     with_values(call, output := finished(call, output))
     return output
+
+
+def _is_dense(output: Tensor) -> bool:
+    return output.is_contiguous() and is_literal(output)
+
+
+def _factor(op: ReduceOp | None) -> Any:
+    return None if op is None else op._factor
 
 
 def _with_timeout(timeout: timedelta) -> Config:

@@ -1,6 +1,6 @@
 """The process group of the backend "mpicoll", which hands each call to its device's backend.
 
-It is a Python subclass, since before PyTorch 2.14 C++ callers such as DDP can reach nothing else.
+It is a Python subclass, since on older releases C++ callers such as DDP can reach nothing else.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class Group(dist.ProcessGroup):
     """`plain` is the group that PyTorch would have used. It has the other devices' backends."""
 
     def __init__(self, plain: Any, devices: dict[str, str], name: str, backend: Backend) -> None:
-        super().__init__(plain.rank(), plain.size())
+        super().__init__(backend.rank(), backend.size())
         self._plain, self._name, self._description = plain, name, ""
         self.backend, self.mpicoll_group = backend, backend.group
         self._own = {device for device, chosen in devices.items() if chosen == NAME}
@@ -70,10 +70,12 @@ class Group(dist.ProcessGroup):
             if chosen == NAME:
                 own = backend if private.backend_base() else None
                 private.register_backend(self, device, _Type.MPI, own)
+                private.register_backend(plain, device, _Type.MPI, own)
             else:
                 default = dist.Backend.backend_type_map[chosen]
                 private.register_backend(self, device, default, private.backend_of(plain, device))
         private.set_default_backend(self, default)
+        private.set_default_backend(plain, default)
 
     def get_backend(self, device: torch.device) -> Any:
         return self.backend if device.type in self._own else private.backend_of(self, device)

@@ -152,3 +152,17 @@ class Work(dist.Work):
 def copy_into(target: torch.Tensor, source: torch.Tensor) -> None:
     with torch.inference_mode():  # the target may require grad, or be of that mode
         target.data.copy_(source.view(target.shape))
+
+
+def on_stream_of_call(tensor: torch.Tensor, deliver: Callable[[], None]) -> Callable[[], None]:
+    """Any thread may deliver, after which any stream may use the outputs."""
+    if not tensor.is_cuda:
+        return deliver
+    stream = torch.cuda.current_stream(tensor.device)
+
+    def deliver_on_stream() -> None:
+        with torch.cuda.stream(stream):
+            deliver()
+        stream.synchronize()
+
+    return deliver_on_stream

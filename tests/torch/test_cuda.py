@@ -1,0 +1,188 @@
+"""CUDA tensors, beside the same calls on the CPU. They need a CUDA build of PyTorch, and CuPy.
+
+With a GPU the `mpi` tests run on it. The plain one runs them on the stand-in driver, where
+PyTorch can copy but has no kernels, so all arithmetic here is done on the CPU.
+"""
+
+import importlib.metadata
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import mpicoll
+from gpu import stand_in
+from mpicoll import WORLD, ReduceOp, all_reduce
+from tests.support import jobs
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch.cuda")
+
+
+def on_a_gpu(test):
+    return pytest.mark.usefixtures("gpu")(pytest.mark.ranks(2)(pytest.mark.mpi(test)))
+
+
+@pytest.fixture
+def gpu(torch, rank):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or the stand-in")
+    pytest.importorskip("cupy")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def test_on_the_stand_in(tmp_path):
+    has_both = importlib.util.find_spec("torch") and importlib.util.find_spec("cupy")
+    if not has_both or importlib.metadata.version("torch").endswith("+cpu"):
+        pytest.skip("needs a CUDA build of PyTorch, and CuPy")
+    settings, extra = stand_in.environment(tmp_path), tmp_path / "runtime.so"
+    source = Path(__file__).with_name("cuda_runtime.c")
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", extra, source], check=True)
+    settings["PYTHONPATH"] += f":{jobs.ROOT}"
+    preload = f"LD_PRELOAD={extra}:{tmp_path / 'libcuda.so.1'}"
+    command = [jobs.mpiexec(), "-n", 2, "env", preload, sys.executable, "-m", "mpi4py", "-m"]
+    command += ["pytest", "-qx", "-p", "no:cacheprovider", "--with-mpi", "-m", "mpi", __file__]
+    job = jobs.run(command, env=settings | {"TEST_SAMPLE": ":1"}, timeout=900, cwd=jobs.ROOT)
+    assert re.search(r"\b9 passed, 1 deselected", job.succeeded().stdout)
+
+
+def _calls(rank):
+    ring = mpicoll.init_device_mesh("cpu", (2,), periodic=True)
+    rows = mpicoll.IndexMap(4, [7 - rank, 0, 0], WORLD)
+    return {
+        "all_reduce": lambda x: all_reduce(x, "sum", WORLD),
+        "all_gather": lambda x: mpicoll.all_gather_single(x, 1, WORLD),
+        "reduce_scatter": lambda x: mpicoll.reduce_scatter_single(x, "sum", 0, WORLD),
+        "all_to_all": lambda x: mpicoll.all_to_all(x, 0, 1, WORLD),
+        "scan": lambda x: mpicoll.scan(x, "sum", WORLD),
+        "halo_exchange": lambda x: mpicoll.halo_exchange(x, 1, ring),
+        "halo_reduce": lambda x: mpicoll.halo_reduce(x, 1, ring),
+        "ghost_gather": lambda x: mpicoll.ghost_gather(x, rows),
+        "ghost_reduce": lambda x: mpicoll.ghost_reduce(x, x.detach()[:3], "sum", rows),
+    }
+
+
+def _values(torch, rank, *shape):
+    return torch.arange(torch.Size(shape).numel() * 1.0).reshape(shape) + 10 * rank
+
+
+@on_a_gpu
+def test_results_and_gradients_equal_those_on_the_cpu(torch, rank):
+    def outcome(call, device):
+        x = _values(torch, rank, 4, 2).to(device).requires_grad_()
+        result = call(x)
+        assert result.device == x.device
+        (gradient,) = torch.autograd.grad(result, x, _values(torch, rank, *result.shape).to(device))
+        assert gradient.device == x.device
+        return result.detach().cpu(), call(x.detach()).cpu(), gradient.cpu()
+
+    found, expected = (
+        {name: outcome(call, device) for name, call in _calls(rank).items()}
+        for device in ("cuda", "cpu")
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@on_a_gpu
+def test_dtypes_layouts_and_lists(torch, rank):
+    base = _values(torch, rank, 2, 3)
+    for dtype in (torch.bool, torch.int64, torch.float16, torch.bfloat16, torch.complex64):
+        for view in (lambda x: x.T, lambda x: x[1, 1], lambda x: x[:0]):
+            x = base.to(dtype)
+            found, expected = (all_reduce(view(y), "sum", WORLD).cpu() for y in (x.cuda(), x))
+            torch.testing.assert_close(found, mpicoll.wait_tensor(expected))
+    pair = mpicoll.all_reduce_coalesced([base.cuda(), base.long().cuda()], "max", WORLD)
+    assert [x.cpu().tolist() for x in pair] == [_values(torch, 1, 2, 3).tolist()] * 2
+    scaled = all_reduce(torch.ones(1).cuda(), ReduceOp.PREMUL_SUM(torch.tensor(3.0).cuda()), WORLD)
+    assert scaled.cpu().item() == 6
+
+
+@on_a_gpu
+def test_calls_that_pass_through_the_host(torch, rank):
+    x = (torch.tensor([1.0, 2.0]) + rank).cuda()
+    rows, counts = mpicoll.exchange(x, torch.tensor([1, 0]).cuda(), WORLD)
+    results = [rows, counts, *mpicoll.all_reduce_loc(x, rank, "max", WORLD)]
+    results.append(mpicoll.exact_sum(x, WORLD))
+    assert {result.device for result in results} == {x.device}
+    expected = [[2 - rank, 3 - rank], [1, 1], [2, 3], [1, 1], 8]
+    assert [result.cpu().tolist() for result in results] == expected
+
+
+@on_a_gpu
+def test_the_input_is_read_in_the_order_of_the_current_stream(torch, dist, rank):
+    source, zeros = torch.full((300,), rank + 1.0).cuda(), torch.zeros(300).cuda()
+    x, y, side = zeros.clone(), zeros.clone(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        if stand_in.IS_ACTIVE:
+            stand_in.delay(side.cuda_stream, 0.05)
+        total = all_reduce(x.copy_(source), "sum", WORLD)
+        x.copy_(zeros)
+        work = dist.all_reduce(y.copy_(source), async_op=True)
+        assert torch.cuda.current_stream() == side
+    work.wait()
+    assert total.cpu().tolist() == y.cpu().tolist() == [3] * 300
+
+
+@on_a_gpu
+def test_out(torch, rank):
+    u = _values(torch, rank, 4).cuda()
+    ring = mpicoll.init_device_mesh("cpu", (2,), periodic=True)
+    assert mpicoll.halo_exchange(u[1:-1], 1, ring, out=u).wait() is u
+    assert u.cpu().tolist() == [[12, 1, 2, 11], [2, 11, 12, 1]][rank]
+    all_reduce(u, "max", WORLD, out=u)  # it waits as it is dropped
+    assert u.cpu().tolist() == [12, 11, 12, 11]
+
+
+@on_a_gpu
+def test_bad_input(torch):
+    x = torch.ones(2).cuda()
+    for inputs in ([x, x.cpu()], [x.cpu(), x]):
+        with pytest.raises(ValueError, match="the inputs lie on cpu and cuda"):
+            mpicoll.all_reduce_coalesced(inputs, "sum", WORLD)
+    with pytest.raises(TypeError, match="taken as out only if the inputs lie on its device"):
+        all_reduce(x.cpu(), "sum", WORLD, out=x)
+    with pytest.raises(TypeError, match="never by bind"):
+        mpicoll.bind(all_reduce, x, "sum", WORLD)
+    assert all_reduce(x, "sum", WORLD).cpu().tolist() == [2, 2]
+
+
+@on_a_gpu
+def test_the_backend(torch, dist, rank):
+    def outcome(device):
+        def own(*shape):
+            return _values(torch, rank, *shape).to(device)
+
+        summed, sent, pieces, turned, message = own(3), own(3), [own(2), own(2)], own(4), own(2)
+        dist.all_reduce(summed, async_op=True).get_future().wait()
+        dist.broadcast(sent, 1)
+        dist.all_gather(pieces, own(2), async_op=True).get_future().wait()
+        dist.all_to_all_single(turned, own(4))
+        dist.reduce(reduced := own(2), 0)
+        dist.recv(message, 0) if rank else dist.send(message, 1)
+        return [x.cpu() for x in (summed, sent, *pieces, turned, reduced, message)]
+
+    torch.testing.assert_close(outcome("cuda"), outcome("cpu"))
+
+
+@on_a_gpu
+def test_a_string_may_give_the_devices_different_backends(torch, dist):
+    for choice, calls in (("cpu:gloo,cuda:mpicoll", 1), ("cpu:mpicoll,cuda:nccl", 0)):
+        group, x = dist.new_group(backend=choice), torch.ones(2)
+        dist.all_reduce(x, group=group)
+        assert group._get_backend(torch.device("cuda")).name() == choice.rpartition(":")[2]
+        if calls:  # the stand-in cannot run NCCL
+            dist.all_reduce(x := x.cuda(), group=group)
+        assert x.cpu().tolist() == [2 + 2 * calls] * 2
+
+
+@on_a_gpu
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_in_a_graph(torch):
+    step = torch.compile(lambda x: all_reduce(x, "sum", WORLD), fullgraph=True, backend="aot_eager")
+    x = torch.ones(2).cuda().requires_grad_()
+    (gradient,) = torch.autograd.grad(result := step(x), x, x.detach())
+    assert result.device == gradient.device == x.device
+    assert result.detach().cpu().tolist() == gradient.cpu().tolist() == [2, 2]
