@@ -168,14 +168,15 @@ def test_the_backend(torch, dist, rank):
 
 
 @on_a_gpu
-def test_a_string_may_give_the_devices_different_backends(torch, dist):
-    for choice, calls in (("cpu:gloo,cuda:mpicoll", 1), ("cpu:mpicoll,cuda:nccl", 0)):
+def test_a_string_may_give_the_devices_different_backends(torch, dist, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    has_nccl = not stand_in.IS_ACTIVE and torch.cuda.device_count() > 1
+    for choice in ["cpu:gloo,cuda:mpicoll"] + ["cpu:mpicoll,cuda:nccl"] * has_nccl:
         group, x = dist.new_group(backend=choice), torch.ones(2)
         dist.all_reduce(x, group=group)
-        assert group._get_backend(torch.device("cuda")).name() == choice.rpartition(":")[2]
-        if calls:  # the stand-in cannot run NCCL
-            dist.all_reduce(x := x.cuda(), group=group)
-        assert x.cpu().tolist() == [2 + 2 * calls] * 2
+        dist.all_reduce(x := x.cuda(), group=group)
+        assert x.cpu().tolist() == [4, 4]
+        assert group._get_sequence_number_for_group() == 1  # which counts mpicoll's calls
 
 
 @on_a_gpu

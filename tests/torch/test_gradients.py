@@ -168,7 +168,7 @@ def test_function_transforms_are_refused(torch):
 
 
 @on_two
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_forward_mode_tangent_is_not_dropped(torch):
     forward_ad = torch.autograd.forward_ad
     with forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
