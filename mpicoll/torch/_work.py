@@ -74,7 +74,7 @@ def _has_ended(pending: Any) -> bool:
 def _is_over(work: Work) -> bool:
     try:
         return work.is_completed()
-    except CollectiveError:  # the future's callback meets it again
+    except Exception:  # the future's callback meets it again
         return True
 
 

@@ -213,7 +213,7 @@ def test_pytorchs_functional_collectives(torch, dist, functional, rank):
     def step(library, x):
         return [
             library.all_reduce(x, "sum", world),
-            library.all_gather_tensor(x, 1, world),
+            library.all_gather_tensor(x, 0, world),
             library.reduce_scatter_tensor(x, "sum", 0, world),
             library.all_to_all_single(x, None, None, world),
             *library.all_reduce_coalesced([x, x[0]], "sum", world),
@@ -270,6 +270,19 @@ def test_each_device_has_the_backend_that_the_string_names(torch, dist, rank):
 
 
 @on_two
+def test_an_output_that_cannot_be_written_fails_its_future(torch, dist, rank, comm):
+    pieces = [torch.zeros(1).expand(2) for _ in range(2)]
+    if rank == 1:
+        comm.Barrier()  # so that rank 0 meets the error in the future's own thread
+    future = dist.all_gather(pieces, torch.arange(2.0), async_op=True).get_future()
+    if rank == 0:
+        comm.Barrier()
+    with pytest.raises(RuntimeError, match="single memory location"):
+        future.wait()
+
+
+@on_two
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_sparse_sums_and_their_misuse(torch, dist, rank):
     dense = torch.tensor([[0.0, 0.0], [1.0, 2.0], [0.0, 0.0]])
     x = (dense * rank).to_sparse(1)  # rank 0 has no entries
