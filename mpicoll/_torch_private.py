@@ -145,6 +145,22 @@ def finish_graph_with(context: Any, finish: Callable[[Any], None]) -> None:
         output.add_graph_finalizer(finish)
 
 
+def real_value(context: Any, local: str) -> Any:
+    """That of a variable in the code that called `comptime`. The graph holds only for this one."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.variables import UserDefinedObjectVariable
+
+    variable = (
+        context.get_local(local)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    )
+    if not isinstance(variable, UserDefinedObjectVariable):
+        value = variable.as_python_constant()
+        return getattr(value, "real_obj", value)  # a stand-in for PyTorch's groups and meshes
+    if variable.source is not None:
+        install_guard(variable.make_guard(GuardBuilder.ID_MATCH))
+    return variable.value
+
+
 def keep_order_in_inductor(operator: Any) -> None:
     """Call it while the operator is traced. It does nothing unless Inductor is in use.
 

@@ -62,11 +62,13 @@ def _finish_graph_at_the_end(context: Any) -> None:
 
 
 def _group_name(call: str, group: Any) -> str:
-    if isinstance(group, tuple) and len(group) == 2 and hasattr(group[0], "get_group"):
-        return _resolved_name(call, group[0], group[1])
+    if isinstance(group, tuple) and len(group) == 2:
+        _hand_over(group[0])
+        return _resolved_name(call, group[1])
     if isinstance(group, mpicoll.DeviceMesh):  # Dynamo cannot guard on one that `mesh[name]` made
         return group._whole._name
-    return _resolved_name(call, group)
+    _hand_over(group)
+    return _resolved_name(call)
 
 
 def _resolve_op(call: str, op: Any) -> ReduceOp:
@@ -74,23 +76,54 @@ def _resolve_op(call: str, op: Any) -> ReduceOp:
         _leave_graph("a custom op is not traced")
     if isinstance(op, ReduceOp):
         return op
-    if (name := _op_name(call, op)) == "premul_sum":
+    _hand_over(op)
+    if (name := _op_name(call)) == "premul_sum":
         _leave_graph("PyTorch's PREMUL_SUM is not traced; use mpicoll.ReduceOp.PREMUL_SUM")
     return ReduceOp(name)
 
 
-# Dynamo runs these for real, and guards on the identity of the objects that they are given.
+def _sub_mesh(mesh: Any, names: Any) -> Any:
+    _hand_over(mesh)
+    return _real_sub_mesh(names)
+
+
+def _name_of(value: Any) -> str:
+    _hand_over(value)
+    return _real_name()
+
+
+# Dynamo runs the following for real. On older releases it passes them only constants.
+
+_handed: list[Any] = []
+
+
+def _hand_over(value: Any) -> None:
+    comptime(_take_value)
+
+
+def _take_value(context: Any) -> None:
+    _handed.append(private.real_value(context, "value"))
 
 
 @torch.compiler.assume_constant_result
-def _resolved_name(call: str, group: Any, dim: int | str | None = None) -> str:
-    group = getattr(group, "real_obj", group)  # Dynamo's stand-in for PyTorch's groups and meshes
+def _resolved_name(call: str, dim: int | str | None = None) -> str:
+    group = _handed.pop()
     return resolve_group(call, group if dim is None else (group, dim)).group_name
 
 
 @torch.compiler.assume_constant_result
-def _op_name(call: str, op: Any) -> str:
-    return resolve_op(call, op)._name
+def _op_name(call: str) -> str:
+    return resolve_op(call, _handed.pop())._name
+
+
+@torch.compiler.assume_constant_result
+def _real_sub_mesh(names: Any) -> Any:
+    return sub_mesh(_handed.pop(), names)
+
+
+@torch.compiler.assume_constant_result
+def _real_name() -> str:
+    return encoding.name_of(_handed.pop())
 
 
 @torch.compiler.assume_constant_result
@@ -143,6 +176,8 @@ def _register() -> None:
         with_found_sizes: _untraced("sizes='auto' is not traced; pass the sizes"),
         announced: _untraced("shape='auto' is not traced; pass an array of the shape"),
         mpicoll.batch: _batch,
+        sub_mesh: _sub_mesh,
+        encoding.name_of: _name_of,
         mpicoll.wait_tensor: _wait_tensor,
         resolve_op: _resolve_op,
         exact_text: _exact_text,
@@ -154,8 +189,6 @@ def _register() -> None:
     for original, stand_in in stand_ins.items():
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(stand_in)
 
-    torch.compiler.assume_constant_result(sub_mesh)
-    torch.compiler.assume_constant_result(encoding.name_of)
     # Dynamo ignores the stand-in of a method. This is the mark that torch.compiler.disable sets.
     vars(mpicoll.AsyncCollectiveTensor.wait)[private.IS_NOT_TRACED] = True
 
