@@ -355,7 +355,7 @@ def _only(tensors: Any) -> Tensor:
 
 def _pieces(lists: list[Any]) -> list[Tensor]:
     """A tensor for each rank, which PyTorch wraps in a further list."""
-    return lists[0] if len(lists) == 1 and isinstance(lists[0], list | tuple) else lists
+    return list(lists[0]) if len(lists) == 1 and isinstance(lists[0], list | tuple) else lists
 
 
 def _sizes(tensors: Sequence[Tensor]) -> tuple[int, ...]:
