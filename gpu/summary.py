@@ -34,11 +34,12 @@ def _timings(report: dict[str, Any]) -> Iterator[str]:
     """A line for each case, so that the whole fits on a few screens."""
     for case in (*report["parts"], *report["cases"]):
         if rows := case["rows"]:
-            yield f"  {case['name']} ({', '.join(rows[-1]['speedup'])})"
+            yield f"  {case['name']} ({', '.join(rows[-1].get('speedup', ['the fastest']))})"
             yield "    " + " | ".join(map(_cell, rows))
 
 
 def _cell(row: dict[str, Any]) -> str:
     ours = next(iter(row["seconds"].values()))["median"]
-    ratios = " ".join(f"{ratio:.2f}" for ratio in row["speedup"].values())
+    speedups = row["speedup"].values() if "speedup" in row else [row["ratio"]]
+    ratios = " ".join(f"{ratio:.2f}" for ratio in speedups)
     return f"{row['label']}: {ours * 1e6:.1f} us {ratios}"

@@ -61,7 +61,8 @@ class BoundCall(BoundRecord):
             if not hasattr(latest, "order"):
                 raise TypeError("wait: stream= is for device arrays; leave it out")
             latest.order(stream, timeout)
-            self._ordered, self._pending, self._has_result = latest, None, True
+            self._ordered, self._has_result = latest, True
+            del self._pending  # which the kernels tell from None
         elif self._ordered:
             self._ordered.wait(timeout)
             self._ordered = None

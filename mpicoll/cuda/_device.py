@@ -43,10 +43,9 @@ class Gpu(ForeignPlans):
             self._stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
         #: The stream of whatever follows the communication.
         self.stream: int = self._stream.ptr
-        self.lock = threading.RLock()
         self.idle_events: list[Any] = []
-        #: The transfers whose last copy only a stream has waited for, oldest first.
-        self.ordered: collections.deque[Any] = collections.deque()
+        #: The transfers whose last copy the host has not seen end, oldest first.
+        self.unwatched: collections.deque[Any] = collections.deque()
 
     def __enter__(self) -> None:
         # Unlike CuPy's Device, this makes no context on GPU 0 for a thread that had none.

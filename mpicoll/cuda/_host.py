@@ -42,8 +42,8 @@ def copy_now(gpu: Gpu, tasks: Sequence[Task], stream: int) -> None:
 
 def from_host(result: AsyncCollectiveTensor, like: DeviceArray) -> AsyncCollectiveTensor:
     with (gpu := gpus[like.data.device_id]):
-        output = cupy.ndarray(result.shape, result.dtype)
-        cupy.cuda.get_current_stream().synchronize()
+        stream, output = callers_stream("mpicoll"), cupy.ndarray(result.shape, result.dtype)
+        stream.synchronize()
         return delivered(gpu, result, output, [(output, result._array)])
 
 

@@ -62,7 +62,7 @@ def start(plan: DevicePlan, arrays: Sequence[DeviceArray], stream: int, tag: str
 def _capture(
     gpu: Gpu, shares: Sequence[Share], arrays: Sequence[DeviceArray], stream: int
 ) -> list[Job]:
-    if gpu.ordered:
+    if gpu.unwatched:
         reap(gpu)
     jobs: list[Job] = []
     for schedule, places, _ in shares:

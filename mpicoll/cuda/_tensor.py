@@ -21,7 +21,7 @@ _IMMUTABLE_TYPE = 1 << 8  # among the flags of a type
 class AsyncCudaTensor(AsyncCollectiveTensor):
     """Its array is CuPy's. After a wait the values are in device memory, for any stream to use."""
 
-    __slots__ = ()
+    __slots__ = ("_is_ordered",)  # set once a stream has waited
     _pending: Any
 
     def wait(self, timeout: float | None = None, *, stream: Any = None) -> Any:
@@ -35,6 +35,7 @@ class AsyncCudaTensor(AsyncCollectiveTensor):
         pending = self._pending
         if stream is not None:
             pending.order(stream, timeout) if pending else pointer_of(stream)
+            self._is_ordered = True
         elif pending is not None:
             pending.wait(timeout)
             self._pending = None
@@ -79,7 +80,7 @@ class CudaOut(AsyncCudaTensor, LazyOut):
     __slots__ = ()
 
     def __del__(self) -> None:
-        if self._pending is not None and not self._pending.is_ordered:
+        if self._pending is not None and not hasattr(self, "_is_ordered"):
             wait_for_dropped(self._pending)
 
     def _with_array(self, view: Any) -> Any:

@@ -7,6 +7,7 @@ import itertools
 import operator
 import os
 from collections.abc import Iterator, Sequence
+from threading import RLock
 from typing import Any
 
 from mpicoll._config import default_config
@@ -19,14 +20,14 @@ from mpicoll.cuda._work import Call, Work
 #: The work that finishes an operation, its bases, and its Schedule and Workspace if it has any.
 Job = tuple[Sequence[Work], Sequence[int], Any, Any]
 
-_BRIEF_POLLS = 64  # a small copy is done by then
+_BRIEF_POLLS = range(64)  # a small copy is done by then
 _exhaust = collections.deque[Any](maxlen=0).extend
 
 
 class Transfer:
     """It keeps `arrays` and its workspaces out of CuPy's pools until our stream has finished."""
 
-    __slots__ = ("_calls", "_event", "_gpu", "_is_done", "arrays", "is_ordered", "jobs", "sources")
+    __slots__ = ("_calls", "_event", "_gpu", "_is_done", "_lock", "arrays", "jobs", "sources")
 
     def __init__(self, gpu: Gpu, jobs: list[Job], arrays: Any) -> None:
         self._gpu, self.jobs, self.arrays = gpu, jobs, arrays
@@ -34,7 +35,7 @@ class Transfer:
         self.sources: list[Any] = []
         self._calls: Iterator[Call] | None = None
         self._event: Any = None
-        self._is_done = self.is_ordered = False
+        self._is_done, self._lock = False, RLock()
 
     def wait(self, timeout: float | None = None, /) -> None:
         if self._is_done:
@@ -44,11 +45,15 @@ class Transfer:
                 return self.wait(timeout)
         for source in self.sources:
             source.wait(timeout)
-        for _ in range(_BRIEF_POLLS):
-            if self._advance():
-                return
-        limit = default_config().timeout if timeout is None else timeout
-        waiting.block(self._advance, _LastCopy(), limit)
+        try:
+            for _ in _BRIEF_POLLS:
+                if self._advance():
+                    return
+            limit = default_config().timeout if timeout is None else timeout
+            waiting.block(self._advance, _LastCopy(), limit)
+        except BaseException:
+            self._gpu.unwatched.append(self)
+            raise
 
     def test(self) -> bool:
         if self._is_done:
@@ -60,13 +65,13 @@ class Transfer:
                 for source in self.sources:
                     source.wait(None)
             except CollectiveError as error:
-                error._is_known = False
+                error._is_known = False  # the caller has not heard of it
                 return True
-            return self._advance()
+            return self._advance_unwatched()
 
     def order(self, stream: Any, timeout: float | None) -> None:
         """Wait for the communication, and let `stream` wait for the rest."""
-        pointer, gpu = pointer_of(stream), self._gpu
+        pointer = pointer_of(stream)
         if self._is_done:
             return
         with self._current():
@@ -74,12 +79,15 @@ class Transfer:
                 raise ValueError("wait: stream is capturing a CUDA graph; wait before the capture")
             for source in self.sources:
                 source.wait(timeout)
-            with gpu.lock:
-                if not self._advance():
-                    runtime.streamWaitEvent(pointer, self._event.ptr, 0)
-                    if not self.is_ordered:
-                        gpu.ordered.append(self)
-                self.is_ordered = True
+            with self._lock:
+                if not self._advance_unwatched() and (event := self._event):
+                    runtime.streamWaitEvent(pointer, event.ptr, 0)
+
+    def _advance_unwatched(self) -> bool:
+        """The caller may then drop it with its copies under way."""
+        if self._calls is None:
+            self._gpu.unwatched.append(self)
+        return self._advance()
 
     def _current(self) -> Gpu:
         if failure.is_forked_from_rank:
@@ -92,7 +100,7 @@ class Transfer:
     def _advance(self) -> bool:
         """Queue the last copies if that is still to do, and tell whether they are done."""
         gpu = self._gpu
-        with gpu.lock:
+        with self._lock:
             if self._calls is None:
                 self._prepare()
             # No signal handler runs within this line, so each call is made exactly once.
@@ -121,10 +129,13 @@ class Transfer:
 
 
 def reap(gpu: Gpu) -> None:
-    """Let go of the transfers that only a stream has waited for, once they are done."""
-    with gpu.lock:
-        while gpu.ordered and gpu.ordered[0]._advance():
-            gpu.ordered.popleft()
+    """Let go of the unwatched transfers that are done."""
+    while gpu.unwatched:
+        oldest = gpu.unwatched[0]
+        if not oldest._advance():
+            return
+        if gpu.unwatched and gpu.unwatched[0] is oldest:  # another thread may have been quicker
+            gpu.unwatched.popleft()
 
 
 def pointer_of(stream: Any) -> int:

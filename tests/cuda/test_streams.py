@@ -235,6 +235,24 @@ def test_a_plain_wait_after_a_stream_serves_any_other(cupy, call, size):
         result.wait(stream=0)
 
 
+@pytest.mark.parametrize("way", ["polled", "ordered"])
+def test_a_result_that_is_dropped_under_its_last_copy_spoils_nothing(cupy, use_route, way):
+    use_route("staged")
+    own = cupy.asarray(np.ones(3))
+    result, last_copies = mpicoll.all_reduce(own, "sum", WORLD), gpus[own.device.id]._stream
+    mpicoll.barrier(WORLD)
+    delay(cupy, 0.1, last_copies)
+    if way == "polled":
+        assert not result.is_completed()
+    else:
+        result.wait(stream=cupy.cuda.Stream(non_blocking=True))
+    del result
+    recycled = [cupy.asarray(np.full(3, -5.0)) for _ in range(4)]
+    cupy.cuda.get_current_stream().synchronize()
+    last_copies.synchronize()
+    assert [x.tolist() for x in recycled] == [[-5] * 3] * 4
+
+
 def test_a_last_copy_that_is_held_up_times_out(cupy, use_route, size):
     use_route("staged")
     result = mpicoll.all_reduce(own := cupy.asarray([1]), "sum", WORLD)
