@@ -10,7 +10,8 @@ dependencies:
   - pip
   - pip:
       - cupy-cuda13x
-      - numba-cuda[cu13]
+      - cuda-toolkit[cudart,nvrtc]==13.*
+      - numba
       - ml_dtypes
       - pytest
       - pytest-mpi

@@ -28,7 +28,7 @@ driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 ANY_DIRECTION = runtime.memcpyDefault
 _NOT_READY = 600  # cudaErrorNotReady
 _FIRST_ADDRESS = 8  # NumPy would take 0 for no memory
-_ADDRESSES = (ctypes.c_char * (1 << 60)).from_address(_FIRST_ADDRESS)
+_ADDRESSES: Any = (ctypes.c_char * (1 << 60)).from_address(_FIRST_ADDRESS)
 _BYTE = np.dtype(np.uint8)
 
 
@@ -66,7 +66,7 @@ gpus = _Gpus()
 
 def as_array(value: Any) -> DeviceArray:
     """Without a copy. Both protocols order the current stream after the producer's."""
-    if issubclass(type(value), cupy.ndarray):
+    if isinstance(value, cupy.ndarray):
         return value
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is None:
@@ -88,8 +88,9 @@ def callers_stream(call: str) -> Any:
     return stream
 
 
-def has_fired(event: int) -> bool:
-    status = runtime.eventQuery(event)
+def has_fired(event: int, polls: int) -> bool:
+    while (status := runtime.eventQuery(event)) == _NOT_READY and polls > 1:
+        polls -= 1
     if status and status != _NOT_READY:
         runtime.eventSynchronize(event)  # which raises it
     return not status

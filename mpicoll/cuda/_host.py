@@ -57,6 +57,6 @@ def delivered(
     tasks = [Task((), host.nbytes, (grid_of(own), host_grid(host))) for own, host in pieces]
     # One at a time, which leaves each to CUDA's copy: no kernel can read pageable memory.
     works = [work for task in tasks for work in _work.copies(gpu, [task])]
-    transfer = Transfer(gpu, [(works, (0,), None, None)], (output, result))
+    transfer = Transfer(gpu, [(works, [0], None, None)], (output, result))
     transfer.sources = [result._pending] if result._pending else []
     return lazy_result(output, transfer, AsyncCudaTensor)

@@ -17,7 +17,7 @@ from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
-from mpicoll.cuda import _plan, _premul
+from mpicoll.cuda import _patches, _plan, _premul
 from mpicoll.cuda._device import (
     DeviceArray,
     Gpu,
@@ -76,6 +76,8 @@ def _shortcut(
 
 
 adapters.shortcuts[cupy.ndarray] = _shortcut
+_patches.let_raw_kernels_wait()
+_patches.let_array_module_see_results()
 
 
 def launch_on_device(

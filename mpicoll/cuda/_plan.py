@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from mpicoll._calls import entry, planning
 from mpicoll._calls.collective import NEW_OUTPUTS, Inputs, Part, Unplanned, Unstarted
+from mpicoll._calls.outs import check_fit
 from mpicoll._calls.planning import PARTS, Layouts, Piece
 from mpicoll._config import Config
 from mpicoll._engine import background, plan_cache
@@ -52,7 +53,7 @@ class DevicePlan:
         self.results = planning.result_specs(self._patterns)
         if layouts.outs:
             strides = [out.strides for out in layouts.outs]
-            planning.check_fit(name, self.results, layouts.out_specs, strides)
+            check_fit(name, self.results, layouts.out_specs, strides)
         background.use_cuda_context(gpu.context)
         self.config = planning.open_group(group, self._patterns[0], tag, config)
         self.gpu, self.name, self.group, self.channel = gpu, name, group, group._channel

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
+from itertools import starmap
+from operator import call
 from threading import get_ident
 from typing import Any
 
@@ -26,16 +28,17 @@ def lazy_results(
 ) -> list[AsyncCudaTensor]:
     """The plan's GPU must be current."""
     stream = callers_stream(plan.name)
-    outputs = outs or [cupy.ndarray(shape, dtype) for shape, dtype in plan.results]
-    results = []
-    for output in outputs:  # first, so that nothing can fail once the call has started
+    arrays, results = [*inputs], []
+    # They are made first, so that nothing can fail once the call has started.
+    for output in outs or starmap(cupy.ndarray, plan.results):
         result = _new(CudaOut if outs else AsyncCudaTensor)
         result._array, result._pending = output, None
+        arrays.append(output)
         results.append(result)
     if open_scopes and (scope := open_scopes.get(get_ident())) is not None:
-        _start_in_batch(scope, plan, (*inputs, *outputs), results, stream, tag)
+        _start_in_batch(scope, plan, arrays, results, stream, tag)
     else:
-        transfer = start(plan, (*inputs, *outputs), stream.ptr, tag)
+        transfer = start(plan, arrays, stream.ptr, tag)
         for result in results:
             result._pending = transfer
     return results
@@ -46,9 +49,9 @@ def start(plan: DevicePlan, arrays: Sequence[DeviceArray], stream: int, tag: str
     jobs = _capture(plan.gpu, plan.shares, arrays, stream)
     runtime.streamSynchronize(stream)
     transfer = Transfer(plan.gpu, jobs, arrays)
-    transfer.sources = operations = [
-        schedule.bind(workspace, bases, arrays, tag) for _, bases, schedule, workspace in jobs
-    ]
+    operations = transfer.sources
+    for _, bases, schedule, workspace in jobs:
+        operations.append(schedule.bind(workspace, bases, arrays, tag))
     if len(operations) == 1:
         operations[0].launch()
         return transfer
@@ -67,13 +70,17 @@ def _capture(
     jobs: list[Job] = []
     for schedule, places, _ in shares:
         workspace = schedule.idle.pop() if schedule.idle else schedule.new_workspace()
-        bases = workspace.bases + [arrays[at].data.ptr for at in places]
+        bases = workspace.bases[:]
+        for at in places:
+            bases.append(arrays[at].data.ptr)
         jobs.append((schedule.finish, bases, schedule, workspace))
-    calls = [work(job[1], stream) for job in jobs for work in job[2].capture]
-    calls += [work(job[1], stream) for job in jobs for work in job[2].settle]
     try:
-        for function, *arguments in calls:
-            function(*arguments)
+        for _, bases, schedule, _ in jobs:
+            for work in schedule.capture:
+                call(*work(bases, stream))
+        for _, bases, schedule, _ in jobs:
+            for work in schedule.settle:
+                call(*work(bases, stream))
     except BaseException:
         with contextlib.suppress(RuntimeError):  # the workspaces are about to be dropped
             runtime.streamSynchronize(stream)

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result, wait_tensor
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result
 from mpicoll._calls.batch import wait_for_dropped
 from mpicoll._config import check_timeout
-from mpicoll._native.layout import WORD
-from mpicoll.cuda._device import cupy, gpus
+from mpicoll.cuda._device import gpus
 from mpicoll.cuda._transfer import pointer_of
-
-_IMMUTABLE_TYPE = 1 << 8  # among the flags of a type
 
 
 class AsyncCudaTensor(AsyncCollectiveTensor):
@@ -58,11 +53,6 @@ class AsyncCudaTensor(AsyncCollectiveTensor):
     def device(self) -> Any:
         return self._array.device
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance`, and so `cupy.get_array_module`. Compiled code sees through it."""
-        return type(self._array)
-
     @property
     def __cuda_array_interface__(self) -> Any:
         if self.dtype.kind == "V":  # CuPy would prefer this to the method below
@@ -93,28 +83,3 @@ class _Through:
     def __init__(self, result: CudaOut) -> None:
         self._result, pending = result, result._pending
         self.wait, self.test, self.order = pending.wait, pending.test, pending.order
-
-
-def _let_raw_kernels_wait() -> None:
-    """They take only CuPy's own arrays, and look at all arguments before they launch."""
-    launch = cupy.RawKernel.__call__
-
-    @functools.wraps(launch)
-    def launch_with_results(self: Any, grid: Any, block: Any, args: Any, **options: Any) -> Any:
-        try:
-            return launch(self, grid, block, args, **options)
-        except TypeError:
-            if not any(isinstance(x, AsyncCudaTensor) for x in args):
-                raise
-        return launch(self, grid, block, tuple(map(wait_tensor, args)), **options)
-
-    # Python lets nobody set an attribute of an immutable type.
-    kind = cupy.RawKernel
-    words = (ctypes.c_ulong * (type.__basicsize__ // WORD)).from_address(id(kind))
-    place, immutable = list(words).index(kind.__flags__), kind.__flags__ & _IMMUTABLE_TYPE
-    words[place] &= ~immutable
-    kind.__call__ = launch_with_results
-    words[place] |= immutable
-
-
-_let_raw_kernels_wait()

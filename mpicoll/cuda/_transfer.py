@@ -18,9 +18,9 @@ from mpicoll.cuda._device import Gpu, cupy, driver, has_fired, runtime
 from mpicoll.cuda._work import Call, Work
 
 #: The work that finishes an operation, its bases, and its Schedule and Workspace if it has any.
-Job = tuple[Sequence[Work], Sequence[int], Any, Any]
+Job = tuple[Sequence[Work], list[int], Any, Any]
 
-_BRIEF_POLLS = range(64)  # a small copy is done by then
+_BRIEF_POLLS = 64  # a small copy is done by then
 _exhaust = collections.deque[Any](maxlen=0).extend
 
 
@@ -46,11 +46,9 @@ class Transfer:
         for source in self.sources:
             source.wait(timeout)
         try:
-            for _ in _BRIEF_POLLS:
-                if self._advance():
-                    return
-            limit = default_config().timeout if timeout is None else timeout
-            waiting.block(self._advance, _LastCopy(), limit)
+            if not self._advance(_BRIEF_POLLS):
+                limit = default_config().timeout if timeout is None else timeout
+                waiting.block(self._advance, _LastCopy(), limit)
         except BaseException:
             self._gpu.unwatched.append(self)
             raise
@@ -97,7 +95,7 @@ class Transfer:
             )
         return self._gpu
 
-    def _advance(self) -> bool:
+    def _advance(self, polls: int = 1) -> bool:
         """Queue the last copies if that is still to do, and tell whether they are done."""
         gpu = self._gpu
         with self._lock:
@@ -105,7 +103,7 @@ class Transfer:
                 self._prepare()
             # No signal handler runs within this line, so each call is made exactly once.
             _exhaust(itertools.starmap(operator.call, self._calls))  # type: ignore[arg-type]
-            if (event := self._event) is not None and not has_fired(event.ptr):
+            if (event := self._event) is not None and not has_fired(event.ptr, polls):
                 return False
             jobs, self.jobs, self._event, self._is_done = self.jobs, [], None, True
             if jobs and event is not None:

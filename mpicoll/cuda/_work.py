@@ -83,7 +83,7 @@ def copies(gpu: Gpu, tasks: Iterable[Task]) -> list[Work]:
     rest: list[_Walk] = []
     for walk in walks:
         if walk.is_plain and (len(walks) == 1 or walk.run_bytes >= _ENGINE_BYTES):
-            engine.append(_plain_copy(*walk.sides, walk.run_bytes))
+            engine.append(_plain_copy(walk.sides[0], walk.sides[1], walk.run_bytes))
         else:
             rest.append(walk)
     return engine + _launches(gpu, _kernels.COPY, rest, ())

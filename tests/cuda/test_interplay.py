@@ -33,7 +33,9 @@ def test_the_lazy_result_acts_as_a_cupy_array(cupy, route, size):
         used = use(start())
         assert isinstance(used, cupy.ndarray)
         assert used.tolist() == [[size + 1] * 3] * 2
-    assert cupy.get_array_module(start()) is cupy
+    assert cupy.get_array_module(np.ones(1), start()) is cupy
+    assert cupy.get_array_module(np.ones(1), mpicoll.AsyncCollectiveTensor(1)) is np
+    assert cupy.array([start(), start()]).tolist() == [[[size] * 3] * 2] * 2
     assert start().get().tolist() == [[size] * 3] * 2
     with pytest.raises(TypeError, match="Implicit conversion"):
         np.asarray(result)
