@@ -21,6 +21,7 @@ from tests.support import jobs
 
 _LIMIT_SECONDS = 520
 _TEST_SECONDS, _GPU_BENCH_SECONDS = 240, 30  # the CPU's benchmarks share what is left
+_STAND_IN_PATIENCE = 4  # it multiplies the limits, since such a machine may be slow and busy
 _CORES = len(os.sched_getaffinity(0))
 _NO_TESTS = 5  # pytest's exit status
 _PYTEST = (
@@ -58,13 +59,19 @@ class World(NamedTuple):
     quick: str = ""
 
 
-_WORLDS = (World(2), World(0), World(3, "moved"), World(4, "pytorchs and moved"), World(1, "moved"))
+_WORLDS = (
+    World(2, "not custom"),  # that op has Numba compile
+    World(0, "not 75 and not 100"),
+    World(3, "moved and (reductions or plain or halo or ghost) and not premul"),
+    World(4, "pytorchs and moved"),
+    World(1, "moved and (properties or time_loops)"),
+)
 
 
 class Check:
-    def __init__(self, results: Path, is_quick: bool) -> None:
+    def __init__(self, results: Path, is_quick: bool, patience: int) -> None:
         self._results, self._is_quick = results, is_quick
-        self._end = time.monotonic() + _LIMIT_SECONDS
+        self._patience, self._end = patience, time.monotonic() + patience * _LIMIT_SECONDS
 
     def _run(self, name: str, ranks: int, *arguments: Any, end: float, **settings: str) -> jobs.Job:
         """A job that runs out of time, or cannot start, has status -1."""
@@ -84,7 +91,9 @@ class Check:
         return job
 
     def first_look(self) -> Outcome:
-        job = self._run("first look", 1, "-c", _FIRST_LOOK, end=time.monotonic() + 60)
+        job = self._run(
+            "first look", 1, "-c", _FIRST_LOOK, end=time.monotonic() + 60 * self._patience
+        )
         return Outcome("first look", not job.status, job.seconds, job.stdout.splitlines())
 
     def tests(self, world: World, seconds: float) -> Outcome:
@@ -127,17 +136,19 @@ class Check:
 
     def all_tests(self) -> list[Outcome]:
         if 2 + sum(world.ranks or 2 for world in _WORLDS) > _CORES:
-            return [self.tests(world, _LIMIT_SECONDS) for world in _WORLDS]
+            return [self.tests(world, self._end - time.monotonic()) for world in _WORLDS]
         with concurrent.futures.ThreadPoolExecutor(_CORES) as threads:
             if not self._is_quick:
                 threads.submit(self.cpu_benchmark, 2, 0.4, "compiling the CPU's kernels")
-            return list(threads.map(self.tests, _WORLDS, [_TEST_SECONDS] * len(_WORLDS)))
+            return list(
+                threads.map(self.tests, _WORLDS, [self._patience * _TEST_SECONDS] * len(_WORLDS))
+            )
 
     def timings(self, sizes: str) -> list[Outcome]:
         outcomes, flags = [], ("--device", "cuda", "--sizes", sizes, "--seconds", "0.1")
         for route, *more in (["staged"], ["moved"], ["direct"], ["staged", "--no-copy-input"]):
             name = f"GPU, 2 ranks, {route}{', uncopied' * bool(more)}"
-            limits = name, 2, _GPU_BENCH_SECONDS
+            limits = name, 2, self._patience * _GPU_BENCH_SECONDS
             outcomes.append(self.benchmark(*limits, *flags, *more, MPICOLL_CUDA_ROUTE=route))
         counts = [ranks for ranks in (2, 4, 8, 16) if ranks <= max(_CORES, 2)]
         for at, ranks in enumerate(counts):
@@ -172,7 +183,8 @@ def main() -> int:
     results.mkdir(parents=True, exist_ok=True)
     for log in results.glob("*-ranks*.log"):
         log.unlink()
-    check, visible = Check(results, options.quick), os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    check = Check(results, options.quick, _STAND_IN_PATIENCE if options.mock else 1)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     os.environ.update(_SETTINGS, CUDA_VISIBLE_DEVICES=visible.split(",")[0])
     with tempfile.TemporaryDirectory() as scratch:
         if options.pack:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -92,6 +93,8 @@ class DevicePlan:
 
     def _lowered(self, pattern: Pattern, arguments: tuple[Any, ...]) -> Schedule:
         channel, config = self.channel, self.config
+        if any(out.overlaps_others for out in self._layouts.outs):
+            config = dataclasses.replace(config, copy_input=True)
         policy = device_routes.STAGED if config.transport == "shm" else channel.cuda_policy
         if (route := policy.route_of(pattern)) != "staged":
             return OnDeviceBuffers(*arguments).lower(channel, config, route)

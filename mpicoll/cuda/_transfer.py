@@ -27,7 +27,8 @@ _exhaust = collections.deque[Any](maxlen=0).extend
 class Transfer:
     """It keeps `arrays` and its workspaces out of CuPy's pools until our stream has finished."""
 
-    __slots__ = ("_calls", "_event", "_gpu", "_is_done", "_lock", "arrays", "jobs", "sources")
+    #: Set if CUDA refused one of the last copies, which then cannot be repeated.
+    error: Exception | None = None
 
     def __init__(self, gpu: Gpu, jobs: list[Job], arrays: Any) -> None:
         self._gpu, self.jobs, self.arrays = gpu, jobs, arrays
@@ -101,8 +102,13 @@ class Transfer:
         with self._lock:
             if self._calls is None:
                 self._prepare()
-            # No signal handler runs within this line, so each call is made exactly once.
-            _exhaust(itertools.starmap(operator.call, self._calls))  # type: ignore[arg-type]
+            if self.error:
+                raise self.error
+            try:  # no signal handler runs within this line, so each call is made exactly once
+                _exhaust(itertools.starmap(operator.call, self._calls))  # type: ignore[arg-type]
+            except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
+                self.error = error
+                raise
             if (event := self._event) is not None and not has_fired(event.ptr, polls):
                 return False
             jobs, self.jobs, self._event, self._is_done = self.jobs, [], None, True
@@ -130,7 +136,7 @@ def reap(gpu: Gpu) -> None:
     """Let go of the unwatched transfers that are done."""
     while gpu.unwatched:
         oldest = gpu.unwatched[0]
-        if not oldest._advance():
+        if not (oldest.error or oldest._advance()):
             return
         if gpu.unwatched and gpu.unwatched[0] is oldest:  # another thread may have been quicker
             gpu.unwatched.popleft()

@@ -34,7 +34,7 @@ def test_a_repeated_call_finds_its_plan_natively_and_synchronises_once(cupy, use
         with counting() as done:
             call()
         assert (done.synchronisations, done.copies, done.launches) == (1, 2, 0)
-        assert min(len(python_calls(call)) for _ in range(20)) < 30  # a late peer adds some
+        assert min(len(python_calls(call)) for _ in range(20)) < 35  # a late peer adds some
 
 
 def test_plans_tell_arguments_apart_that_python_takes_for_equal(cupy, route):

@@ -84,6 +84,17 @@ def test_no_room_for_any_buffer_of_a_list_sends_nothing(cupy, route, rank, size,
     assert mpicoll.all_reduce(own[0], "sum", WORLD, config=route).tolist() == [3 * size] * 3
 
 
+def test_a_last_copy_that_cuda_refuses_fails_every_wait(cupy, use_route, size):
+    use_route("staged")
+    result = mpicoll.all_reduce(own := cupy.asarray([1]), "sum", WORLD)
+    _, *rest = result._pending.jobs[0]
+    result._pending.jobs[0] = [lambda *_: (cupy.cuda.runtime.setDevice, 99)], *rest
+    for _ in range(2):
+        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+            result.wait()
+    assert mpicoll.all_reduce(own, "sum", WORLD).tolist() == [size]
+
+
 @pytest.mark.parametrize("route", ["staged", "moved"], indirect=True)
 def test_ctrl_c_at_any_line_of_a_wait_adds_nothing_twice(cupy, route):
     ring = mpicoll.init_device_mesh("cuda", (-1,), periodic=True)

@@ -215,7 +215,9 @@ def test_a_stream_waits_in_the_place_of_the_host(cupy, call, size):
     own, stream = cupy.asarray(np.ones((size, 6))), cupy.cuda.Stream(non_blocking=True)
     (result, value), last_copies = call(own), gpus[own.device.id]._stream
     has_last_copy = any(job[0] for job in result._pending.jobs)
-    delay(cupy, 0.2, last_copies)
+    for operation in result._pending.sources:  # so that a late peer cannot use up the delay
+        operation.wait()
+    delay(cupy, 0.3, last_copies)
     array = result.wait(stream=stream)
     assert not last_copies.done
     assert stream.done != has_last_copy
