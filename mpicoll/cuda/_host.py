@@ -42,8 +42,8 @@ def copy_now(gpu: Gpu, tasks: Sequence[Task], stream: int) -> None:
 
 def from_host(result: AsyncCollectiveTensor, like: DeviceArray) -> AsyncCollectiveTensor:
     with (gpu := gpus[like.data.device_id]):
-        output = cupy.ndarray(result.shape, result.dtype)
-        cupy.cuda.get_current_stream().synchronize()
+        stream, output = callers_stream("mpicoll"), cupy.ndarray(result.shape, result.dtype)
+        stream.synchronize()
         return delivered(gpu, result, output, [(output, result._array)])
 
 
@@ -57,6 +57,6 @@ def delivered(
     tasks = [Task((), host.nbytes, (grid_of(own), host_grid(host))) for own, host in pieces]
     # One at a time, which leaves each to CUDA's copy: no kernel can read pageable memory.
     works = [work for task in tasks for work in _work.copies(gpu, [task])]
-    transfer = Transfer(gpu, [(works, (0,), None, None)], (output, result))
+    transfer = Transfer(gpu, [(works, [0], None, None)], (output, result))
     transfer.sources = [result._pending] if result._pending else []
     return lazy_result(output, transfer, AsyncCudaTensor)

@@ -215,7 +215,9 @@ def test_a_stream_waits_in_the_place_of_the_host(cupy, call, size):
     own, stream = cupy.asarray(np.ones((size, 6))), cupy.cuda.Stream(non_blocking=True)
     (result, value), last_copies = call(own), gpus[own.device.id]._stream
     has_last_copy = any(job[0] for job in result._pending.jobs)
-    delay(cupy, 0.2, last_copies)
+    for operation in result._pending.sources:  # so that a late peer cannot use up the delay
+        operation.wait()
+    delay(cupy, 0.3, last_copies)
     array = result.wait(stream=stream)
     assert not last_copies.done
     assert stream.done != has_last_copy
@@ -233,6 +235,24 @@ def test_a_plain_wait_after_a_stream_serves_any_other(cupy, call, size):
     np.testing.assert_array_equal(result.wait().get(cupy.cuda.Stream(non_blocking=True)), value)
     with pytest.raises(TypeError, match="must be a CuPy stream"):
         result.wait(stream=0)
+
+
+@pytest.mark.parametrize("way", ["polled", "ordered"])
+def test_a_result_that_is_dropped_under_its_last_copy_spoils_nothing(cupy, use_route, way):
+    use_route("staged")
+    own = cupy.asarray(np.ones(3))
+    result, last_copies = mpicoll.all_reduce(own, "sum", WORLD), gpus[own.device.id]._stream
+    mpicoll.barrier(WORLD)
+    delay(cupy, 0.1, last_copies)
+    if way == "polled":
+        assert not result.is_completed()
+    else:
+        result.wait(stream=cupy.cuda.Stream(non_blocking=True))
+    del result
+    recycled = [cupy.asarray(np.full(3, -5.0)) for _ in range(4)]
+    cupy.cuda.get_current_stream().synchronize()
+    last_copies.synchronize()
+    assert [x.tolist() for x in recycled] == [[-5] * 3] * 4
 
 
 def test_a_last_copy_that_is_held_up_times_out(cupy, use_route, size):
