@@ -71,14 +71,11 @@ def _cuda_shortcut(
         return None
     if out is None and arguments and type(arguments[0]) in _OPS_WITH_A_FACTOR:
         return None
-    values, given = (
-        inputs if is_list else (inputs,),
-        [] if out is None else outs.listed(name, out, is_list),
-    )
-    indices = values[1:] if isinstance(subject, collective.OnHost) else ()
-    tensors = [
-        x for x in (*values, *given) if torch.is_tensor(x) or not any(x is y for y in indices)
-    ]
+    values = inputs if is_list else (inputs,)
+    given = [] if out is None else outs.listed(name, out, is_list)
+    if isinstance(subject, collective.OnHost):  # a second input may be a number or a list
+        values = list(filter(torch.is_tensor, values))
+    tensors = [*values, *given]
     if not all(torch.is_tensor(x) and x.device == values[0].device for x in tensors):
         return None
     if eager.needs_gradient(name, tensors) or not all(map(is_literal, given)):

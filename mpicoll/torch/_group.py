@@ -84,7 +84,7 @@ class Group(dist.ProcessGroup):
         return self._plain.get_group_store()
 
     def getBackendName(self) -> str:
-        return NAME
+        return self._plain.name() if self._is_mixed else NAME
 
     def getGroupName(self) -> str:
         return self._name
@@ -108,7 +108,9 @@ class Group(dist.ProcessGroup):
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         own = self.backend if "cpu" in self._own else self._plain
-        own.monitored_barrier(timeout or timedelta(0), wait_all_ranks)
+        own.monitored_barrier(
+            dist.default_pg_timeout if timeout is None else timeout, wait_all_ranks
+        )
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.backend.set_timeout(timeout)
@@ -164,10 +166,9 @@ class _Life:
 
     @classmethod
     def begin(cls) -> None:
-        if cls.backends:
-            loose = np.sum([backend.loose_ends() for backend in cls.backends], axis=0)
-            with outside_batch():  # a call or message that was left over would meet a new one
-                cls.generation += bool(all_reduce(loose, "sum", WORLD, "init_process_group").any())
+        loose = np.sum([(0, 0), *(backend.loose_ends() for backend in cls.backends)], axis=0)
+        with outside_batch():  # a call or message that was left over would meet a new one
+            cls.generation += bool(all_reduce(loose, "sum", WORLD, "init_process_group").any())
         cls.made.clear()
         cls.backends.clear()
 

@@ -37,9 +37,7 @@ def _monitored_barrier(
     limit = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
     if not isinstance(limit, timedelta | None):
         raise TypeError(f"monitored_barrier: timeout={timeout!r} must be a datetime.timedelta")
-    return own.monitored_barrier(
-        dist.default_pg_timeout if limit is None else limit, wait_all_ranks
-    )
+    return own.monitored_barrier(limit, wait_all_ranks)
 
 
 def _batch_isend_irecv(original: Callable[..., Any], p2p_op_list: Any) -> Any:
