@@ -153,12 +153,11 @@ def real_value(context: Any, local: str) -> Any:
     variable = (
         context.get_local(local)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
     )
-    if not isinstance(variable, UserDefinedObjectVariable):
-        value = variable.as_python_constant()
-        return getattr(value, "real_obj", value)  # a stand-in for PyTorch's groups and meshes
-    if variable.source is not None:
+    is_object = isinstance(variable, UserDefinedObjectVariable)
+    if is_object and variable.source is not None:
         install_guard(variable.make_guard(GuardBuilder.ID_MATCH))
-    return variable.value
+    value = variable.value if is_object else variable.as_python_constant()
+    return getattr(value, "real_obj", value)  # a stand-in for PyTorch's groups and meshes
 
 
 def keep_order_in_inductor(operator: Any) -> None:
