@@ -76,7 +76,7 @@ def _load_and_retrace() -> None:
             f"({error!r}); make the call in a function under torch.compiler.disable, or use a "
             "release that mpicoll's PyTorch page lists"
         ) from error
-    raise private.Retrace
+    private.retrace()
 
 
 def _gate(*arguments: Any, **options: Any) -> None:

@@ -12,7 +12,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 _FUNCTIONAL = "torch.distributed._functional_collectives"
 _C10D = "torch._C:_distributed_c10d"
@@ -49,7 +49,6 @@ _PATHS = {
     # Graphs
     "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "ORDERED": "torch._library.effects:EffectType.ORDERED",
-    "Retrace": "torch._dynamo.exc:RestartAnalysis",
     "comptime": "torch._dynamo.comptime:comptime",
     "graph_break": "torch._dynamo:graph_break",
     "register_effect": "torch.library:Library._register_effectful_op",
@@ -136,6 +135,15 @@ def never_compile(code: CodeType) -> None:
     from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
     set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+
+
+def retrace() -> NoReturn:
+    """From a function that Dynamo runs for real: begin the trace anew."""
+    from torch._dynamo.exc import RestartAnalysis
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    InstructionTranslator.current_tx().speculation_log.clear()
+    raise RestartAnalysis
 
 
 def finish_graph_with(context: Any, finish: Callable[[Any], None]) -> None:

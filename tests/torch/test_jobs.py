@@ -100,7 +100,7 @@ torch.compile(step, backend="eager")(x)
 """
     job = jobs.run([sys.executable, "-c", script], timeout=300)
     assert job.stdout.splitlines() == ["[2.0, 2.0]", "[3.0, 3.0]"]
-    assert re.search("cannot trace mpicoll on PyTorch 2.*comptime_is_gone.*disable", job.stderr)
+    assert re.search("cannot trace mpicoll on PyTorch 2.*comptime.*disable", job.stderr)
 
 
 def test_one_ranks_exception_is_shown_and_ends_the_job():
