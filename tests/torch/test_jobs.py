@@ -39,7 +39,7 @@ def test_the_examples_learn_alike_on_one_rank_and_on_two():
 
 def test_each_step_loads_only_what_it_needs_and_the_backend_can_be_started_again():
     script = """
-import sys
+import datetime, sys
 import torch, torch.distributed as dist
 import mpicoll
 
@@ -66,10 +66,11 @@ for number, backend in enumerate(("mpicoll", "gloo", "mpicoll")):
     dist.init_process_group(backend)
     dist.all_reduce(x := torch.ones(1), group=dist.new_group())
     print("sum", x.item())
-    if backend == "mpicoll":  # a message that nobody received must not reach the next group
-        dist.group.WORLD.send([torch.tensor([number])], 0, 0).wait()
+    if backend == "mpicoll":  # a receive that is left over must not take the next group's message
+        receive = dist.group.WORLD.recv([got := torch.tensor([-1])], 0, 0)
     if number == 2:
-        dist.group.WORLD.recv([got := torch.tensor([-1])], 0, 0).wait()
+        dist.group.WORLD.send([torch.tensor([number])], 0, 0)
+        receive.wait(datetime.timedelta(seconds=20))
         print("message", got.item())
     dist.destroy_process_group()
 """
