@@ -103,6 +103,8 @@ class Check:
         journal.write_text("")
         chosen = ("--with-mpi", "-m", "mpi") if world.ranks else ("-m", "not mpi")
         command = *_PYTEST, *chosen, "-k", world.quick if self._is_quick else "", "tests/cuda"
+        if os.environ["MPICOLL_TEST_GPU"] == "1":  # a site's own packages may warn
+            command += "-W", "default"
         settings = {"TEST_JOURNAL": str(journal), **_SHARING_CORES}
         begun: list[str] = []
         while True:
@@ -139,7 +141,7 @@ class Check:
             return [self.tests(world, self._end - time.monotonic()) for world in _WORLDS]
         with concurrent.futures.ThreadPoolExecutor(_CORES) as threads:
             if not self._is_quick:
-                threads.submit(self.cpu_benchmark, 2, 0.4, "compiling the CPU's kernels")
+                threads.submit(self.cpu_benchmark, 2, 0.4, "compiling for the CPU")
             return list(
                 threads.map(self.tests, _WORLDS, [self._patience * _TEST_SECONDS] * len(_WORLDS))
             )
