@@ -17,6 +17,10 @@ class Adjoint(NamedTuple):
     name: str
     arguments: Arguments
     shape: Shape  # of its input
+    #: If given, the gradient is a second input of this shape, and the first is zeros.
+    second: Shape | None = None
+    #: The names and arguments of further collectives, each on the result of the one before.
+    then: tuple[tuple[str, Arguments], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +34,8 @@ class Collective:
     describe: Callable[..., Pattern]
     #: `result_shape(shape, rank, size, *arguments)`, which must take torch.compile's symbols too.
     result_shape: Callable[..., Shape]
-    #: It has the parameters of `result_shape`. None if there is no gradient.
-    adjoint: Callable[..., Adjoint] | None
+    #: It has the parameters of `result_shape`. None, or a result of None, stands for no gradient.
+    adjoint: Callable[..., Adjoint | None] | None
 
     def __post_init__(self) -> None:
         by_name[self.name] = self
@@ -45,7 +49,7 @@ by_name: dict[str, Collective] = {}
 
 @dataclass(frozen=True, eq=False)
 class OnHost(Collective):
-    """One with kernels that only the host has, so other libraries' arrays are brought there."""
+    """One that is never fused. Unless it has an adjoint, tensors take it as NumPy's arrays do."""
 
     #: With several inputs, `describe` takes a tuple of their Specs.
     arity: int = 1
@@ -55,6 +59,17 @@ class OnHost(Collective):
 
 class Shared:
     """An argument that a key knows by its identity. A plan keeps those of its call alive."""
+
+
+class ForeignPlans(Shared):
+    """As the last argument of a launch, it marks a look-up of plans that an adapter makes itself.
+
+    The arrays only show a layout, and may not be read. The Operation is not to be started.
+    """
+
+
+class Unplanned(Exception):
+    """How such a look-up fails. Its arguments are the key and operands, if the call has any."""
 
 
 class Part(NamedTuple):

@@ -21,8 +21,7 @@ class Topology:
 
     _has_lost_a_window = False
 
-    def __init__(self, comm: MPI.Intracomm, has_thread: bool, may_use_devices: bool) -> None:
-        """`may_use_devices` says that MPI may get device buffers, which stops the thread."""
+    def __init__(self, comm: MPI.Intracomm, has_thread: bool) -> None:
         node = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank))
         firsts = array("i", [node.bcast(comm.rank)]) * comm.size
         if node.size < comm.size:
@@ -40,7 +39,7 @@ class Topology:
         self.why_no_window = (
             SPANS_NODES if len(self.nodes) > 1 else "" if self.window else str(window)
         )
-        may_mix = bool(self.window) and not may_use_devices
+        may_mix = bool(self.window)
         may_borrow = bool(self.window and self.window.may_borrow)
         is_lost = isinstance(window, str) and len(self.local) > 1 and TURNED_OFF not in window
         own = array(
