@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 from mpicoll import _torch_private as private
@@ -47,8 +48,8 @@ def _group(group: dist.ProcessGroup) -> ProcessGroup:
 
 def _mesh(theirs: dist.DeviceMesh) -> DeviceMesh:
     if id(theirs) not in _meshes:
-        ours = DeviceMesh.__new__(DeviceMesh)
-        ours._describe("group", "cpu", theirs.mesh.tolist(), theirs.mesh_dim_names, False)
+        ours, grid = DeviceMesh.__new__(DeviceMesh), np.array(theirs.mesh.tolist())
+        ours._describe("group", "cpu", grid, theirs.mesh_dim_names, False)
         if theirs.get_coordinate() is not None:
             groups = [_group(group) for group in theirs.get_all_groups()]
             ours._use_groups(groups[0] if ours.ndim == 1 else ours._whole, groups)
