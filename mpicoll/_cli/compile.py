@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -30,19 +31,20 @@ _MOST_JOBS = 8  # each takes 300 MB, and more would only wait for the largest ke
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Kernels are made for one kind of processor and one Python, so run this on a compute "
-        "node, in the job's environment. It needs no MPI and no launcher."
+        "node, in the job's environment. It needs no MPI and no launcher. The defaults take up "
+        "to three minutes of one core."
     )
     parser.add_argument(
         "--ops",
         type=_ops,
         default="sum,min,max",
-        help="reduce ops, separated by commas, or `all` (default: %(default)s)",
+        help=f"any of {', '.join(_OPS)}, with commas; or `all` (default: %(default)s)",
     )
     parser.add_argument(
         "--dtypes",
         type=_dtypes,
         default="float32,float64,int32,int64",
-        help="the dtypes that they reduce, or `all` (default: %(default)s)",
+        help="the NumPy dtypes that they reduce, or `all` (default: %(default)s)",
     )
     parser.add_argument(
         "--jobs",
@@ -112,7 +114,8 @@ def _store_all(missing: Sequence[catalogue.Entry], jobs: int) -> None:
     if jobs == 1:
         list(map(_store, missing))
         return
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as workers:
+    context, die_quietly = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_DFL)
+    with ProcessPoolExecutor(jobs, context, signal.signal, die_quietly) as workers:
         list(workers.map(_store, missing))
 
 
@@ -120,11 +123,18 @@ def run(options: argparse.Namespace) -> int:
     folder = cache.folder()
     if problem := cache.problem():
         sys.exit(f"compile: {problem}")
+    if not any(_for_reducing(options.ops, options.dtypes)):
+        sys.exit("compile: none of these --ops can reduce any of these --dtypes; change either")
     start, wanted = time.monotonic(), entries(options.ops, options.dtypes)
     if missing := [entry for entry in wanted if not loader.is_stored(*entry)]:
         print(f"compiling {len(missing)} of {len(wanted)} kernels", flush=True)
-        _store_all(missing, min(options.jobs, len(missing)))
+        try:
+            _store_all(missing, min(options.jobs, len(missing)))
+        except KeyboardInterrupt:
+            sys.exit("compile: interrupted; the finished kernels are kept")
     if not all(loader.is_stored(*entry) for entry in missing):
-        sys.exit(f"compile: cannot write to {folder}; free some space, or set MPICOLL_CACHE_DIR")
+        sys.exit(
+            f"compile: cannot write to {folder}; it is full or limited, so set MPICOLL_CACHE_DIR"
+        )
     print(f"{len(wanted)} kernels are in {folder} ({time.monotonic() - start:.0f} s)")
     return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import marshal
 import mmap
 import os
@@ -27,11 +28,16 @@ from mpicoll._errors import CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._groups.process_group import ProcessGroup, subgroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Spec
-from mpicoll._native.memory import handover, libc
+from mpicoll._native.memory import handover, libc, share
 
 _CALL = "broadcast"
 _FILE_NAME = "mpicoll-table"
 _ADVERT_BYTES = 256
+_READY, _FILE_TOO_LARGE, _NO_MEMORY, _NO_ADDRESSES = range(4)
+_SHORTAGES = {
+    _NO_MEMORY: "cannot allocate its node's table",
+    _NO_ADDRESSES: "cannot map the table; raise its limit on virtual memory (ulimit -v)",
+}
 
 
 def check_sharable(value: Any) -> None:
@@ -62,8 +68,13 @@ def shared_table(
         if is_first and len(nodes) > 1:
             firsts = subgroup(whole, [ranks[0] for ranks in nodes], config.timeout)
         files.enter_context(_failing_together(node, firsts))
-        descriptor = _new_file(spec.nbytes, files) if is_first and can_share else 0
-        _agree(f"{pattern.agreed}, shared=True", descriptor < 0, whole, tag, config)
+        descriptor, state = -1, _READY if _can_map(spec.nbytes) else _NO_ADDRESSES
+        if is_first and can_share and state == _READY:
+            descriptor, state = _new_file(spec.nbytes, files)
+        states = _agree(f"{pattern.agreed}, shared=True", state, whole, tag, config)
+        why = node._channel.why_no_window
+        if states[topology.local[0]] == _FILE_TOO_LARGE:
+            can_share, why = False, "the table exceeds the limit on file size (ulimit -f)"
         if can_share:
             descriptor = _from_first(descriptor, node, lambda x: spread(x, 0, node), files)
             table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes))
@@ -72,7 +83,7 @@ def shared_table(
         if channel.rank == root:
             table[...] = array
         if not can_share:
-            _warn_of_copies(node, spec)
+            _warn_of_copies(node, spec, why)
             spread(table, topology.local_rank_of[root] if root in topology.local else 0, node)
         barrier(node, tag, config=config)
         if len(nodes) > 1:
@@ -82,6 +93,7 @@ def shared_table(
                 spread(table, 0, node)
             barrier(node, tag, config=config)
         if can_share:
+            del table  # or it would take the addresses twice
             table = np.ndarray(*spec, mmap.mmap(descriptor, spec.nbytes, access=mmap.ACCESS_READ))
     table.flags.writeable = False
     return lazy_result(table, None)
@@ -100,15 +112,23 @@ def _failing_together(*groups: ProcessGroup) -> Iterator[None]:
         raise
 
 
-def _new_file(nbytes: int, files: contextlib.ExitStack) -> int:
-    """With its pages in place, so that a shortage is no SIGBUS. Gives -1 if there is one."""
+def _can_map(nbytes: int) -> bool:
+    try:
+        mmap.mmap(-1, nbytes + 1, mmap.MAP_PRIVATE, prot=0).close()
+    except OSError:
+        return share.address_limit() is None  # it is then the memory that is short
+    return True
+
+
+def _new_file(nbytes: int, files: contextlib.ExitStack) -> tuple[int, int]:
+    """Its descriptor and this rank's state. It has its pages, so that a shortage is no SIGBUS."""
     try:
         descriptor = libc.anonymous_file(_FILE_NAME)
         files.callback(os.close, descriptor)
         libc.give_pages(descriptor, 0, nbytes)
-    except OSError:
-        return -1
-    return descriptor
+    except OSError as error:
+        return -1, _FILE_TOO_LARGE if error.errno == errno.EFBIG else _NO_MEMORY
+    return descriptor, _READY
 
 
 def _from_first(
@@ -127,15 +147,17 @@ def _from_first(
     return files.enter_context(handover.opened(pid, [theirs], _FILE_NAME, ticket))[0][0]
 
 
-def _agree(text: str, has_failed: bool, group: ProcessGroup, tag: str, config: Config) -> None:
+def _agree(text: str, state: int, group: ProcessGroup, tag: str, config: Config) -> list[int]:
+    """The states of all ranks."""
     agreement, received = Agreement.on(_CALL, text), np.empty(group.size(), np.int64)
-    marked = agreement.mark | has_failed
-    if any(failed := count_round(SIZE_ROUND, marked, received, agreement, group, tag, config)):
-        ranks = reports.name_ranks(group._channel, [failed.index(1)])
-        raise MemoryErrorOnAllRanks(f"{_CALL}({text}): {ranks} cannot allocate its node's table")
+    marked = agreement.mark | state
+    states = count_round(SIZE_ROUND, marked, received, agreement, group, tag, config)
+    if shortage := _SHORTAGES.get(worst := max(states)):
+        ranks = reports.name_ranks(group._channel, [states.index(worst)])
+        raise MemoryErrorOnAllRanks(f"{_CALL}({text}): {ranks} {shortage}")
+    return states
 
 
-def _warn_of_copies(node: ProcessGroup, spec: Spec) -> None:
+def _warn_of_copies(node: ProcessGroup, spec: Spec, why: str) -> None:
     if spec.nbytes and node.size() > 1 and node.rank() == 0:
-        why = node._channel.why_no_window
         warnings.warn(f"{_CALL}: shared=True gives each rank a copy, since {why}", stacklevel=4)

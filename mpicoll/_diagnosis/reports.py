@@ -55,7 +55,7 @@ def format_ranks(ranks: Iterable[int]) -> str:
     """In the order given, with runs shortened: "0-3,7"."""
     runs: list[list[int]] = []
     for rank in ranks:
-        if runs and rank == runs[-1][1] + 1:
+        if runs and rank > 0 and rank == runs[-1][1] + 1:  # a dash is also a minus
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])

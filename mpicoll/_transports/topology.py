@@ -49,12 +49,15 @@ class Topology:
                 (self.window and self.window.address_limit) or _NONE,
                 comm.rank if is_lost else _NONE,
                 not Topology._has_lost_a_window,
+                (self.window and self.window.size_limit) or _NONE,
             ],
         )
         comm.Allreduce(MPI.IN_PLACE, own, MPI.MIN)
-        #: The lowest limit on virtual memory among the ranks that have a window.
-        self.address_limit = None if own[3] == _NONE else own[3]
-        self.has_room_for_any_size = own[3] == _NONE or self.widest <= _tuning.FEW_MAPPED_PEERS
+        #: The lowest limit, on virtual memory or an arena's size, among the ranks with a window.
+        self.limit = min((x for x in (own[3], own[6]) if x != _NONE), default=None)
+        self.has_room_for_any_size = own[6] == _NONE and (
+            own[3] == _NONE or self.widest <= _tuning.FEW_MAPPED_PEERS
+        )
         #: Why a node has no window, on one rank, unless a member has met that before.
         self.news = str(window) if own[4] == comm.rank and own[5] else ""
         Topology._has_lost_a_window |= own[4] != _NONE
@@ -104,8 +107,8 @@ class Topology:
         return rounds
 
     def has_room_for(self, pattern: Pattern) -> bool:
-        """Whether each rank can map its peers' payloads. All ranks answer alike."""
-        if not self.address_limit or pattern.is_among_neighbours or pattern.is_round:
+        """Whether the window can hold and map its payloads. All ranks answer alike."""
+        if not self.limit or pattern.is_among_neighbours or pattern.is_round:
             return True
         if isinstance(pattern, Reduction):
             items = sum(box.size for part in pattern.parts for box in part)
@@ -117,7 +120,7 @@ class Topology:
             nbytes = sum(spec.nbytes for spec in pattern.inputs) * self.widest
         else:
             return self.has_room_for_any_size
-        return bool(nbytes <= self.address_limit // _tuning.PAYLOADS_PER_LIMIT)
+        return bool(nbytes <= self.limit // _tuning.PAYLOADS_PER_LIMIT)
 
     def close(self) -> None:
         if self.leaders:

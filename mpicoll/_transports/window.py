@@ -33,6 +33,7 @@ class Offer(NamedTuple):
     address: int  # of the arena, in its own process
     numa_domain: int  # -1 if it may run in several
     address_limit: int | None
+    is_cramped: bool
 
 
 class Window:
@@ -57,6 +58,8 @@ class Window:
         self.needs_sockets = needs_sockets
         #: The lowest limit on virtual memory among its ranks.
         self.address_limit = min(filter(None, (x.address_limit for x in offers)), default=None)
+        #: The size of the smallest arena that might not hold a call.
+        self.size_limit = min((x.arena.nbytes for x in offers if x.is_cramped), default=None)
         self.numa_domains = [offer.numa_domain for offer in offers]
         #: Whether this process may read the others' private memory, which some sites forbid.
         #: A rank that fails to map a payload would leave its share of such a reduction undone.
@@ -170,7 +173,7 @@ def _offer() -> Offer | str:
         ring = own.reserve(layout.RING_BYTES) - own.address
     except (OSError, MemoryError) as error:
         return str(error)
-    return Offer(own.id, ring, own.address, _numa_domain(), share.address_limit())
+    return Offer(own.id, ring, own.address, _numa_domain(), share.address_limit(), own.is_cramped)
 
 
 def _map(offers: Sequence[Offer], tickets: Sequence[handover.Ticket | None]) -> str:

@@ -42,7 +42,7 @@ def group_of(size):
     index = {own: at for at, own in enumerate(topology.local)}
     topology.window = SimpleNamespace(index=index, size=len(index), address_limit=None)
     topology.may_mix = topology.may_relay = True
-    topology.address_limit, topology.has_room_for_any_size = None, True
+    topology.limit, topology.has_room_for_any_size = None, True
     handle = MPI.COMM_SELF.handle
     topology.leaders = SimpleNamespace(handle=handle, size=len(nodes), rank=len(nodes) - 2)
     channel = Channel(f"{size} simulated ranks", tuple(range(size)), rank, None)

@@ -96,11 +96,12 @@ def test_bad_variable_is_named():
     assert job.output.count("MPICOLL_TRANSPORT='rdma' is unknown") == 1
 
 
-def test_ranks_with_different_settings():
+@pytest.mark.parametrize("name", ["MPICOLL_CHECK", "MPICOLL_WINDOW"])
+def test_ranks_with_different_settings(name):
     rank = "os.environ.get('PMI_RANK') or os.environ['OMPI_COMM_WORLD_RANK']"
-    job = after(f"import os; os.environ['MPICOLL_CHECK'] = {rank}")
+    job = after(f"import os; os.environ['{name}'] = {rank}")
     assert job.status == 1
-    assert "MPICOLL_CHECK must be equal on all ranks, but is '0' on rank 0" in facts(job)["ERROR"]
+    assert f"{name} must be equal on all ranks, but is '0' on rank 0" in facts(job)["ERROR"]
 
 
 def test_handicaps_are_warnings():
@@ -109,7 +110,7 @@ def test_handicaps_are_warnings():
         os.sched_setaffinity(0, {int(os.environ["CPU"])})
         from mpicoll._native.memory import share
         share.bytes_per_rank = lambda: 1 << 40
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 26, 1 << 26))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 25, 1 << 25))
     """
     env = {"MPI4PY_RC_THREAD_LEVEL": "funneled", "CPU": str(min(os.sched_getaffinity(0)))}
     found = facts(after(prelude, env=env).succeeded())

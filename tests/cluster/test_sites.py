@@ -42,6 +42,49 @@ def test_messages_span_the_files_of_an_arena_under_a_size_limit():
     jobs.run_script(limit.rstrip() + ON_THE_WINDOW).succeeded()
 
 
+def test_what_exceeds_a_small_limit_on_file_size_goes_another_way():
+    source = """
+        import resource
+        import numpy as np
+        from mpi4py import MPI
+        import mpicoll
+        from mpicoll import WORLD
+        from mpicoll._native.memory import arena
+
+        arena._SMALLEST_BYTES = 2**27
+        if MPI.COMM_WORLD.rank == 0:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))
+        for length, transport in ((2, "shm"), (2**24 + 1, "mpi")):
+            x = np.arange(length)
+            assert (mpicoll.all_reduce(x, "sum", WORLD) == 2 * x).all()
+            assert WORLD._channel.history[-1].transport == transport
+        assert (mpicoll.exchange(x, np.full(len(x), 1 - WORLD.rank()), WORLD)[0] == x).all()
+        assert (mpicoll.broadcast(x, 1, WORLD, shared=True) == x).all()
+    """
+    job = jobs.run_script(source).succeeded()
+    assert "gives each rank a copy, since the table exceeds the limit on file size" in job.stderr
+
+
+def test_a_table_that_one_rank_cannot_map_is_refused_by_all():
+    source = """
+        import resource
+        import numpy as np, pytest
+        from mpi4py import MPI
+        import mpicoll
+
+        if MPI.COMM_WORLD.rank == 1:
+            pages = int(open("/proc/self/statm").read().split()[0])
+            resource.setrlimit(resource.RLIMIT_AS, (pages * 4096 + 2**30, -1))
+        def table(nbytes):
+            ones = np.broadcast_to(np.uint8(1), nbytes)
+            return mpicoll.broadcast(ones, 0, mpicoll.WORLD, shared=True)
+        with pytest.raises(MemoryError, match=r"rank 1 cannot map the table.*ulimit -v"):
+            table(2**30)
+        assert table(2**20)[-1] == 1
+    """
+    jobs.run_script(source).succeeded()
+
+
 # MPI's own transports must not need each other's /proc either.
 _IN_CONTAINERS = {
     "MPIR_CVAR_CH4_CMA_ENABLE": "0",

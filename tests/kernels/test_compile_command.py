@@ -79,3 +79,9 @@ def test_bad_arguments_are_named(arguments, message):
     job = jobs.run([*COMPILE, *arguments])
     assert job.status == 2
     assert message in job.stderr
+
+
+def test_a_choice_that_reduces_nothing_is_refused():
+    job = jobs.run([*COMPILE, "--ops", "band", "--dtypes", "float32"])
+    assert job.status == 1
+    assert "none of these --ops can reduce any of these --dtypes" in job.stderr

@@ -45,7 +45,7 @@ def test_the_window_grows_with_the_calls(nodes):
             assert np.array_equal(rows, x + (rank - 2) % size)
         assert rank == 1 or np.empty(900 * MIB, np.uint8).size  # the program keeps its room
 
-        large = np.ones(WORLD._channel.topology.address_limit // 16 // 8 // 2 + 1)
+        large = np.ones(WORLD._channel.topology.limit // 16 // 8 // 2 + 1)
         assert all_reduce(large, "sum", WORLD).sum() == size * len(large)
         assert last_transport() == "mpi"
     """

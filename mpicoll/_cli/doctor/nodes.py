@@ -19,7 +19,7 @@ from mpicoll._tuning import MIB
 
 _SHOWN = 4  # nodes, and ranks of a node
 _SMALL_SHM_BYTES = 64 * MIB  # a container's default
-_EQUAL_ON_ALL_RANKS = ("MPICOLL_TRANSPORT", "MPICOLL_CHECK", "MPICOLL_TRACE")
+_EQUAL_ON_ALL_RANKS = ("MPICOLL_TRANSPORT", "MPICOLL_CHECK", "MPICOLL_TRACE", "MPICOLL_WINDOW")
 
 
 class Rank(NamedTuple):

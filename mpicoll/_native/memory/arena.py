@@ -19,10 +19,11 @@ from mpicoll._model.lengths import round_up
 from mpicoll._native.memory import handover, libc, mapping, share
 from mpicoll._native.memory.free_list import FreeList, making_room
 from mpicoll._native.memory.mapping import ArenaId, Mapping
-from mpicoll._tuning import HUGE_PAGE_BYTES
+from mpicoll._tuning import HUGE_PAGE_BYTES, MIB
 
 _ADDRESS_BUDGET = 1 << 45  # for the arenas of a whole node: a quarter of x86-64's user space
 _MOST_FILES = 64  # each takes a descriptor here, and a mapping in every peer
+_SMALLEST_BYTES = 4096 * MIB  # calls among neighbours take the window at any size
 
 
 def _files() -> tuple[int, int]:
@@ -33,8 +34,11 @@ def _files() -> tuple[int, int]:
     if limit == resource.RLIM_INFINITY or limit >= nbytes:
         return 1, nbytes
     file_bytes = limit - limit % HUGE_PAGE_BYTES
-    if _MOST_FILES * file_bytes < min(nbytes, share.bytes_per_rank()):
-        raise OSError(f"files are limited to {limit} bytes (ulimit -f), too few for large calls")
+    if _MOST_FILES * file_bytes < min(nbytes, share.bytes_per_rank(), _SMALLEST_BYTES):
+        raise OSError(
+            f"files are limited to {limit} bytes (ulimit -f), "
+            f"where {_SMALLEST_BYTES // _MOST_FILES // MIB} MiB would do"
+        )
     return min(-(-nbytes // file_bytes), _MOST_FILES), file_bytes
 
 
@@ -51,6 +55,8 @@ class Arena:
             self.mapping = Mapping(self.id, descriptors, self.id.pid)
             on_failure.pop_all()
         self.address = self.mapping.address
+        #: Whether a limit on file size leaves it smaller than this rank's share of the memory.
+        self.is_cramped = count == _MOST_FILES and self.id.nbytes < share.bytes_per_rank()
         self.idle: FreeList[int] = FreeList(self.release)
         # Sorted, and never adjacent. The first page holds `bytes_in_use`.
         self._holes = [(self.address + mmap.PAGESIZE, self.address + self.id.nbytes)]
@@ -77,7 +83,7 @@ class Arena:
                     return start
         raise MemoryError(
             f"cannot capture {nbytes} more bytes: pending collectives fill the shared window; "
-            "wait for some of them first"
+            f"wait for some of them first{', or raise ulimit -f' * self.is_cramped}"
         )
 
     def _use(self, nbytes: int) -> None:
