@@ -30,14 +30,12 @@ _library = torch.library.Library("mpicoll", "DEF")
 # Without the first tag, a call on constants would be run once, while it is traced.
 _TAGS = (torch.Tag.nondeterministic_seeded, torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
 _library.define(
-    "start(Tensor[] inputs, Tensor? factor, str call, SymInt[] numbers, bool[] wanted) -> Tensor",
-    tags=_TAGS,
+    "start(Tensor[] inputs, Tensor? factor, str call, SymInt[] numbers) -> Tensor", tags=_TAGS
 )
 #: `after` is not read. It holds what the compiler must compute before it waits.
 #: Nor is `first`, the first of a part's two inputs, which is there to get the upstream gradient.
 _library.define(
-    "wait(Tensor ticket, Tensor[] after, Tensor? first, str call, SymInt[] numbers, bool[] wanted)"
-    " -> Tensor[]",
+    "wait(Tensor ticket, Tensor[] after, Tensor? first, str call, SymInt[] numbers) -> Tensor[]",
     tags=_TAGS,
 )
 
@@ -50,14 +48,18 @@ def run_encoded(
 ) -> list[torch.Tensor]:
     """`count` is the number of results. Dynamo traces this."""
     factor = None if factor is None else _as_tensor(factor)
-    is_on = torch.is_grad_enabled()
-    of_inputs = [is_on and tensor.requires_grad for tensor in tensors]
-    of_factor = is_on and factor is not None and factor.requires_grad
-    wanted = gradients.wanted_results(of_inputs, of_factor, count)
-    # A copy, since the wait may come after the input has been overwritten.
-    first = tensors[0].clone() if len(tensors) > count and of_inputs[0] else None
-    ticket = torch.ops.mpicoll.start.default(tensors, factor, text, numbers, wanted)
-    return list(torch.ops.mpicoll.wait.default(ticket, [], first, text, numbers, wanted))
+    first = None
+    if len(tensors) > count and _may_need_gradient(tensors[0]):
+        first = tensors[0].clone()  # since the wait may come after it has been overwritten
+    ticket = torch.ops.mpicoll.start.default(tensors, factor, text, numbers)
+    return list(torch.ops.mpicoll.wait.default(ticket, [], first, text, numbers))
+
+
+def _may_need_gradient(tensor: torch.Tensor) -> bool:
+    """Only torch.compile traces anew when that changes. Other tracers' graphs take any input."""
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        return torch.is_grad_enabled() and tensor.requires_grad
+    return True
 
 
 def _as_tensor(factor: Any) -> torch.Tensor:
@@ -75,7 +77,7 @@ def run(call: Call, tensors: Sequence[torch.Tensor], factor: Any = None) -> list
 
 
 def _start(
-    inputs: list[torch.Tensor], factor: torch.Tensor | None, text: str, numbers: list[int], _: Any
+    inputs: list[torch.Tensor], factor: torch.Tensor | None, text: str, numbers: list[int]
 ) -> torch.Tensor:
     with outside_batch():
         results = encoding.decode_cached(text, tuple(numbers)).start(inputs, factor)
@@ -92,7 +94,7 @@ def _wait(ticket: torch.Tensor, *_: Any) -> list[torch.Tensor]:
 
 
 def _fake_start(
-    inputs: list[torch.Tensor], factor: torch.Tensor | None, text: str, numbers: list[Any], _: Any
+    inputs: list[torch.Tensor], factor: torch.Tensor | None, text: str, numbers: list[Any]
 ) -> torch.Tensor:
     private.keep_order_in_inductor(torch.ops.mpicoll.start.default)
     private.keep_order_in_inductor(torch.ops.mpicoll.wait.default)
@@ -110,7 +112,7 @@ def _fake_start(
 
 
 def _fake_wait(
-    ticket: torch.Tensor, after: Any, first: Any, text: str, numbers: list[int], _: Any
+    ticket: torch.Tensor, after: Any, first: Any, text: str, numbers: list[int]
 ) -> list[torch.Tensor]:
     call = encoding.decode(text, numbers)
     rank, size = call.group.rank(), call.group.size()
@@ -121,8 +123,11 @@ def _fake_wait(
 
 
 def _remember_start(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    tensors, factor, text, numbers, ctx.wanted = inputs
+    tensors, factor, text, numbers = inputs
     ctx.call = encoding.decode(text, numbers)
+    of_inputs = [tensor.requires_grad for tensor in tensors]
+    of_factor = factor is not None and factor.requires_grad
+    ctx.wanted = gradients.wanted_results(of_inputs, of_factor, len(ctx.call.parts))
     gradients.check_differentiable(ctx.call)
     read = tensors if gradients.reads_inputs(ctx.call, factor) else ()
     if factor is not None:
@@ -131,9 +136,9 @@ def _remember_start(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> 
 
 
 def _remember_wait(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    _, after, first, text, numbers, ctx.wanted = inputs
-    ctx.has_first = first is not None
-    ctx.call, ctx.after_count = encoding.decode(text, numbers), len(after)
+    ticket, after, first, *_ = inputs
+    ctx.has_first, ctx.after_count = first is not None, len(after)
+    ctx.call, ctx.wanted = ticket.grad_fn.call, ticket.grad_fn.wanted  # the start's `ctx`
     ctx.mark_non_differentiable(
         *(result for result, wanted in zip(output, ctx.wanted, strict=True) if not wanted)
     )
@@ -141,16 +146,8 @@ def _remember_wait(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]
 
 def _backward_of_wait(ctx: Any, upstream: list[torch.Tensor]) -> tuple[Any, ...]:
     call, inputs = gradients.adjoint(ctx.call, upstream, ctx.wanted)
-    text, numbers = encoding.encode(call)
-    ticket = torch.ops.mpicoll.start.default(inputs, None, text, numbers, [False] * len(call.parts))
-    return (
-        ticket,
-        [None] * ctx.after_count,
-        upstream[0] if ctx.has_first else None,
-        None,
-        None,
-        None,
-    )
+    ticket = torch.ops.mpicoll.start.default(inputs, None, *encoding.encode(call))
+    return ticket, [None] * ctx.after_count, upstream[0] if ctx.has_first else None, None, None
 
 
 def _backward_of_start(ctx: Any, ticket: torch.Tensor) -> tuple[Any, ...]:
@@ -158,13 +155,10 @@ def _backward_of_start(ctx: Any, ticket: torch.Tensor) -> tuple[Any, ...]:
         raise RuntimeError(f"{ctx.call.name}: compiled code has no second derivatives")
     factor, *inputs = ctx.saved_tensors
     call = gradients.adjoint_call(ctx.call, ctx.wanted)
-    text, numbers = encoding.encode(call)
-    carried = torch.ops.mpicoll.wait.default(
-        ticket, [], None, text, numbers, [False] * len(call.parts)
-    )
+    carried = torch.ops.mpicoll.wait.default(ticket, [], None, *encoding.encode(call))
     found, of_factor = gradients.finish(ctx.call, carried, ctx.wanted, inputs, factor, run)
     of_first = [None] * (ctx.call.parts[0].second is not None)  # the wait has given it
-    return [*of_first, *found], of_factor, None, None, None
+    return [*of_first, *found], of_factor, None, None
 
 
 for _name, _kernel, _fake, _remember, _backward in (

@@ -37,7 +37,7 @@ def check_differentiable(call: Call) -> None:
 
 
 def wanted_results(of_inputs: Sequence[bool], of_factor: bool, count: int) -> list[bool]:
-    """Which of so many results have a gradient, given which inputs do. Dynamo traces this."""
+    """Which of so many results have a gradient, given which inputs do."""
     if len(of_inputs) > count:
         return [any(of_inputs)]
     return [of_factor or own for own in of_inputs]
