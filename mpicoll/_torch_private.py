@@ -39,9 +39,11 @@ _PATHS = {
     "wait_operator": "torch:ops._c10d_functional.wait_tensor.default",
     # The backend
     "DispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "allows_calls_in_flight": f"{_C10D}._allow_inflight_collective_as_graph_input",
     "backend_of": "torch.distributed:ProcessGroup._get_backend",
     "coalescing": "torch.distributed.distributed_c10d:_coalescing_manager",
     "register_backend": "torch.distributed:ProcessGroup._register_backend",
+    "register_work": f"{_C10D}._register_work",
     "rendezvous_handlers": "torch.distributed.rendezvous:_rendezvous_handlers",
     "set_default_backend": "torch.distributed:ProcessGroup._set_default_backend",
     "set_group_description": "torch.distributed:ProcessGroup._set_group_desc",

@@ -65,8 +65,9 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
     def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
         self._rank, self._size = group.rank(), group.size()
         super().__init__(self._rank, self._size)
-        self.group, self._backlog, self._mailbox = group, Backlog(), Mailbox.of(group)
-        before_call[group] = self._backlog.settle
+        self.group, self.backlog, self._mailbox = group, Backlog(), Mailbox.of(group)
+        self.is_destroyed = False
+        before_call[group] = self.backlog.settle
         # With PyTorch's default, mpicoll's own holds: a long wait then warns after a minute.
         self.config: Config | None = None
         if timeout != dist.default_pg_timeout:
@@ -79,26 +80,25 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
         return NAME
 
     def sequence_number(self) -> int:
-        return self._backlog.started
+        return self.backlog.started
 
     def shutdown(self) -> None:
-        self._backlog.settle()
+        self.backlog.settle()
+        self.is_destroyed = True
 
     def loose_ends(self) -> tuple[int, int]:
         """Summed over the ranks, both are 0 just if nothing is left on the communicators."""
-        backlog, mailbox = self._backlog, self._mailbox
-        return backlog.has_failed + len(
-            backlog.unfinished
-        ) + mailbox.count_receives(), mailbox.balance
+        calls = self.backlog.has_failed + len(self.backlog.unfinished)
+        return calls + self._mailbox.count_receives(), self._mailbox.balance
 
     # Reductions
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Work:
         tensor, own = _only(tensors), _op(opts if op is None else op)
         if tensor.is_sparse:
-            self._backlog.settle()
+            self.backlog.settle()
             pending, write = _sparse.start_sum(tensor, own._name, self.group, self.config)
-            return Work(self._backlog, [tensor], pending, on_stream_of_call(tensor, write))
+            return Work(self.backlog, [tensor], pending, on_stream_of_call(tensor, write))
         return self._into(tensor, ALL_REDUCE, tensor, (own._name,), own)
 
     allreduce_sparse = allreduce
@@ -143,6 +143,11 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
 
     def allgather(self, outputs: list[Any], tensors: Any, opts: Any = None) -> Work:
         pieces, flat = _pieces(outputs), _only(tensors).reshape(-1)
+        if _sizes(pieces)[self._rank :][:1] != (len(flat),) or len(pieces) != self._size:
+            raise ValueError(
+                f"all_gather: tensor_list has tensors of {list(_sizes(pieces))} elements, but must "
+                f"have {self._size} tensors, and this rank's must have the input's {len(flat)}"
+            )
         return self._copying([pieces], ALL_GATHER, [flat], (0, _sizes(pieces)))
 
     def allgather_coalesced(
@@ -202,16 +207,17 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
     def barrier(self, opts: Any = None, *, timeout: timedelta | None = None) -> Work:
         limit = timeout or getattr(opts, "timeout", opts)
         config = _with_timeout(limit) if limit and limit > timedelta(0) else self.config
-        self._backlog.settle()
-        earlier = list(self._backlog.unfinished)
+        self.backlog.settle()
+        earlier = list(self.backlog.unfinished)
         started = entry.launch(BARRIER, _NOTHING, Into((_NOTHING,)), self.group, _TAG, config)
-        work = Work(self._backlog, [], (started,))
+        work = Work(self.backlog, [], (started,))
         work.include(earlier)  # as on gloo, where programs rely on it
         return work
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         seconds = getattr(opts, "timeout", opts).total_seconds()
         self._mailbox.monitored_barrier(seconds, wait_all_ranks, self.config)
+        self.backlog.finish()
 
     # Between two ranks
 
@@ -244,17 +250,17 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
                 target = to_numpy(call, output)
                 is_plain = not np.may_share_memory(target, array)
             if is_plain and target.flags.c_contiguous:
-                self._backlog.settle()
+                self.backlog.settle()
                 options = Into((target,)), self.group, _TAG, self.config
                 started = entry.launch(collective, array, *options, *arguments)
-                return Work(self._backlog, [output], (started,))
+                return Work(self.backlog, [output], (started,))
         elif output.is_cuda and output.device == tensor.device and _is_dense(output):
             part = Part(collective, arguments, tuple(tensor.shape), tensor.dtype)
             self._check(call, [output], part)
             target = output.detach().view(part.result_shape(self._rank, self._size))
             with outside_batch():
                 ((_, source),) = self._call(call, [part]).start([tensor], _factor(op), [target])
-            return Work(self._backlog, [output], (source,))
+            return Work(self.backlog, [output], (source,))
         return self._copying([[output]], collective, [tensor], arguments, op)
 
     def _each_into(
@@ -302,7 +308,7 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
                 copy_into(*pair)
 
         deliver = on_stream_of_call(tensors[0], copy_all)
-        return Work(self._backlog, results, [source for _, source in started], deliver)
+        return Work(self.backlog, results, [source for _, source in started], deliver)
 
     def _call(self, name: str, parts: list[Part]) -> Call:
         return Call(name, self.group, _TAG, self.config, tuple(parts))

@@ -5,26 +5,24 @@ It is a Python subclass, since on older releases C++ callers such as DDP can rea
 
 from __future__ import annotations
 
-import collections
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from mpicoll import _torch_private as private
-from mpicoll._calls.batch import outside_batch
-from mpicoll._collectives.all_reduce import all_reduce
-from mpicoll._groups.process_group import WORLD, Ranks, new_group, rank_text
+from mpicoll._groups.process_group import WORLD
 from mpicoll._tensors.conversions import check_world
-from mpicoll._torch_private import count_modes, is_profiling
-from mpicoll.torch import _observers
+from mpicoll._torch_private import allows_calls_in_flight, count_modes, is_profiling
+from mpicoll.torch import _observers, _registry
 from mpicoll.torch._backend import NAME, Backend
+from mpicoll.torch._communicators import Communicators
 
 _Type = dist.ProcessGroup.BackendType
+_communicators = Communicators()
 
 #: Each method of Backend that communicates, with its name in a profile and its older name.
 _CALLS = {
@@ -133,16 +131,27 @@ def _routed(name: str, own_name: str, title: str) -> Callable[..., Any]:
     def method(self: Group, *arguments: Any, **options: Any) -> Any:
         if self._is_mixed and _device_of([*arguments, *options.values()]) not in self._own:
             return getattr(self._plain, name)(*arguments, **options)
+        backend = self.backend
+        if backend.backlog.unfinished and title != "barrier" and _blocks(arguments, options):
+            backend.backlog.finish()  # on gloo and NCCL too, it finds their outputs written
         if count_modes() or is_profiling():
-            return _observers.show(
+            work = _observers.show(
                 title,
                 arguments,
-                lambda: own(self.backend, *arguments, **options),
+                lambda: own(backend, *arguments, **options),
                 lambda: getattr(self._plain, name)(*arguments, **options),
             )
-        return own(self.backend, *arguments, **options)
+        else:
+            work = own(backend, *arguments, **options)
+        if allows_calls_in_flight():
+            _registry.enter(work)
+        return work
 
     return method
+
+
+def _blocks(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    return not all(getattr(x, "asyncOp", True) for x in (*arguments[-1:], *options.values()))
 
 
 def _device_of(arguments: list[Any]) -> str:
@@ -157,22 +166,6 @@ for _own_name, (_title, *_older) in _CALLS.items():
         setattr(Group, _name, _routed(_name, _own_name, _title))
 
 
-class _Life:
-    """From init_process_group to the next. Its groups take over the last one's communicators."""
-
-    generation = 0
-    made: ClassVar[collections.Counter[Ranks]] = collections.Counter()
-    backends: ClassVar[list[Backend]] = []
-
-    @classmethod
-    def begin(cls) -> None:
-        loose = np.sum([(0, 0), *(backend.loose_ends() for backend in cls.backends)], axis=0)
-        with outside_batch():  # a call or message that was left over would meet a new one
-            cls.generation += bool(all_reduce(loose, "sum", WORLD, "init_process_group").any())
-        cls.made.clear()
-        cls.backends.clear()
-
-
 def _create(options: Any, _: object) -> Group:
     """Only the members of a new group get here."""
     plain, devices = private.group_in_making(sys._getframe(1))
@@ -182,13 +175,8 @@ def _create(options: Any, _: object) -> Group:
     else:
         check_world("init_process_group", options.group_rank, options.group_size)
         ranks = tuple(range(WORLD.size()))
-        _Life.begin()
-    # Each has a communicator of its own, since threads may share them out. PyTorch's name for
-    # it can differ between the members, when they alone make it.
-    _Life.made[ranks] += 1
-    name = f"torch[{rank_text(ranks)}]#{_Life.made[ranks]}" + "'" * _Life.generation
-    _Life.backends.append(backend := Backend(new_group(ranks, name), options.timeout))
-    return Group(plain, devices, options.group_id, backend)
+        _communicators.start_over()
+    return Group(plain, devices, options.group_id, _communicators.backend(ranks, options.timeout))
 
 
 def register() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 import numpy as np
@@ -128,6 +129,8 @@ def _arrives(message: Message, deadline: float) -> bool:
 class Message(dist.Work):
     """Also the Subject of its wait."""
 
+    when_over: Callable[[], None] | None = None
+
     def __init__(
         self,
         mailbox: Mailbox,
@@ -146,6 +149,10 @@ class Message(dist.Work):
         self._peer_has_exited = False
         _in_flight.add(self)
 
+    @property
+    def outputs(self) -> list[torch.Tensor]:
+        return [] if self.target is None else [self.target]
+
     def is_completed(self) -> bool:
         if self in _in_flight:
             try:
@@ -155,6 +162,8 @@ class Message(dist.Work):
             except MPI.Exception as error:
                 self._error = CollectiveError(f"{self.headline()} failed in MPI: {error}")
             _in_flight.discard(self)
+            if self.when_over and not self._error:
+                self.when_over()
         return True
 
     def _deliver(self) -> None:

@@ -40,6 +40,10 @@ class Backlog:
         self.unfinished[work] = None
         self.started += 1
 
+    def finish(self) -> None:
+        for work in list(self.unfinished):
+            work.wait()
+
     def settle(self) -> None:
         """Wait for the callbacks of a future, since they may start collectives.
 
@@ -81,6 +85,8 @@ def _is_over(work: Work) -> bool:
 class Work(dist.Work):
     """`pending` are operations or lazy results. `deliver` then writes them to the outputs."""
 
+    when_over: Callable[[], None] | None = None
+
     def __init__(
         self,
         backlog: Backlog,
@@ -89,7 +95,7 @@ class Work(dist.Work):
         deliver: Callable[[], None] | None = None,
     ) -> None:
         super().__init__()
-        self._backlog, self._outputs = backlog, outputs
+        self._backlog, self.outputs = backlog, outputs
         self._pending, self._deliver = pending, deliver
         self._earlier: Sequence[Work] = ()
         self._lock = threading.RLock()
@@ -114,6 +120,9 @@ class Work(dist.Work):
             for work in self._earlier:
                 work.wait(timeout)
             self._earlier = ()
+            if when_over := self.when_over:
+                self.when_over = None
+                when_over()
         return True
 
     def _await_pending(self, seconds: float | None) -> None:
@@ -139,7 +148,7 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._outputs
+        return self.outputs
 
     def get_future(self) -> torch.futures.Future[Any]:
         # An error reaches C++ waiters such as DDP only if a callback raised it.

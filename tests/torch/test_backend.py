@@ -172,12 +172,58 @@ def test_a_future_completes_unaided_and_its_callbacks_keep_their_place(torch, di
 
 
 @on_two
-def test_a_barrier_finishes_calls_that_nobody_awaited(torch, dist, rank):
+@pytest.mark.parametrize("later", ["barrier", "monitored_barrier", "all_reduce"])
+def test_a_blocking_call_finishes_calls_that_nobody_awaited(torch, dist, rank, later):
     outputs = [[torch.zeros(1), torch.zeros(1)] for _ in range(30)]
     for output in outputs:
         dist.all_gather(output, torch.tensor([rank + 1.0]), async_op=True)
-    dist.barrier()
+    getattr(dist, later)(*[torch.ones(1)] * (later == "all_reduce"))
     assert torch.tensor(outputs).tolist() == [[1, 2]] * 30
+
+
+@on_two
+def test_a_blocking_call_reads_what_an_earlier_one_writes(torch, dist, rank):
+    time.sleep(0.05 * rank)
+    dist.all_reduce(x := torch.ones(2), async_op=True)
+    dist.all_reduce(x)
+    assert x.tolist() == [4, 4]
+
+
+@on_two
+def test_wait_tensor_finds_a_call_in_flight_where_pytorch_allows_it(torch, dist, functional, rank):
+    count_registered = torch._C._distributed_c10d._get_work_registry_size
+    before = count_registered()
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        for wait in (mpicoll.wait_tensor, functional.wait_tensor):
+            time.sleep(0.05 * rank)
+            x = torch.ones(4)
+            dist.all_reduce(x[:2], async_op=True)
+            dist.all_reduce(x[2:], async_op=True)
+            assert wait(x).tolist() == [2] * 4
+            dist.isend(x, 0) if rank else dist.irecv(x.zero_(), 1)
+            assert wait(x).tolist() == [2] * 4
+        dist.all_reduce(x, async_op=True).wait()
+        dist.all_reduce(x)
+        assert functional.all_reduce(x, "sum", dist.group.WORLD).tolist() == [16] * 4
+    assert count_registered() == before
+
+
+@on_two
+def test_new_groups_take_over_only_what_all_members_have_destroyed(torch, dist, rank):
+    kept, untidy = dist.new_group(), dist.new_group()
+    if rank:
+        dist.send(torch.zeros(1), 0, group=untidy)
+        dist.destroy_process_group(kept)
+    dist.destroy_process_group(untidy)
+    names = set()
+    for _ in range(12):
+        group = dist.new_group()
+        dist.all_reduce(x := torch.ones(1), group=group)
+        assert x.item() == 2
+        names.add(group.mpicoll_group.group_name)
+        dist.destroy_process_group(group)
+    assert len(names) <= 2
+    assert names.isdisjoint(x.mpicoll_group.group_name for x in (kept, untidy))
 
 
 @on_two
@@ -198,6 +244,8 @@ def test_a_timeout_names_the_call_and_reaches_the_future(torch, dist, rank, comm
 
 @on_two
 def test_a_bad_output_is_refused_before_anything_is_sent(torch, dist):
+    with pytest.raises(ValueError, match=r"all_gather: tensor_list has tensors of \[3, 3\]"):
+        dist.all_gather([torch.ones(3), torch.ones(3)], torch.ones(2))
     for output in (torch.zeros(3), torch.zeros(4, dtype=torch.int32)):
         with pytest.raises(ValueError, match=r"must have the dtype and the number of elements"):
             _all_gather(dist)(output, torch.ones(2))
