@@ -40,8 +40,8 @@ class ArrayLibrary(Protocol):
     def from_host(self, result: AsyncCollectiveTensor, like: Any) -> Any:
         """A lazy result of the library's kind, on the device of `like`."""
 
-    def writable(self, call: str, out: Any) -> np.ndarray:
-        """The memory of the caller's `out`."""
+    def writable(self, call: str, out: Any, name: str) -> np.ndarray:
+        """The memory of the caller's `out`, or of a bound input."""
 
     def in_out(self, result: AsyncCollectiveTensor, out: Any) -> Any:
         """A lazy result of the library's kind, whose wait gives `out`."""

@@ -29,13 +29,14 @@ class Waitable(Protocol):
 tensor_library: Callable[[Any], Any] = lambda _: None  # noqa: E731
 
 
-class _OrTensor(type):
-    """For PyTorch's programs, which make and recognise its lazy tensors by this class."""
+def lazy_tensor(value: Any) -> Any:
+    """None unless `value` is PyTorch's."""
+    library = tensor_library(value)
+    return library.as_lazy(value) if library else None
 
-    def __call__(cls, elem: Any, *arguments: Any, **options: Any) -> Any:
-        if cls is AsyncCollectiveTensor and (library := tensor_library(elem)):
-            return library.as_lazy(elem)
-        return super().__call__(elem, *arguments, **options)
+
+class _OrTensor(type):
+    """For PyTorch's programs, which recognise its lazy tensors by this class."""
 
     def __instancecheck__(cls, value: Any) -> bool:
         if cls is AsyncCollectiveTensor and (library := tensor_library(value)):
@@ -59,6 +60,10 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
     __module__ = "mpicoll"
     __slots__ = ("__weakref__", "_array", "_pending")  # `kernels.launching` sets these two
     __hash__ = None  # type: ignore[assignment]
+
+    def __new__(cls, elem: Any = None, *arguments: Any, **options: Any) -> Any:
+        tensor = lazy_tensor(elem) if cls is AsyncCollectiveTensor else None
+        return object.__new__(cls) if tensor is None else tensor
 
     def __init__(self, elem: Any, _pending: Waitable | None = None) -> None:
         if _pending is None:

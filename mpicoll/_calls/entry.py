@@ -129,8 +129,9 @@ def _detour(
         results = library.launch(name, parts, arrays, *options)
         return results if is_list else results[0]
 
-    views = outs.writable(name, given or arrays[:1] * bool(library and binding), library)
-    views = views[: len(given)]
+    if library and binding and not given:
+        library.writable(name, arrays[0], "the bound input")
+    views = outs.writable(name, given, library)
     host = [on_host(name, x) if own else x for x, own in zip(arrays, libraries, strict=True)]
     if binding:
         results = _bind(binding, name, parts, values, host, views, *options)

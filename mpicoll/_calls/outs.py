@@ -31,7 +31,7 @@ def writable(call: str, outs: Sequence[Any], library: ArrayLibrary | None) -> li
                 f"{call}: {name} is a {type(out).__module__}.{type(out).__name__}, but must be "
                 "an array of the input's library; for a number, pass np.empty(())"
             )
-        view = library.writable(call, out) if library else as_array(call, out, name)[0]
+        view = library.writable(call, out, name) if library else as_array(call, out, name)[0]
         if not view.flags.writeable:
             raise ValueError(f"{call}: {name} is read-only; pass an array that may be written")
         views.append(view)

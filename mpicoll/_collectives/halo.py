@@ -19,6 +19,8 @@ MODES = ("constant", "edge", "reflect", "symmetric", "keep")
 
 
 def _is_list(value: Any) -> bool:
+    if isinstance(value, int):  # Dynamo cannot look for an attribute of a symbolic one
+        return False
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 

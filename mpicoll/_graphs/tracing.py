@@ -16,6 +16,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 import mpicoll
 from mpicoll import _torch_private as private
 from mpicoll._arguments import check_width
+from mpicoll._arrays.adapters import on_host
+from mpicoll._arrays.lazy import lazy_tensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs
 from mpicoll._calls.fill import exact_text
@@ -64,11 +66,18 @@ def _finish_graph_at_the_end(context: Any) -> None:
 def _group_name(call: str, group: Any) -> str:
     if isinstance(group, tuple) and len(group) == 2:
         _hand_over(group[0])
-        return _resolved_name(call, group[1])
+        return _resolved_name(call, _constant(group[1]))
     if isinstance(group, mpicoll.DeviceMesh):  # Dynamo cannot guard on one that `mesh[name]` made
         return group._whole._name
-    _hand_over(group)
+    _hand_over(_constant(group))
     return _resolved_name(call)
+
+
+def _constant(value: Any) -> Any:
+    """The graph then holds only for these numbers, even if Dynamo has seen them vary."""
+    if isinstance(value, list | tuple):
+        return [_constant(entry) for entry in value]
+    return guard_scalar(value) if isinstance(value, int | float) else value
 
 
 def _resolve_op(call: str, op: Any) -> ReduceOp:
@@ -140,14 +149,17 @@ def _wait_tensor(tensor: Any) -> Any:
     return tensor.wait()
 
 
+def _lazy_tensor(value: Any) -> Any:
+    return _wait_tensor(value) if isinstance(value, torch.Tensor) else None
+
+
 def _batch() -> contextlib.AbstractContextManager[None]:
     """Calls in a graph are not fused."""
     return contextlib.nullcontext()
 
 
 def _exact_text(value: Any) -> str:
-    """A fill is a constant of the graph, even if Dynamo has seen it vary."""
-    return repr(guard_scalar(value) if isinstance(value, int | float) else value)
+    return repr(value if isinstance(value, tuple) else _constant(value))
 
 
 def _check_width(call: str, name: str, number: Any) -> None:
@@ -175,6 +187,8 @@ def _register() -> None:
         entry.load(): _launch,
         with_found_sizes: _untraced("sizes='auto' is not traced; pass the sizes"),
         announced: _untraced("shape='auto' is not traced; pass an array of the shape"),
+        on_host: _untraced("a fill that is a tensor is not traced; pass a Python number"),
+        lazy_tensor: _lazy_tensor,
         mpicoll.batch: _batch,
         sub_mesh: _sub_mesh,
         encoding.name_of: _name_of,

@@ -137,14 +137,14 @@ def from_host(result: AsyncCollectiveTensor, like: torch.Tensor) -> LazyTensor:
     return LazyTensor(from_numpy(result._array), result)
 
 
-def writable(call: str, out: torch.Tensor) -> np.ndarray:
+def writable(call: str, out: torch.Tensor, name: str) -> np.ndarray:
     if eager.needs_gradient(call, [out]):
         raise TypeError(
-            f"{call}: out is a tensor that requires a gradient, which autograd could not follow; "
-            "use the call's own result, or call it under torch.no_grad()"
+            f"{call}: {name} is a tensor that requires a gradient, which autograd could not "
+            "follow; make a plain call without out, or call it under torch.no_grad()"
         )
     if not is_literal(out):
-        raise ValueError(f"{call}: out is a conjugated or negated view; pass out.resolve_conj()")
+        raise ValueError(f"{call}: {name} is a conjugated or negated view; pass its resolve_conj()")
     if out.is_cuda:
         raise TypeError(
             f"{call}: a CUDA tensor is taken as out only if the inputs lie on its device and need "

@@ -216,6 +216,33 @@ def test_a_compiled_model_under_ddp(torch, dist, compiled, rank):
     torch.testing.assert_close(gradient(compiled(fullgraph=False)), gradient(lambda model: model))
 
 
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")  # PyTorch's own
+@pytest.mark.parametrize("tracer", ["export", "strict", "decomposed", "make_fx"])
+def test_a_graph_traced_without_gradients_gives_them(torch, rank, tracer):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    rows = mpicoll.IndexMap(2, [2 - 2 * rank], WORLD)
+
+    class Model(torch.nn.Module):
+        def forward(self, x, y):
+            first, second = mpicoll.all_reduce_coalesced([x, y], "sum", WORLD)
+            return x + first * second + mpicoll.ghost_reduce(x, y[:1], "sum", rows)
+
+    examples = torch.ones(2), torch.ones(2)
+    if tracer == "make_fx":
+        traced = make_fx(Model())(*examples)
+    else:
+        program = torch.export.export(Model(), examples, strict=tracer == "strict")
+        traced = (program.run_decompositions() if tracer == "decomposed" else program).module()
+    for wanted in ((True, False), (False, True), (True, True)):
+        found = []
+        for model in (traced, Model()):
+            inputs = [torch.tensor([rank + 1.0, 5], requires_grad=each) for each in wanted]
+            model(*inputs).square().sum().backward()
+            found.append([x.grad.tolist() for x in inputs if x.requires_grad])
+        assert found[0] == found[1]
+
+
 def test_other_tracers_record_the_call_and_not_its_result(torch):
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -266,6 +293,7 @@ UNTRACED = {
     "exact_sum": lambda x: mpicoll.exact_sum(x, WORLD),
     "barrier": lambda x: mpicoll.barrier(WORLD) or x,
     "auto": lambda x: mpicoll.all_gather_single(x, 0, WORLD, sizes="auto"),
+    "pass a Python number": lambda x: mpicoll.shift(x, 1, WORLD, fill=x[0]),
     "only on tensors": lambda x: x * float(all_reduce(np.ones(()), "sum", WORLD)),
 }
 
@@ -317,3 +345,26 @@ def test_a_fill_may_vary(torch, compiled):
     step = compiled(lambda x, fill: mpicoll.shift(x, 2, WORLD, fill=fill) * 1)
     for fill in (1, 2, 3, 0.5, 1.5):
         assert step(torch.ones(1), fill).item() == fill
+
+
+def test_widths_mesh_dimensions_and_lists_of_ranks_may_vary(torch, compiled, rank):
+    x, ring = torch.arange(6.0) + 10 * rank, mpicoll.init_device_mesh("cpu", (2,), periodic=True)
+    mesh = mpicoll.init_device_mesh("cpu", (2, 1))
+    for step, values in (
+        (lambda x, width: mpicoll.halo_exchange(x, width, ring) * 1, (1, 2, 3)),
+        (lambda x, width: mpicoll.halo_reduce(x, width, ring) * 1, (1, 2, 0)),
+        (lambda x, dim: all_reduce(x, "sum", (mesh, dim)) * 1, (0, 1, -1)),
+        (lambda x, ranks: mpicoll.all_gather_single(x, 0, ranks) * 1, ([0, 1], [1, 0])),
+    ):
+        traced = compiled(step)
+        assert [traced(x, v).tolist() for v in values] == [step(x, v).tolist() for v in values]
+
+
+def test_wrapping_a_tensor_ends_a_collective_of_pytorchs(torch, dist, compiled):
+    name = dist.group.WORLD.group_name
+
+    @compiled
+    def step(x):
+        return mpicoll.AsyncCollectiveTensor(torch.ops._c10d_functional.all_reduce(x, "sum", name))
+
+    assert step(torch.ones(2)).tolist() == [2, 2]

@@ -174,3 +174,9 @@ def test_results_cross_the_boundary_of_inference_mode(torch):
         )
         inside = mpicoll.all_reduce(torch.ones(2, 2), "max", mpicoll.WORLD)
     assert inside[0].tolist() == inside.wait()[0].tolist() == [1, 1]
+
+
+def test_bind_blames_the_input_that_it_cannot_follow(torch):
+    for x in (torch.ones(2, requires_grad=True), torch.ones(2, dtype=torch.cfloat).conj()):
+        with pytest.raises((TypeError, ValueError), match="all_reduce: the bound input is a"):
+            mpicoll.bind(mpicoll.all_reduce, x, "sum", WORLD)
