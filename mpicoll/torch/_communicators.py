@@ -43,8 +43,8 @@ class Communicators:
         if len(backends) < _REUSE_FROM:
             return len(backends)
         uses = np.array([(not each.is_destroyed, *each.loose_ends()) for each in backends])
-        is_taken = _summed(uses, self._group(ranks, 0), "new_group").any(axis=1)
-        return [*is_taken, False].index(False)
+        totals = _summed(uses, self._group(ranks, 0), "new_group")
+        return [*map(any, totals), False].index(False)
 
     def _group(self, ranks: Ranks, number: int) -> ProcessGroup:
         # PyTorch's name for a group can differ between the members, when they alone make it.
