@@ -3,6 +3,7 @@ import copy
 import datetime
 import importlib
 import time
+from inspect import signature
 
 import pytest
 
@@ -115,13 +116,14 @@ def test_lists_of_unequal_tensors(torch, dist, rank, size):
 
 @on_three
 def test_subgroups_with_and_without_this_rank(torch, dist, rank):
-    backwards = dist.new_group([2, 1], sort_ranks=False)
+    unsorted = {"sort_ranks": False} if "sort_ranks" in signature(dist.new_group).parameters else {}
+    backwards, order = dist.new_group([2, 1], **unsorted), [2, 1] if unsorted else [1, 2]
     gloo = dist.new_group([1, 2], backend="gloo")  # the store's rank is no member
     local = dist.new_group([0, 2], use_local_synchronization=True) if rank != 1 else None
     x = torch.tensor([rank])
     if rank:
-        assert mpicoll.all_gather_single(x, 0, backwards).tolist() == [2, 1]
-        assert mpicoll.all_gather_single(x, 0, backwards.group_name).tolist() == [2, 1]
+        assert mpicoll.all_gather_single(x, 0, backwards).tolist() == order
+        assert mpicoll.all_gather_single(x, 0, backwards.group_name).tolist() == order
         dist.broadcast(x, 2, backwards)
         dist.all_reduce(x, group=gloo)
     if local:
