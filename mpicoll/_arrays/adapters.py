@@ -34,6 +34,9 @@ class ArrayLibrary(Protocol):
     ) -> list[Any]:
         """Like `entry.launch_parts`, for the library's arrays."""
 
+    def check_startable(self, call: str, array: Any) -> None:
+        """Raise what `launch` would for the caller's stream, before a call's first round."""
+
     def to_host(self, call: str, array: Any) -> np.ndarray:
         """The values of `array`, for the calls that compute on the host first."""
 

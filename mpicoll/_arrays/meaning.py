@@ -27,6 +27,13 @@ def plain_array(call: str, value: Any, name: str) -> np.ndarray:
     except ValueError as error:
         cause = clipped(str(error))
         raise ValueError(f"{call}: {name} is not a rectangular array: {cause}") from None
+    except (TypeError, RuntimeError) as error:
+        if type(error) not in (TypeError, RuntimeError):  # the failure of a lazy entry
+            raise
+        raise TypeError(
+            f"{call}: {name} cannot be made a NumPy array ({clipped(str(error))}); stack a list of "
+            "device arrays or tensors with their own library, and use that library for all inputs"
+        ) from error
     _check_types(call, name, value, array)
     if _is_nesting(type(value)) and not array.dtype.hasobject:
         _check_entries(call, name, value, array)

@@ -55,6 +55,8 @@ class Binding:
 
     def __init__(self, out: Any) -> None:
         self.out = out
+        #: As the caller gave them, for an adapter that must look at them at each start.
+        self.inputs: Sequence[Any] = ()
         #: Set if it reads and writes the caller's arrays themselves, and so can be repeated.
         self.operation: Operation | None = None
         #: Or else an adapter's way to start it, which gives what to wait for.
@@ -122,6 +124,8 @@ def _detour(
         return []
     library = libraries[0]
     if on_device := getattr(library, "launch_on_device", None):
+        if binding:
+            binding.inputs = values
         results = on_device(name, parts, arrays, *options, given, binding)
         return results if is_list else results[0]
     is_for_library = not isinstance(subject, OnHost) or (subject.adjoint and len({*libraries}) == 1)

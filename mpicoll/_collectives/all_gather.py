@@ -113,7 +113,9 @@ def with_found_sizes(
     if sizes != "auto" and sizes.strip().lower() != "auto":
         raise ValueError(f"{call}: sizes={shown(sizes)} must be 'auto' or a list of lengths")
     refuse_with(call, "sizes='auto'", out)
-    array = as_array(call, value)[0]
+    array, library = as_array(call, value)
+    if library:
+        library.check_startable(call, array)
     shape = array.shape or (1,)
     axis = axis_of(call, "gather_dim", dim, shape)
     agreement = _agreement(call, shape[:axis], shape[axis + 1 :], array.dtype)

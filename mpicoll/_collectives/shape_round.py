@@ -46,7 +46,9 @@ def announced(
         raise TypeError(
             f"{call}: the input is None on src={root}, the rank that must pass the array"
         )
-    own = None if value is None else as_array(call, value)[0]
+    own, library = (None, None) if value is None else as_array(call, value)
+    if library:
+        library.check_startable(call, own)
     if is_root:
         array = on_host(call, own)
         text = _encoded(array.shape, array.dtype)

@@ -20,7 +20,7 @@ from mpicoll._tensors.memory import (
     with_values,
 )
 from mpicoll.cuda import _library
-from mpicoll.cuda._device import DeviceArray, cupy, gpus
+from mpicoll.cuda._device import DeviceArray, callers_stream, cupy, gpus
 
 _INTEGERS = {1: torch.int8, 2: torch.int16}  # as which DLPack carries the dtypes that NumPy lacks
 
@@ -81,6 +81,11 @@ def launch(subject: Any, inputs: Any, outs: Sequence[torch.Tensor], *call: Any) 
         else:
             lazy = [LazyTensor(*_started(result, device)) for result in results]
     return lazy if is_list else lazy[0]
+
+
+def check_startable(call: str, device: torch.device) -> None:
+    with _on_current_stream(device):
+        callers_stream(call)
 
 
 def from_host(result: AsyncCollectiveTensor, device: torch.device) -> Started:

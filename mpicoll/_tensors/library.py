@@ -124,6 +124,11 @@ def _refuse_tracing(call: str) -> None:
         raise TypeError(f"{call}: this call cannot be traced; make it outside the traced code")
 
 
+def check_startable(call: str, array: torch.Tensor) -> None:
+    if array.is_cuda:
+        on_cuda().check_startable(call, array.device)
+
+
 def to_host(call: str, array: torch.Tensor) -> np.ndarray:
     _refuse_tracing(call)
     if eager.needs_gradient(call, [array]):

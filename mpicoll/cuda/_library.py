@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._arrays import adapters
-from mpicoll._arrays.lazy import lazy_result
+from mpicoll._arrays.lazy import is_lazy, lazy_result
 from mpicoll._calls import byte_order, planning
 from mpicoll._calls.collective import Inputs, Part, Unplanned
 from mpicoll._calls.entry import Binding
@@ -34,7 +34,7 @@ from mpicoll.cuda._starting import lazy_results, start
 from mpicoll.cuda._tensor import AsyncCudaTensor
 from mpicoll.cuda._transfer import Transfer
 
-__all__ = ["as_array", "exchange", "from_host", "launch_on_device", "to_host"]
+__all__ = ["as_array", "check_startable", "exchange", "from_host", "launch_on_device", "to_host"]
 
 
 def _shortcut(
@@ -106,13 +106,33 @@ def launch_on_device(
         outputs = outs or [cupy.ndarray(*spec) for spec in plan.results]
         plan.shares  # noqa: B018 (which plans them)
 
+    foreign = [
+        (value, array)
+        for value, array in zip(binding.inputs, arrays, strict=True)
+        if isinstance(array, cupy.ndarray) and value is not array and not is_lazy(value)
+    ]
+
     def restart() -> Transfer:
         with gpu:
             stream = callers_stream(name).ptr
+            for pair in foreign:
+                _import_again(name, *pair)
             return start(plan, (*prepare(stream), *outputs), stream, tag)
 
     binding.restart = restart
     return [lazy_result(output, None, AsyncCudaTensor) for output in outputs]
+
+
+def _import_again(call: str, value: Any, bound: DeviceArray) -> None:
+    """Only importing another library's array orders the current stream after its writes."""
+    now, then = ((x.data.ptr, x.shape, x.strides, x.dtype) for x in (as_array(value), bound))
+    if now != then:
+        raise ValueError(f"{call}: the bound input has moved or changed its shape; bind it again")
+
+
+def check_startable(call: str, array: DeviceArray) -> None:
+    with gpus[array.data.device_id]:
+        callers_stream(call)
 
 
 def _gpu_of(call: str, arrays: Sequence[Any], outs: Sequence[Any]) -> Gpu:

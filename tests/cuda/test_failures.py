@@ -32,8 +32,10 @@ def test_a_call_during_graph_capture_is_refused(cupy, route, rank, size):
             lambda: mpicoll.all_reduce(own, "sum", WORLD, config=route),
             lambda: mpicoll.all_reduce(own, ReduceOp.PREMUL_SUM(2), WORLD, config=route),
             lambda: mpicoll.exchange(own, [0, 0], WORLD, config=route),
+            lambda: mpicoll.all_gather_single(own, 0, WORLD, sizes="auto", config=route),
+            lambda: mpicoll.broadcast(own, 0, WORLD, shape="auto", config=route),
             bound,
-        )[: 4 * rank]:
+        )[: 6 * rank]:
             with pytest.raises(RuntimeError, match="capturing a CUDA graph"):
                 call()
         with pytest.raises(ValueError, match="capturing a CUDA graph"):

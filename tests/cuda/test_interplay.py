@@ -68,6 +68,37 @@ def test_arrays_of_other_libraries_give_cupy_results(cupy, route, size, foreign)
     assert_equal(result, np.arange(6).reshape(2, 3).T * size)
 
 
+class _OnItsOwnStream:
+    def __init__(self, array, stream):
+        self.array, self.stream = array, stream
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.array.__cuda_array_interface__ | {"stream": self.stream.ptr}
+
+
+def test_a_bound_call_follows_another_librarys_stream(cupy, route, size):
+    steps = [cupy.asarray(np.full(2, step)) for step in range(4)]
+    own = _OnItsOwnStream(steps.pop(0), cupy.cuda.Stream(non_blocking=True))
+    bound = mpicoll.bind(mpicoll.all_reduce, own, "sum", WORLD, config=route)
+    for number, step in enumerate(steps, 1):
+        cupy.cuda.runtime.deviceSynchronize()
+        with own.stream:
+            cupy.copyto(own.array, step)
+        assert bound().tolist() == [number * size] * 2
+    own.array = steps[0]
+    with pytest.raises(ValueError, match="bind it again"):
+        bound()
+
+
+def test_device_arrays_among_host_values_are_named(cupy):
+    own = cupy.asarray(np.ones(2))
+    with pytest.raises(TypeError, match=r"the input cannot be made .* stack a list"):
+        mpicoll.all_reduce([own[0], own[1]], "sum", WORLD)
+    with pytest.raises(TypeError, match="the factor of PREMUL_SUM cannot be made"):
+        mpicoll.all_reduce(np.ones(2), ReduceOp.PREMUL_SUM(own), WORLD)
+
+
 def test_batch_fuses_small_arrays_with_numpys(cupy, route, size):
     small, large = cupy.asarray(np.ones(3)), cupy.asarray(np.ones(10_000))
     mpicoll.barrier(WORLD)

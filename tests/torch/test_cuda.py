@@ -78,9 +78,11 @@ def test_results_and_gradients_equal_those_on_the_cpu(torch, rank):
         assert gradient.device == x.device
         return result.detach().cpu(), call(x.detach()).cpu(), gradient.cpu()
 
+    calls = _calls(rank)
+    if stand_in.IS_ACTIVE and torch.__version__ < "2.12":
+        del calls["ghost_gather"]  # its gradient starts from zeros, which a kernel writes there
     found, expected = (
-        {name: outcome(call, device) for name, call in _calls(rank).items()}
-        for device in ("cuda", "cpu")
+        {name: outcome(call, device) for name, call in calls.items()} for device in ("cuda", "cpu")
     )
     torch.testing.assert_close(found, expected)
 
