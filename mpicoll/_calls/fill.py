@@ -85,6 +85,8 @@ def _holding(value: Any, dtype: np.dtype[Any]) -> np.ndarray | None:
             fields = value if isinstance(value, tuple) else (value,) * len(dtype.names)
             pairs = zip(fields, dtype.names, strict=True)
             exact = all(_holding(field, dtype[name].base) is not None for field, name in pairs)
+        elif dtype.kind == "m" and not isinstance(value, np.timedelta64):  # so many of its units
+            exact = int(held.astype(np.int64)) == (int(value) if isinstance(value, str) else value)
         elif dtype.kind in "USMm":
             unlimited = np.array(value, dtype.kind + "8" * (dtype.kind in "Mm"))
             exact = np.array_equal(held, unlimited, equal_nan=dtype.kind in "Mm")

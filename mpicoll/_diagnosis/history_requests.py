@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from mpicoll import _mpi
-from mpicoll._diagnosis import beacons, history, quota, reports, threads
+from mpicoll._diagnosis import beacons, history, launcher, quota, reports, threads
 from mpicoll._diagnosis.farewell import Farewells
 from mpicoll._mpi import MPI
 from mpicoll._native.memory import handover
@@ -73,6 +73,9 @@ class _Listener:
         self._mpi_handler = _handler_of_mpi(signal.SIGUSR1)
         if _is_main_thread() and (self._mpi_handler or not _get_handler(signal.SIGUSR1)):
             self._take_sigusr1()
+        if (started := launcher.find()) and started.is_srun:
+            # Only mpiexec means failed ranks by it. Intel MPI would ask Slurm for them, and fail.
+            self._mpi_handler = None
         os.register_at_fork(after_in_child=self._withdraw)
         threading.Thread(target=self._run, name="mpicoll-history", daemon=True).start()
 

@@ -74,7 +74,13 @@ def test_fills_that_compare_equal_stay_apart(size):
         assert np.isnat(filled(np.zeros((), "M8[us]"), not_a_time))
     assert np.isnat(filled(np.zeros((), "m8[s]"), "NaT"))
     assert filled(np.zeros((), "m8[s]"), 5) == np.timedelta64(5, "s")
-    for dtype, lossy in (("U2", "hello"), ("i4,i4", 1.5), ("M8[D]", moment), ("i4,i4", (1,))):
+    for dtype, lossy in (
+        ("U2", "hello"),
+        ("i4,i4", 1.5),
+        ("M8[D]", moment),
+        ("i4,i4", (1,)),
+        ("m8[s]", np.float64(1.5)),
+    ):
         with pytest.raises(TypeError, match="can hold"):
             filled(np.zeros((), dtype), lossy)
 
