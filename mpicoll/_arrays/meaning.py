@@ -27,6 +27,8 @@ def plain_array(call: str, value: Any, name: str) -> np.ndarray:
     except ValueError as error:
         cause = clipped(str(error))
         raise ValueError(f"{call}: {name} is not a rectangular array: {cause}") from None
+    except OverflowError:  # from NumPy 2.5, for times that a finer unit cannot hold
+        raise _lossy(call, name, "stacking it would change its values") from None
     except (TypeError, RuntimeError) as error:
         if type(error) not in (TypeError, RuntimeError):  # the failure of a lazy entry
             raise
@@ -113,11 +115,16 @@ def _check_stacked(call: str, name: str, entries: list[Any], dtype: np.dtype[Any
             array = np.asanyarray(entry)
             _check_types(call, f"an entry of {name}", entry, array)
         if array.dtype != dtype and not _survives(np.asarray(array), dtype):
-            raise TypeError(
-                f"{call}: {name} is a list, and stacking it as {dtype} would change its "
-                f"{array.dtype} values; pass each array on its own or to a coalesced call, "
-                "or convert them to one dtype yourself"
+            raise _lossy(
+                call, name, f"stacking it as {dtype} would change its {array.dtype} values"
             )
+
+
+def _lossy(call: str, name: str, loss: str) -> TypeError:
+    return TypeError(
+        f"{call}: {name} is a list, and {loss}; pass each array on its own or to a coalesced call, "
+        "or convert them to one dtype yourself"
+    )
 
 
 def _survives(array: np.ndarray, dtype: np.dtype[Any]) -> bool:

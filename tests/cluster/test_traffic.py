@@ -1,6 +1,7 @@
 """What crosses between 2 emulated nodes of 4 ranks. Counts, unlike times, suit any machine."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -20,6 +21,10 @@ def on_link():
     """Runs Python on the 8 ranks."""
     if not jobs.is_mpich():
         pytest.skip("only MPICH takes one machine for two nodes")
+    if not re.search(
+        r"Device:.*\bofi", jobs.run_python("-m", "mpi4py", "--mpi-lib-version").stdout
+    ):
+        pytest.skip("without libfabric, MPICH sends nothing over `lo`")
     if (trial := jobs.run([LINK, "true"])).status:
         pytest.skip(f"cannot make a network namespace: {trial.stderr.strip()}")
 
