@@ -153,7 +153,9 @@ def _lower_reduction(
     shared = to_all and bool(part_bytes[0] * (pattern.size - 2) >= _tuning.SHARED_REDUCTION_BYTES)
     # Nobody else reads a rank's own part of a scatter, so it is captured only where it ends up.
     private = pattern.spread is Spread.SCATTER and is_as_sent
-    in_place = private or (to_all and is_as_sent and not shared and _wants_own_copy(part_bytes[0]))
+    in_place = private or (
+        to_all and is_as_sent and not shared and _wants_own_copy(steps, pattern, part_bytes[0])
+    )
     for index, (part, start) in enumerate(zip(pattern.parts, starts, strict=True)):
         if index == pattern.own_part and in_place:
             steps.keep(pattern.own_copies)
@@ -239,8 +241,11 @@ def _borrow(
     steps.run("lending.reduce", *borrow)
 
 
-def _wants_own_copy(nbytes: int) -> bool:
-    return bool(_tuning.PRIVATE_COPY_BYTES <= nbytes < _tuning.STREAMING_BYTES)
+def _wants_own_copy(steps: Steps, pattern: Reduction, nbytes: int) -> bool:
+    is_free = len(steps.arrays.in_place) == len(pattern.targets)  # `out` is the input
+    return bool(
+        nbytes >= _tuning.PRIVATE_COPY_BYTES and (is_free or nbytes < _tuning.STREAMING_BYTES)
+    )
 
 
 def _chunk_bytes(nbytes: int, ranks: int) -> int:

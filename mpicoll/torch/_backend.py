@@ -34,6 +34,7 @@ from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._tensors.call import Call, Part, before_call
 from mpicoll._tensors.conversions import convert_op
 from mpicoll._tensors.memory import finished, is_literal, to_numpy, with_values
+from mpicoll._tuning import STREAMING_BYTES
 from mpicoll.torch import _sparse
 from mpicoll.torch._messages import Mailbox, Message
 from mpicoll.torch._work import Backlog, Work, copy_into, on_stream_of_call
@@ -251,8 +252,10 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
                 is_plain = not np.may_share_memory(target, array)
             if is_plain and target.flags.c_contiguous:
                 self.backlog.settle()
-                options = Into((target,)), self.group, _TAG, self.config
-                started = entry.launch(collective, array, *options, *arguments)
+                call_on = self.group, _TAG, self.config, *arguments
+                if target is array and collective is ALL_REDUCE and array.nbytes >= STREAMING_BYTES:
+                    return Work(self.backlog, [output], _reducing_in_place(array, call_on))
+                started = entry.launch(collective, array, Into((target,)), *call_on)
                 return Work(self.backlog, [output], (started,))
         elif output.is_cuda and output.device == tensor.device and _is_dense(output):
             part = Part(collective, arguments, tuple(tensor.shape), tensor.dtype)
@@ -321,6 +324,14 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
                 f"{call}: the output ({given}) must have the dtype and the number of elements "
                 f"of the result (shape={shape}, dtype={part.dtype})"
             )
+
+
+def _reducing_in_place(array: np.ndarray, call_on: tuple[Any, ...]) -> list[Any]:
+    """Unlike `Into`, `out` tells the plan that this rank's share already lies in the output."""
+    with outside_batch():
+        result = entry.launch(ALL_REDUCE, array, array, *call_on)
+    pending, result._pending = result._pending, None  # or dropping the result would wait
+    return [pending] if pending else []
 
 
 def _with_storage(call: str, output: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from mpicoll._diagnosis import threads
-from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError, CollectiveTimeout
 from mpicoll._tensors import profiling
 from mpicoll._torch_private import is_profiling
@@ -72,7 +71,7 @@ class Backlog:
 
 
 def _has_ended(pending: Any) -> bool:
-    return bool(pending.test() if isinstance(pending, Operation) else pending.is_completed())
+    return bool(pending.test() if hasattr(pending, "test") else pending.is_completed())
 
 
 def _is_over(work: Work) -> bool:

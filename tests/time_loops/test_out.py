@@ -174,3 +174,14 @@ def test_tensors(rank):
     for x, target in ((out.numpy(), out), (out, out.numpy())):
         with pytest.raises(TypeError, match="input's library"):
             all_reduce(x, "sum", WORLD, out=target)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.one_node
+@pytest.mark.parametrize("in_place_on", [(0,), (0, 1)], ids=["one", "both"])
+@pytest.mark.parametrize("op", ["sum", "avg"])
+def test_a_streamed_all_reduce_in_place(op, in_place_on, rank):
+    ramp = np.arange(_tuning.STREAMING_BYTES // 8 + 3.0)
+    x = ramp * (1 + 2 * rank)
+    total = all_reduce(x, op, WORLD, out=x if rank in in_place_on else None).wait()
+    assert_same(total, ramp * (4 if op == "sum" else 2))

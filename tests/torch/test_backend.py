@@ -32,7 +32,9 @@ def test_all_reduce_in_place(torch, dist, rank, size, length):
     assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (rank, size, "mpicoll")
     values = torch.arange(length + 2.0) % 1000
     padded = values * (rank + 1)
-    dist.all_reduce(padded[1:-1])  # not aligned, and between values that must stay
+    work = dist.all_reduce(padded[1:-1], async_op=True)  # between values that must stay
+    while not work.is_completed():
+        pass
     assert torch.equal(padded[1:-1], values[1:-1] * (size * (size + 1) // 2))
     assert padded[-1] == values[-1] * (rank + 1)
 
