@@ -7,6 +7,7 @@ import argparse
 import re
 import signal
 import sys
+import time
 from typing import NamedTuple
 
 from tests.support import jobs
@@ -77,13 +78,20 @@ def main():
     parser.add_argument("--worlds", default=",".join(dict.fromkeys((*usual, "two-nodes"))))
     parser.add_argument("--all", action="store_true", help="every test in every world")
     parser.add_argument("--thin", type=int, default=1, help="take samples so many times smaller")
+    parser.add_argument(
+        "--within", type=float, default=float("inf"), help="begin no sample after so many seconds"
+    )
     options, arguments = parser.parse_known_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running job is ended
     is_narrowed = any(word == "-k" or word.startswith("tests") for word in arguments)
     passed = failed = skipped = 0
+    end = time.monotonic() + options.within
     for name in options.worlds.split(","):
         print(f"{name:>9}: ", end="", flush=True)
         period = 1 if options.all or is_narrowed else WORLDS[name].period
+        if period > 1 and time.monotonic() > end:
+            print("NOT RUN, since the time is up")
+            continue
         job = run_world(name, period * options.thin, arguments)
         tallies = re.findall(r"\d+ (?:passed|skipped|deselected)[\w ,]*? in [\d.]+s", job.stdout)
         tally = tallies[-1] if tallies else ""
