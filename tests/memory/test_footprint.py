@@ -5,12 +5,18 @@ import pytest
 from tests.support import jobs
 
 PRELUDE = """
+        import ctypes
         import numpy as np
         import mpicoll
 
         def megabytes(field):
             lines = open("/proc/self/status").read().splitlines()
             return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+        def in_use():
+            # malloc keeps up to 64 MiB of what NumPy and MPI have freed, as chance decides.
+            ctypes.CDLL(None).malloc_trim(0)
+            return megabytes("VmRSS")
 """
 
 
@@ -25,9 +31,9 @@ def test_100_000_collectives(transport):
                     result.wait()
 
         work(25_000)
-        before = megabytes("VmRSS")
+        before = in_use()
         work(100_000)
-        assert megabytes("VmRSS") - before < 8, (before, megabytes("VmRSS"))
+        assert in_use() - before < 8, (before, in_use())
     """
     jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": transport}).succeeded()
 
@@ -65,9 +71,9 @@ def test_a_burst_is_given_back_during_small_calls(transport):
             mpicoll.wait_tensors([mpicoll.all_reduce(x, "sum", mpicoll.WORLD) for x in arrays])
 
         burst([1]), small_calls()
-        before = megabytes("VmRSS")
+        before = in_use()
         burst([4, 5, 6, 7, 8, 32, 32, 32]), small_calls()
-        assert megabytes("VmRSS") - before < 70, (before, megabytes("VmRSS"))
+        assert in_use() - before < 3 * 8, (before, in_use())
     """
     settings = {"MPICOLL_TRANSPORT": transport, "MPICOLL_POOL_MB": "8"}
     jobs.run_script(PRELUDE + script, env=settings).succeeded()
@@ -102,9 +108,9 @@ def test_a_million_calls_whose_lengths_never_repeat(transport, calls):
                 mpicoll.all_gather_single(own, 0, world, sizes=sizes).wait()
 
         work(range(1_000_000, 1_050_000))
-        before = megabytes("VmRSS")
+        before = in_use()
         work(range({calls}))
-        assert megabytes("VmRSS") - before < 2, (before, megabytes("VmRSS"))
+        assert in_use() - before < 2, (before, in_use())
     """
     jobs.run_script(PRELUDE + script, env={"MPICOLL_TRANSPORT": transport}).succeeded()
 
