@@ -5,6 +5,8 @@ No test module may start MPI when it is imported: a process that has cannot laun
 
 import hashlib
 import os
+import shutil
+import tempfile
 import zlib
 
 import numpy as np
@@ -15,10 +17,19 @@ import mpicoll
 os.environ.setdefault("MPICOLL_HISTORY_DIR", os.devnull)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    # In pytest's common folder, processes that end together race to remove each other's files.
+    config.option.basetemp = tempfile.mkdtemp(prefix="mpicoll-tests-", dir=config.option.basetemp)
     config.addinivalue_line("markers", "ranks(*counts): run only in worlds of these sizes")
     config.addinivalue_line("markers", "one_node: needs a world that can share memory")
     config.addinivalue_line("markers", "several_nodes: needs a world that cannot")
+
+
+def pytest_sessionfinish(session):
+    if not session.testsfailed:
+        folder = session.config.option.basetemp
+        session.config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def pytest_collection_modifyitems(config, items):
