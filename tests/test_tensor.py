@@ -54,6 +54,11 @@ def test_a_view_stays_lazy(name):
     np.testing.assert_array_equal(view.wait(), expected)
 
 
+@pytest.mark.parametrize("stream", [None, object()], ids=["none", "any"])
+def test_a_wait_with_a_stream_is_a_plain_one_on_the_host(stream):
+    np.testing.assert_array_equal(LatePeer().result.wait(stream=stream), VALUES)
+
+
 def saved_and_loaded(x):
     file = io.BytesIO()
     np.save(file, x)

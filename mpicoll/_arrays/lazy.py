@@ -73,8 +73,11 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
         self._array = elem
         self._pending = _pending
 
-    def wait(self, timeout: float | None = None) -> Any:
-        """The finished array, without a copy. `timeout` overrides that of the call's Config."""
+    def wait(self, timeout: float | None = None, stream: Any = None) -> Any:
+        """The finished array, without a copy. `timeout` overrides that of the call's Config.
+
+        Only a CuPy result heeds `stream`. Any other is waited for in full, which serves them all.
+        """
         if timeout is not None:
             check_timeout("wait", timeout)
         pending = self._pending

@@ -53,7 +53,7 @@ class LazyTensor(private.TheirLazyTensor):
         self._buffer, self._source = buffer, source
         return self
 
-    def wait(self, timeout: float | None = None) -> torch.Tensor:
+    def wait(self, timeout: float | None = None, stream: object = None) -> torch.Tensor:
         """The finished tensor, without a copy, and with its place in the autograd graph."""
         self._values(timeout)
         # An alias shares the version counter, by which autograd notices a change in place.
@@ -141,7 +141,7 @@ class LazyOutTensor(LazyTensor):
 
     __slots__: list[str] = []
 
-    def wait(self, timeout: float | None = None) -> torch.Tensor:
+    def wait(self, timeout: float | None = None, stream: object = None) -> torch.Tensor:
         return self._values(timeout)
 
 

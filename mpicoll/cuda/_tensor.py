@@ -19,7 +19,7 @@ class AsyncCudaTensor(AsyncCollectiveTensor):
     __slots__ = ("_is_ordered",)  # set once a stream has waited
     _pending: Any
 
-    def wait(self, timeout: float | None = None, *, stream: Any = None) -> Any:
+    def wait(self, timeout: float | None = None, stream: Any = None) -> Any:
         """The finished array, without a copy.
 
         With `stream`, the host waits only for the peers. That stream waits for the last copy,
