@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from mpicoll._arrays.adapters import ArrayLibrary, as_array, library_of
 from mpicoll._arrays.lazy import wait_tensor
+from mpicoll._model.lengths import any_of, current
 from mpicoll._model.pattern import Shape, Spec
+from mpicoll._transports.placement import is_packed
 
 
 def listed(call: str, out: Any, is_list: bool) -> list[Any]:
@@ -55,8 +58,36 @@ def check_fit(
                 f"{call}: {name} has shape {out.shape}, but must have the result's, {result.shape}"
                 + "; a rank that gets no result may pass out=None" * (result.shape == (0,))
             )
-        if any(not step and n > 1 and out.nbytes for n, step in zip(out.shape, steps, strict=True)):
-            raise ValueError(f"{call}: {name} is a broadcast view, whose cells coincide; copy it")
+        if not _is_nested(out, steps) and _overlaps_itself(out, steps):
+            raise ValueError(
+                f"{call}: {name} is a view whose cells coincide, as a broadcast or sliding "
+                "windows do; copy it"
+            )
+
+
+def _is_nested(array: Spec, strides: Shape) -> bool:
+    """Whether each axis steps past all finer ones, as after any slicing."""
+    if is_packed(array.shape, strides, array.dtype.itemsize):
+        return True
+    # Any order and signs that pass are a proof, so this call's may be tried for all.
+    axes = sorted(zip(strides, array.shape, strict=True), key=lambda axis: abs(current(axis[0])))
+    span, falls_short = array.dtype.itemsize, []
+    for stride, length in axes:
+        step = stride if current(stride) >= 0 else -stride
+        falls_short.append((length > 1) * (step < span))
+        span += (length - 1) * step
+    return not any_of(falls_short)
+
+
+def _overlaps_itself(array: Spec, strides: Shape) -> bool:
+    if not array.nbytes:
+        return False
+    # Only addresses are compared, so this view needs no memory.
+    cell = np.empty(1, f"V{array.dtype.itemsize}")
+    view = as_strided(cell, [*map(int, array.shape)], [*map(int, strides)], writeable=False)
+    # Two cells first differ in some axis, and may both be shifted to its start.
+    tails = (view[(0,) * axis] for axis in range(view.ndim))
+    return any(np.shares_memory(tail[:1], tail[1:]) for tail in tails)
 
 
 def wrong_dtype(call: str, name: str, given: np.dtype[Any], wanted: np.dtype[Any]) -> TypeError:

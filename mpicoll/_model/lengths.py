@@ -177,6 +177,11 @@ def is_always(condition: Any) -> bool:
     return not isinstance(condition, Length) and bool(condition)
 
 
+def current(value: Any) -> int:
+    """As it is in the call that is being planned. Nothing then requires that of later calls."""
+    return value.formulas.values[value.index] if isinstance(value, Length) else int(value)
+
+
 def any_of(conditions: Iterable[Any]) -> bool:
     """Like `any`, as one decision."""
     return bool(sum(conditions))

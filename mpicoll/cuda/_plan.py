@@ -17,6 +17,7 @@ from mpicoll._engine.check import precede_with_check
 from mpicoll._engine.plan import Plan
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.arithmetic import Custom
+from mpicoll._model.dtypes import is_native
 from mpicoll._model.pattern import Pattern
 from mpicoll._transports import device_routes
 from mpicoll._transports.placement import Out
@@ -128,9 +129,19 @@ def plan_for(
     try:
         return find(gpu, PARTS, Inputs(inputs), outs, *options, name, parts)
     except Unplanned as miss:
+        _check_byte_order(name, inputs)
         key, operands = miss.args
     layouts = Layouts.read(inputs, outs, iter(memoryview(operands).cast("q")))
     return remember(DevicePlan(gpu, name, parts, layouts, *options), key, operands)
+
+
+def _check_byte_order(call: str, inputs: Sequence[DeviceArray]) -> None:
+    for array in inputs:
+        if not is_native(array.dtype):
+            raise TypeError(
+                f"{call}: the input has dtype {array.dtype}, whose byte order a GPU cannot read; "
+                "convert it on the host before copying it there"
+            )
 
 
 def remember(own: DevicePlan, key: bytes, operands: bytes) -> DevicePlan:

@@ -148,6 +148,23 @@ def test_a_bad_out_is_refused_before_anything_is_sent(out, kind, text, rank, siz
     assert all_reduce(1, "sum", WORLD) == size
 
 
+def test_an_out_is_refused_just_if_its_cells_coincide(rng, size):
+    """So many layouts of one call also meet the plans whose strides are operands."""
+    refusals = 0
+    for _ in range(300):
+        shape, strides = rng.integers(0, 4, 3) + rng.integers(2), 2 * rng.integers(-12, 13, 3)
+        out = np.ndarray(shape, "i4", np.zeros(512, "u1"), 256, strides)
+        starts = np.sort(strides @ np.indices(shape).reshape(3, -1))
+        values = np.arange(out.size, dtype="i4").reshape(shape)
+        if np.any(np.diff(starts) < out.itemsize):
+            refusals += 1
+            with pytest.raises(ValueError, match="cells coincide"):
+                all_reduce(values, "sum", WORLD, out=out)
+        else:
+            assert_same(all_reduce(values, "sum", WORLD, out=out).wait(), size * values)
+    assert 50 < refusals < 250
+
+
 def test_bad_lists_and_unknown_shapes_are_refused(size):
     x = np.ones(3)
     for outs, text in (([x], "out has 1 arrays"), ([], "out has 0 arrays"), ([x, x], "twice")):
@@ -162,6 +179,8 @@ def test_tensors(rank):
     torch = pytest.importorskip("torch")
     out = torch.zeros(2, 3).T
     assert all_reduce(torch.ones(3, 2), "sum", WORLD, out=out).wait() is out
+    assert all_reduce(torch.ones(3, 2), "sum", WORLD, out=out).wait(stream=None) is out
+    assert all_reduce(torch.ones(1), "sum", WORLD).wait(stream=None) == 2
     all_reduce(out, "sum", WORLD, out=out)
     assert out.tolist() == [[4, 4]] * 3
     bound = mpicoll.bind(all_reduce, out, "sum", WORLD)
