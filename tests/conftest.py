@@ -7,6 +7,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 import zlib
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 import mpicoll
 
 os.environ.setdefault("MPICOLL_HISTORY_DIR", os.devnull)
+_TOO_LATE = "the time is up"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,6 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts): run only in worlds of these sizes")
     config.addinivalue_line("markers", "one_node: needs a world that can share memory")
     config.addinivalue_line("markers", "several_nodes: needs a world that cannot")
+    config.addinivalue_line("markers", "slow: a plain test that runs last, if there is time")
 
 
 def pytest_sessionfinish(session):
@@ -34,7 +37,7 @@ def pytest_sessionfinish(session):
 
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--with-mpi") or config.getoption("--only-mpi")):
-        items[:] = filter(_is_sampled, items)
+        items[:] = sorted(filter(_is_sampled, items), key=_is_slow)
         return
     mpicoll.barrier(mpicoll.WORLD)  # the first use of a group waits for peers
     size, one_node = mpicoll.WORLD.size(), _on_one_node()
@@ -50,6 +53,21 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
     items[:] = filter(fits, items)
+
+
+def pytest_runtest_setup(item):
+    if _is_slow(item) and time.monotonic() > float(os.environ.get("TEST_DEADLINE", "inf")):
+        pytest.skip(_TOO_LATE)
+
+
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.stats.get("skipped", ()):
+        if _TOO_LATE in report.longreprtext:
+            terminalreporter.line(f"NOT RUN, since {_TOO_LATE}: {report.nodeid}")
+
+
+def _is_slow(item):
+    return item.get_closest_marker("slow") is not None
 
 
 def _is_sampled(item):

@@ -1,4 +1,4 @@
-"""Run the suite: the plain tests once, then the `mpi` ones in worlds of several shapes.
+"""Run the suite: the `mpi` tests in worlds of several shapes, then the plain ones once.
 
 Usage: python -m tests.run [--worlds plain,2,two-nodes] [--all | --thin N] [pytest arguments]
 """
@@ -25,8 +25,8 @@ def _cliques(count, **settings):
     return {"MPIR_CVAR_NUM_CLIQUES": str(count), "MPIR_CVAR_CLIQUES_BY_BLOCK": "1", **settings}
 
 
+#: The world of 2 compiles most kernels, so that larger jobs need not spin while they wait for them.
 WORLDS = {
-    "plain": World(0),
     "2": World(2),
     "1": World(1, 8),
     "3": World(3, 8),
@@ -37,6 +37,7 @@ WORLDS = {
     "2+2+2": World(6, 16, _cliques(3, MPIR_CVAR_CLIQUES_BY_BLOCK="0")),  # dealt round-robin
     "1+1+1": World(3, 16, _cliques(3)),
     "no-thread": World(4, 16, _cliques(2, MPICOLL_PROGRESS="0")),
+    "plain": World(0),
 }
 _PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--color=no")
 _LIMIT_SECONDS = 1500
@@ -56,9 +57,9 @@ _MPICH_OVER_TCP = {
 _OPEN_MPI_OVER_TCP = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
 
 
-def run_world(name, period, arguments):
+def run_world(name, period, deadline, arguments):
     world, options = WORLDS[name], {"timeout": _LIMIT_SECONDS, "cwd": jobs.ROOT}
-    settings = {"TEST_SAMPLE": f"{name}:{period}"}
+    settings = {"TEST_SAMPLE": f"{name}:{period}", "TEST_DEADLINE": str(deadline)}
     if not world.ranks:
         command = [sys.executable, *_PYTEST, "-m", "not mpi", *arguments]
         return jobs.run(command, env=settings, **options)
@@ -74,25 +75,22 @@ def run_world(name, period, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
-    usual = [name for name, x in WORLDS.items() if jobs.is_mpich() or not x.nodes]
-    parser.add_argument("--worlds", default=",".join(dict.fromkeys((*usual, "two-nodes"))))
+    usual = [n for n, x in WORLDS.items() if jobs.is_mpich() or not x.nodes or n == "two-nodes"]
+    parser.add_argument("--worlds", default=",".join(usual))
     parser.add_argument("--all", action="store_true", help="every test in every world")
     parser.add_argument("--thin", type=int, default=1, help="take samples so many times smaller")
     parser.add_argument(
-        "--within", type=float, default=float("inf"), help="begin no sample after so many seconds"
+        "--within", type=float, default=float("inf"), help="seconds after which no slow test begins"
     )
     options, arguments = parser.parse_known_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running job is ended
     is_narrowed = any(word == "-k" or word.startswith("tests") for word in arguments)
     passed = failed = skipped = 0
-    end = time.monotonic() + options.within
+    deadline = time.monotonic() + options.within
     for name in options.worlds.split(","):
         print(f"{name:>9}: ", end="", flush=True)
         period = 1 if options.all or is_narrowed else WORLDS[name].period
-        if period > 1 and time.monotonic() > end:
-            print("NOT RUN, since the time is up")
-            continue
-        job = run_world(name, period * options.thin, arguments)
+        job = run_world(name, period * options.thin, deadline, arguments)
         tallies = re.findall(r"\d+ (?:passed|skipped|deselected)[\w ,]*? in [\d.]+s", job.stdout)
         tally = tallies[-1] if tallies else ""
         nothing_selected = job.status == _NO_TESTS_COLLECTED and arguments
@@ -100,7 +98,7 @@ def main():
             failed += 1
             print(f"FAILED\n{job.output}")
             continue
-        print(tally or "no tests")
+        print(tally or "no tests", *re.findall(r"(?m)^NOT RUN.*", job.stdout), sep="\n")
         passed += sum(map(int, re.findall(r"(\d+) passed", tally)))
         skipped += sum(map(int, re.findall(r"(\d+) skipped", tally)))
     print(f"{passed} passed, {failed} failed, {skipped} skipped")

@@ -7,6 +7,8 @@ import pytest
 from mpicoll._bench import registry
 from tests.support import jobs
 
+pytestmark = pytest.mark.slow
+
 NAMES = (*registry.PART_NAMES, *registry.CPU_NAMES)
 
 

@@ -8,6 +8,8 @@ import pytest
 from mpicoll._diagnosis import history, job, quota
 from tests.support import jobs
 
+pytestmark = pytest.mark.slow
+
 RANKS = 6
 #: Each rank has beacons of its own, so that only the folder connects them.
 _AS_NODES = """

@@ -21,6 +21,7 @@ def test_the_stacks_equal_gloo(torch, monkeypatch):
     assert importlib.import_module("tests.torch.stacks").assert_same_on_both_backends() == 22
 
 
+@pytest.mark.slow
 def test_the_stacks_and_gradients_on_a_2x2_mesh_of_two_nodes():
     if not jobs.is_mpich():
         pytest.skip("only MPICH takes one machine for two nodes")
