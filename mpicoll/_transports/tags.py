@@ -5,7 +5,8 @@ DATA = 0
 FAREWELL = 1
 UNUSED = 2  # for probes, since one that finds a message returns without making progress
 ALARM = 3
-NOTE = 4
-BREAK = 5
+FAILURE = 4
+NOTE = 5
+BREAK = 6
 #: Open MPI makes a group with ordinary messages under the tag that it is given.
 FIRST_CREATION, CREATIONS = 16, 32_000
