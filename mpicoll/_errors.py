@@ -20,6 +20,14 @@ class CollectiveMismatch(CollectiveError):
     __module__ = "mpicoll"
 
 
+class CollectiveOverflow(CollectiveError, OverflowError):
+    """A sum or product of Python's integers may not fit into int64."""
+
+
+class OverflowMismatch(CollectiveOverflow, CollectiveMismatch):
+    """The same, where only some ranks have such integers, so that the calls did not match."""
+
+
 class LaunchError(CollectiveError):
     """The launcher started several tasks, but MPI did not connect them."""
 

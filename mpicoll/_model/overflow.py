@@ -1,0 +1,60 @@
+"""Keeping sums and products of Python's integers from wrapping, although they travel as int64.
+
+A sum travels exactly as NumPy's does, so that some ranks may pass an `int` and others an
+`np.int64`. Each rank checks that its own integers are too small to overflow, whatever those of its
+peers are. One that cannot promise this still makes the call, but describes it as TOO_LARGE. Its
+peers then either do the same or find a mismatch, so all of them raise and none is left waiting.
+
+No such limit would leave room for a useful product. That is formed by an op which notices an
+overflow, and its result is checked at the end.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+from mpicoll._errors import CollectiveOverflow
+from mpicoll._model.pattern import Epilogue, Pattern, Reduction
+
+# The guards of a call. Each is also the text by which it shows in the call's description.
+TOO_LARGE = "a Python int that is too large"
+CHECKED = "Python's ints"
+
+#: The status of an operation that its guard has ended. No error code of MPI's gives it.
+OVERFLOWED = -(2**31 - 1)
+
+FIX = (
+    "pass float(x), use exact_sum, or use mpi4py's comm.allreduce, which keeps Python's integers; "
+    "np.int64(x) wraps around"
+)
+
+
+def bits_of(number: int) -> int:
+    """The bits that it needs beside its sign."""
+    return (~number if number < 0 else number).bit_length()
+
+
+def guard_for(op: str, bits: int, terms: int) -> str:
+    """For `terms` integers of so many bits each. It is empty if they cannot overflow."""
+    if op == "product":
+        return CHECKED if bits < 64 else TOO_LARGE
+    return "" if terms << bits <= 2**63 else TOO_LARGE
+
+
+def guarded(pattern: Pattern, guard: str) -> Pattern:
+    changes: dict[str, Any] = {"agreed": f"{guard}, {pattern.agreed}"}
+    if guard == TOO_LARGE:
+        return dataclasses.replace(pattern, **changes, epilogues=(Epilogue("overflow.fail", (0,)),))
+    if not isinstance(pattern, Reduction):
+        changes.clear()  # each rank combines its own cells, so its peers need not agree
+    check = Epilogue("overflow.check_products", (0,), (math.prod(pattern.outputs[0].shape),))
+    changes |= {"op": "checked_product", "epilogues": (check,)}
+    return dataclasses.replace(pattern, **changes)
+
+
+def error(subject: str) -> CollectiveOverflow:
+    return CollectiveOverflow(
+        f"{subject}: the Python integers are too large for a result of dtype int64; {FIX}"
+    )
