@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import traceback
@@ -16,6 +17,7 @@ from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, Waitable, lazy_
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs, Part, Unstarted
 from mpicoll._calls.planning import BATCH, PARTS, Piece
+from mpicoll._diagnosis import reports
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.plan import Into
@@ -37,6 +39,8 @@ class Buckets(dict[object, "Bucket"]):
     def __init__(self) -> None:
         #: The channel of each operation that the scope has started.
         self.started: list[Channel] = []
+        #: The channels on which it has sent a bucket.
+        self.fused: set[Channel] = set()
         #: For each stream on which inputs are being captured, what blocks until they have been.
         self.captures: dict[Hashable, Callable[[], None]] = {}
         #: What an adapter keeps until the scope ends.
@@ -70,9 +74,21 @@ class Buckets(dict[object, "Bucket"]):
                 operation.channel.fall_out_of_step(error)
             raise
 
-    def count_extras(self) -> None:
-        for channel in set(self.started):
-            channel.count_extra(self.started.count(channel) - 1)
+    def send_last(self, unsent: Sequence[Bucket]) -> None:
+        """What it does on one group must not depend on another, whose ranks may be others."""
+        mismatches: dict[Channel, CollectiveMismatch] = {}
+        for bucket in unsent:
+            if bucket.operations and (channel := bucket.operations[0].channel) not in mismatches:
+                try:
+                    bucket.send()
+                except CollectiveMismatch as error:  # in check mode, where all its ranks stop here
+                    mismatches[channel] = error
+        if len(self.started) > 1:
+            for channel, count in collections.Counter(self.started).items():
+                if channel in self.fused and channel not in mismatches:
+                    channel.count_extra(count - 1)
+        for mismatch in mismatches.values():
+            raise mismatch
 
 
 #: By thread. Usually empty, which is all that a call needs to see.
@@ -105,12 +121,13 @@ class Bucket(BucketRecord):
         outputs = (Unstarted if self.has_outs else Into)(
             _flat(map(attrgetter("outputs"), operations))
         )
-        tag = ", ".join(filter(None, dict.fromkeys(map(attrgetter("tag"), operations))))
+        tag = _joined_tags([operation.tag for operation in operations])
         sent = entry.launch(PARTS, inputs, outputs, group, tag, self.config, BATCH, parts)
         if self.has_outs:
             sent.launch()
         sent.code, sent.instruction = operations[0].code, operations[0].instruction
         self._scope.started.append(group._channel)
+        self._scope.fused.add(group._channel)
         self._sent, self.operations = sent, []
 
     def wait(self, timeout: float | None = None, /) -> None:
@@ -129,6 +146,17 @@ class Bucket(BucketRecord):
         if self._scope.is_open:  # a loop on is_completed() would never end
             raise _used_too_early()
         return self._sent is None or self._sent.test()
+
+
+def _joined_tags(tags: list[str]) -> str:
+    """The tag of a bucket, which differs between ranks if that of any of its calls does."""
+    if not any(tags):
+        return ""
+    if tags.count(tags[0]) == len(tags):
+        del tags[1:]
+    # Quotes keep the tags ("a, b", "c") apart from ("a", "b, c").
+    quoted = [repr(str(tag)) if "," in tag or tag.startswith(("'", '"')) else tag for tag in tags]
+    return reports.abridged(", ".join(quoted))
 
 
 def _used_too_early() -> CollectiveError:
@@ -261,10 +289,7 @@ class Scope(contextlib.ContextDecorator):
                 buckets.notes.clear()
                 if buckets.captures:
                     buckets.release()
-                for bucket in unsent:
-                    bucket.send()
-                if unsent and len(buckets.started) > 1:
-                    buckets.count_extras()
+                buckets.send_last(unsent)
             except BaseException as error:
                 _give_up(unsent, error)
                 raise

@@ -36,11 +36,11 @@ def explain(operation: Operation, sender: int | None) -> CollectiveMismatch:
         calls[channel.topology.nodes[witness.node][witness.local_rank]] = text
     far = operation.plan.partners if operation.pattern.is_among_neighbours else ()
     if sender is not None and sender in far:
-        calls[sender] = "another call, or a message of another shape"
+        calls[sender] = "another call or tag, or a message of another shape"
     elif len(set(calls.values())) == 1:
-        calls |= dict.fromkeys(far, "perhaps another call, or a message of another shape")
+        calls |= dict.fromkeys(far, "perhaps another call or tag, or a message of another shape")
     error = reports.mismatch(subject, channel, dict(sorted(calls.items())), operation.call_site)
-    is_whole = not any(text.endswith("...") for text in calls.values())
+    is_whole = not any(text.endswith("...") or "..., tag '" in text for text in calls.values())
     if len(set(calls.values())) == 1 and is_whole and not operation.pattern.is_among_neighbours:
         channel.break_off("calls that look alike did not match")
         return CollectiveMismatch(f"{error}\n  {_LOOKS_ALIKE}")

@@ -10,29 +10,27 @@ import threading
 from mpicoll import _environment
 from mpicoll._diagnosis import threads
 from mpicoll._engine import cuda_context
-from mpicoll._native import capi, layout
+from mpicoll._native import capi
 from mpicoll._native.loader import load
-from mpicoll._native.records import runtime
-
-_STOP = layout.JobBoard._fields.index("stop")
+from mpicoll._native.records import JobBoard, runtime
 
 
 class ProgressThread:
     """An operation whose plan has an errand is its job, from its start until it is retired."""
 
     def __init__(self) -> None:
-        read_fd, self._write_fd = os.pipe()
-        head = layout.JobBoard(0, 0, 0, 0, read_fd, self._write_fd, load("steps.advance").address)
-        self._board = layout.Words([*head, *[0] * (layout.JOB_CAPACITY * len(layout.Job._fields))])
+        board = self._board = JobBoard()
+        board.read_fd, board.write_fd = os.pipe()
+        board.advance = load("steps.advance").address
         runtime.submit, runtime.withdraw = (
             load(f"background.{x}").address for x in ("submit", "withdraw")
         )
-        runtime.board, self._loop = self._board.address, load("background.run").call
+        runtime.board, self._loop = id(board), load("background.run").call
         self.start()
 
     def start(self) -> None:
         """After a `stop`, it goes on with the jobs that it had."""
-        self._board.values[_STOP], self._context = 0, cuda_context.of_rank()
+        self._board.stop, self._context = 0, cuda_context.of_rank()
         self._thread = threading.Thread(target=self._run, name="mpicoll-progress", daemon=True)
         self._thread.start()
 
@@ -41,11 +39,11 @@ class ProgressThread:
         faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
         # A signal delivered here would not interrupt whatever the main thread is blocked in.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-        self._loop(self._board.address)
+        self._loop(id(self._board))
 
     def stop(self) -> None:
-        self._board.values[_STOP] = 1
-        os.write(self._write_fd, b"\0")
+        self._board.stop = 1
+        os.write(self._board.write_fd, b"\0")
         self._thread.join()
 
 

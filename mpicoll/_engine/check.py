@@ -13,8 +13,12 @@ from mpicoll._engine.plan import Plan
 from mpicoll._model.pattern import Flow, Movement, Pattern, Spec, cut, whole
 
 _CALL = np.dtype(
-    [("signature", np.int64), ("balance", np.int64), ("transport", "S16"), ("text", "S480")]
+    [
+        *(("signature", np.int64), ("balance", np.int64)),
+        *(("transport", "S16"), ("text", "S480"), ("tag", "S112")),
+    ]
 )
+_TAG_CHARACTERS = 72  # which leaves room for the checksum of a longer one
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -25,9 +29,8 @@ class _Round(Movement):
 def precede_with_check(plan: Plan) -> None:
     """Give it a blocking round that raises on every rank if the calls differ."""
     pattern, channel, ranks = plan.pattern, plan.channel, range(plan.channel.size)
-    own = np.array(
-        [(pattern.signature, pattern.balance, plan.transport, pattern.description.encode())], _CALL
-    )
+    text = pattern.description.encode()
+    own = np.array([(pattern.signature, pattern.balance, plan.transport, text, b"")], _CALL)
     everyone = Spec((channel.size,), _CALL)
     gather = _Round(
         subject=pattern,
@@ -47,10 +50,7 @@ def precede_with_check(plan: Plan) -> None:
         Config("auto", True, plan.config.timeout, False),
         plan.starter or Operation.start,
     )
-    round_plan, signed = (
-        Plan.lowered(channel, gather, [own.strides], config).seal(),
-        own["signature"],
-    )
+    round_plan = Plan.lowered(channel, gather, [own.strides], config).seal()
 
     def check_and_start(operation: Operation) -> Operation:
         with channel.keeping_step():
@@ -59,19 +59,21 @@ def precede_with_check(plan: Plan) -> None:
 
     def compare(operation: Operation) -> None:
         calls = np.empty(*everyone)
+        own["tag"] = reports.abridged(ascii(operation.tag), _TAG_CHARACTERS)
         comparison = round_plan.bind([own], [calls], operation.tag).launch()
         comparison.wait()
         one_transport = (calls["transport"] == own["transport"]).all()
         balanced = not np.bitwise_xor.reduce(calls["balance"])
-        if one_transport and balanced and (calls["signature"] == signed).all():
+        is_agreed = all((calls[field] == own[field]).all() for field in ("signature", "tag"))
+        if one_transport and balanced and is_agreed:
             return
-        texts = {
-            rank: (
-                call["text"] if one_transport else call["text"] + b" on " + call["transport"]
-            ).decode(errors="replace")
-            for rank, call in enumerate(calls)
-        }
+        texts = {rank: _text_of(call, not one_transport) for rank, call in enumerate(calls)}
         subject = reports.headline(pattern.name, operation.tag, channel)
         raise reports.mismatch(subject, channel, texts, comparison.call_site)
 
     plan.starter = check_and_start
+
+
+def _text_of(call: np.void, shows_transport: bool) -> str:
+    text, transport, tag = (call[x].decode(errors="replace") for x in ("text", "transport", "tag"))
+    return f"{text}{f' on {transport}' * shows_transport}{f', tag {tag}' * (tag != repr(''))}"

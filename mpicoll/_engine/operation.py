@@ -13,6 +13,7 @@ from mpicoll._diagnosis.timeline import Event
 from mpicoll._diagnosis.trace import now
 from mpicoll._engine import waiting
 from mpicoll._errors import CollectiveError, CollectiveTimeout
+from mpicoll._model import overflow
 from mpicoll._model.lengths import resolved
 from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
@@ -69,7 +70,9 @@ class Operation(OperationRecord):
     @property
     def watch(self) -> Watch:
         if not self.is_watched:
-            self._watch, self.is_watched = Watch(), True
+            made = Watch()
+            if not self.is_watched:  # or another thread has made one meanwhile
+                self._watch, self.is_watched = made, True
         return self._watch
 
     @property
@@ -107,9 +110,10 @@ class Operation(OperationRecord):
             return False
         if watch.event and not watch.event.completed:
             watch.event.completed = self.finished_at or now()
-        if status != DONE and not self.watch.error:
-            self.watch.error = self._explain(status)
-            unreported_failures[self] = None
+        if status != DONE and not (failed := self.watch).error:
+            error = self._explain(status)
+            if not failed.error:  # or another thread's error may have been raised and handled
+                failed.error, unreported_failures[self] = error, None
         self.retire()
         return True
 
@@ -172,6 +176,8 @@ class Operation(OperationRecord):
 
     def _explain(self, status: int) -> CollectiveError:
         channel = self.channel
+        if status == overflow.OVERFLOWED:  # its last step found that, so the group is in order
+            return overflow.error(reports.PendingOperation(self).headline())
         if status == FORKED:
             return CollectiveError(
                 f"{reports.PendingOperation(self).headline()} was pending when this process was "

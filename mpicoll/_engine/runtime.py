@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpicoll._engine.operation import Operation
+from mpicoll._errors import CollectiveError
 from mpicoll._native import capi
 from mpicoll._native.loader import load
 from mpicoll._native.memory import free_list, pool
@@ -27,10 +28,23 @@ class _IsLibrary(dict[Any, bool]):
         )
 
 
+def _escape_tag(tag: str) -> str:
+    return tag.encode(errors="backslashreplace").decode()
+
+
+def _require_gil() -> None:
+    """The GIL is the lock of every record that the kernels share, such as the recycled ones."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise CollectiveError(
+            "mpicoll needs the GIL, which this free-threaded Python has turned off; "
+            "set PYTHON_GIL=1 on all ranks, or start them with `python -X gil=1`"
+        )
+
+
 runtime.array_type, runtime.scalar_type, runtime.operation_type = np.ndarray, np.generic, Operation
 runtime.dtypes, runtime.plans = {}, [()] * PLAN_BUCKETS
 runtime.is_library, runtime.module_name = _IsLibrary(), "__name__"
-runtime.get_frame, runtime.one = sys._getframe, 1
+runtime.get_frame, runtime.one, runtime.escape_tag = sys._getframe, 1, _escape_tag
 runtime.number, runtime.float64_type = np.zeros(()), np.float64
 runtime.borrow, runtime.loans = payloads.borrow, payloads.loans
 runtime.lease_block, runtime.make_room = pool.lease_block, Operation.make_room
@@ -40,6 +54,7 @@ runtime.wait_slowly, runtime.fail_to_start = Operation.wait_slowly, Operation.fa
 @functools.cache
 def launcher() -> Any:
     """The native `launch`. The first call loads the kernels that every collective needs."""
+    _require_gil()
     runtime.leases = [None] * min(KEPT_LEASES, free_list.cap_bytes() // (4 * KEPT_LEASE_BYTES))
     runtime.array_from_any, runtime.copy_array, runtime.new_array, runtime.set_base = map(
         capi.numpy_function,

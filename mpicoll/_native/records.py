@@ -91,7 +91,11 @@ class PlanRecord:
 @_shared
 class OperationRecord:
     sequence: int
-    skew: int  # its channel's, at its start
+    #: It is added to signatures: its channel's skew at its start, and twice the tag's digest.
+    skew: int
+    tag_digest: int  # 0 for the empty tag
+    tag_text: int  # the address of the tag in UTF-8, which `tag` keeps alive
+    tag_bytes: int
     status: int
     is_over: int
     #: Whether Python must see it end, since it has an event or an epilogue.
@@ -105,9 +109,12 @@ class OperationRecord:
     ticket: int
     sender: int  # 1 + the rank whose message a kernel found to be unexpected
     # With an errand
-    job: int
+    job: int  # whether the progress thread has been given it
+    previous_job: int
+    next_job: int
+    moved_at: int  # when it was submitted, or last took a step in that thread
     polled_at: int
-    finished_at: int
+    finished_at: int  # if that thread saw it end
     instruction: int  # with `code`, where the call was made
     code: Any
     found: Any  # the results that a step has made, or the type of the error that prevented it
@@ -154,6 +161,22 @@ class Loan:
 
 
 @_shared
+class JobBoard:
+    """What the progress thread shares with the threads that start and retire its operations."""
+
+    stop: int
+    asleep: int
+    serial: int  # how many jobs there have been
+    lock: int
+    first: int
+    last: int
+    current: int  # the job that the thread is in, which nobody else may unlink
+    read_fd: int
+    write_fd: int
+    advance: int
+
+
+@_shared
 class Runtime:
     """All that the kernels of a call need to know of the process."""
 
@@ -180,6 +203,7 @@ class Runtime:
     detour: Any
     distribute: Any
     dtypes: dict[Any, Any]  # one of each set of equal ones, to stand for them in keys
+    escape_tag: Any
     fail_to_start: Any
     get_frame: Any
     is_library: dict[Any, bool]

@@ -120,7 +120,7 @@ def test_check_mode_allows_what_may_differ(rank, size, transport):
     config = Config(transport, check=True)
     grid = np.arange(6.0).reshape(2, 3)
     own = np.asfortranarray(grid) if rank % 2 else grid
-    assert (_sum(own, tag=f"from {rank}", config=config) == grid * size).all()
+    assert (_sum(own, config=config) == grid * size).all()
     counts = list(range(size))
     rows = np.full(rank * size, rank)
     mixed = mpicoll.all_to_all_single(rows, counts, [rank] * size, WORLD, config=config)

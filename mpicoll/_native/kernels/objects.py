@@ -34,7 +34,7 @@ error_type, set_error = _api("PyErr_Occurred", 0), _api("PyErr_SetNone", 1, type
 new_tuple, new_list = _api("PyTuple_New", 1), _api("PyList_New", 1)
 new_bytes, new_int = _api("PyBytes_FromStringAndSize", 2), _api("PyLong_FromLongLong", 1)
 new_instance, call = _api("PyType_GenericAlloc", 2), _api("PyObject_Vectorcall", 4)
-list_item, set_list_item = _api("PyList_GetItem", 2), _api("PyList_SetItem", 3, types.int32)
+set_list_item, utf8_of = _api("PyList_SetItem", 3, types.int32), _api("PyUnicode_AsUTF8AndSize", 2)
 sequence_item, item_of = _api("PySequence_GetItem", 2), _api("PyObject_GetItem", 2)
 dict_item, dict_size = _api("PyDict_GetItem", 2), _api("PyDict_Size", 1)
 clear_error, as_float = _api("PyErr_Clear", 0, types.void), _api("PyNumber_Float", 1)
@@ -78,7 +78,7 @@ def type_of(value: int) -> int:
 
 @helper
 def body_of(value: int) -> Any:
-    """The words after the head: a float's bits, a container's length, or the slots."""
+    """The words after the head: a float's bits, a container's or text's length, or the slots."""
     return words(value + _HEAD_BYTES)
 
 
@@ -91,6 +91,12 @@ def size_of(container: int) -> int:
 def items_of(values: int) -> Any:
     """Those of a tuple."""
     return words(values + _TUPLE_BYTES)
+
+
+@helper
+def list_item(values: int, index: int) -> int:
+    """A borrowed reference. As with `PyList_GET_ITEM`, the index must be in range."""
+    return words(body_of(values)[1])[index]
 
 
 @helper

@@ -6,7 +6,7 @@ from numba import types
 
 from mpicoll._native import layout, records
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels import window
+from mpicoll._native.kernels import tagging, window
 from mpicoll._native.kernels.intrinsics import (
     helper,
     indirect_call,
@@ -124,6 +124,8 @@ def start(address: int, arguments: int, count: int) -> int:
     operation = py.operation_at(address)
     plan = py.plan_at(operation.plan)
     channel, runtime = py.channel_at(plan.channel), py.runtime()
+    if not tagging.read(address):
+        return 0
     is_due = channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG
     if is_due or (plan.has_errand and _is_oldest_done(plan.channel)):
         outcome = py.call_with(runtime.make_room, 1, address, 0)
@@ -134,7 +136,9 @@ def start(address: int, arguments: int, count: int) -> int:
     if channel.rings and not _place_payload(address, nbytes):
         return 0
     sequence = operation.sequence = channel.started
-    channel.started, operation.skew, operation.lock = sequence + 1, channel.skew, 1
+    channel.started, operation.lock = sequence + 1, 1
+    # The last bit of a signature says whether the call has posted to MPI, so a skew is even.
+    operation.skew = channel.skew + 2 * operation.tag_digest
     channel.unfinished += 1
     operation.progress = operation.lender = operation.sender = operation.finished_at = 0
     py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(address))
@@ -151,8 +155,9 @@ def start(address: int, arguments: int, count: int) -> int:
 
     if status < 0:
         return py.call_with(runtime.fail_to_start, 1, address, 0)
-    if plan.has_errand and status == PENDING:
-        operation.job = _call_two(runtime.submit, runtime.board, address)
+    # While this thread was without the GIL, another may have finished and retired the operation.
+    if plan.has_errand and status == PENDING and not operation.is_over:
+        _call_two(runtime.submit, runtime.board, address)
     if not plan.keeps_inputs:
         inputs, operation.inputs = operation.inputs, 0
         py.release(inputs)
@@ -184,8 +189,7 @@ def _retire(address: int) -> int:
     if not operation.is_over:
         operation.is_over = 1
         if operation.job:
-            _call_two(py.runtime().withdraw, py.runtime().board, operation.job)
-            operation.job = 0
+            _call_two(py.runtime().withdraw, py.runtime().board, address)
         channel = py.channel_at(py.plan_at(operation.plan).channel)
         channel.unfinished -= 1
         while channel.first_pending < channel.started:

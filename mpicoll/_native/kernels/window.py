@@ -9,6 +9,7 @@ be reused.
 from __future__ import annotations
 
 from mpicoll._native import layout, records
+from mpicoll._native.kernels import tagging
 from mpicoll._native.kernels.intrinsics import (
     helper,
     load_acquire,
@@ -89,6 +90,8 @@ def describe(address: int, text: int, nbytes: int) -> None:
     target = words(operation_at(address).bases)[SLOT] - INLINE_OFFSET + DESCRIPTION_OFFSET
     for index in range(nbytes // WORD):
         words(target)[index] = words(text)[index]
+    if operation_at(address).tag_bytes:
+        tagging.add_to_description(address, target, nbytes // WORD - 1)  # without its final zero
 
 
 @helper
