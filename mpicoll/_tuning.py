@@ -28,6 +28,12 @@ MAX_COUNT = 2**31 - 1
 PIECE_BYTES_PER_RANK = 1 * MIB
 #: Pieces grow so that there are about this many at most (agreed).
 MAX_PIECES = 32
+#: Without a window, ranks compare their calls in a message of this size, and a call that fits
+#: needs no other. libfabric's `tcp` provider would acknowledge a longer one (agreed).
+ENVELOPE_BYTES = 128
+#: That provider stores 64 early messages from a peer. Where this limit stands, a rank has at most
+#: so many in flight. A peer may lag by as many again, and the program needs the rest.
+EARLY_MESSAGES = 24
 
 # Shared window
 

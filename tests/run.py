@@ -19,6 +19,8 @@ class World(NamedTuple):
     period: int = 1
     #: The settings with which MPICH takes the machine for several nodes.
     nodes: dict | None = None
+    #: Whether MPI starts before mpicoll is imported, which over TCP makes calls wait their turn.
+    is_mpi_first: bool = False
 
 
 def _cliques(count, **settings):
@@ -32,10 +34,10 @@ WORLDS = {
     "3": World(3, 8),
     "4": World(4, 8),
     "8": World(8, 16),
-    "two-nodes": World(4, 8, _cliques(2)),
+    "two-nodes": World(4, 8, _cliques(2), is_mpi_first=True),
     "1+3": World(4, 16, {"HYDRA_HOST_FILE": str(jobs.ROOT / "tests/cluster/one-and-three")}),
     "2+2+2": World(6, 16, _cliques(3, MPIR_CVAR_CLIQUES_BY_BLOCK="0")),  # dealt round-robin
-    "1+1+1": World(3, 16, _cliques(3)),
+    "1+1+1": World(3, 16, _cliques(3), is_mpi_first=True),
     "no-thread": World(4, 16, _cliques(2, MPICOLL_PROGRESS="0")),
     "plain": World(0),
 }
@@ -45,13 +47,12 @@ _NO_TESTS_COLLECTED = 5
 #: Importing PyTorch on many ranks takes longer than the rest of a sample.
 _LEFT_OUT_OF_SAMPLES = ("--ignore=tests/torch", "--ignore=tests/bench")
 
-_MPICH_OVER_TCP = {
+MPICH_OVER_TCP = {
     "HYDRA_LAUNCHER": "fork",
     "HYDRA_IFACE": "lo",
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "lo",
-    "FI_TCP_MAX_SAVED": "8192",  # see docs/troubleshooting.md
 }
 # Open MPI sees two nodes only under slurm/check, which needs root. This gives their network.
 _OPEN_MPI_OVER_TCP = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
@@ -65,9 +66,11 @@ def run_world(name, period, deadline, arguments):
         return jobs.run(command, env=settings, **options)
     settings["MPICOLL_TIMEOUT"] = "240"
     if world.nodes:
-        settings |= _MPICH_OVER_TCP | world.nodes if jobs.is_mpich() else _OPEN_MPI_OVER_TCP
+        settings |= MPICH_OVER_TCP | world.nodes if jobs.is_mpich() else _OPEN_MPI_OVER_TCP
     if period > 1 and (world.nodes or world.ranks > 4):
         arguments = (*_LEFT_OUT_OF_SAMPLES, *arguments)
+    if world.is_mpi_first:
+        arguments = ("-p", "mpi4py.MPI", *arguments)
     # With `-m mpi4py` and `-x`, a failure on one rank ends them all.
     command = ("-m", "mpi4py", *_PYTEST, "-x", "--with-mpi", "-m", "mpi", *arguments)
     return jobs.run_python(*command, ranks=world.ranks, env=settings, **options)

@@ -1,4 +1,4 @@
-"""Saying how the ranks' calls differ, once an operation has found that they do."""
+"""Saying how the ranks' calls differ, once an operation has found that on its node's window."""
 
 from __future__ import annotations
 
@@ -35,9 +35,7 @@ def explain(operation: Operation, sender: int | None) -> CollectiveMismatch:
     for witness, text in window.witnesses(sequence):
         calls[channel.topology.nodes[witness.node][witness.local_rank]] = text
     far = operation.plan.partners if operation.pattern.is_among_neighbours else ()
-    if sender is not None and sender in far:
-        calls[sender] = "another call or tag, or a message of another shape"
-    elif len(set(calls.values())) == 1:
+    if len(set(calls.values())) == 1:
         calls |= dict.fromkeys(far, "perhaps another call or tag, or a message of another shape")
     error = reports.mismatch(subject, channel, dict(sorted(calls.items())), operation.call_site)
     is_whole = not any(text.endswith("...") or "..., tag '" in text for text in calls.values())

@@ -30,6 +30,8 @@ class Operation(Protocol):
     sequence: int
     tag: str
     is_over: int
+    skew: int
+    status: int
     plan: Any
 
     @property

@@ -22,6 +22,19 @@ from mpicoll._transports.topology import SPANS_NODES, Topology
 from mpicoll._transports.window import Window
 from mpicoll._tuning import CHECKPOINT_INTERVAL, HISTORY_LENGTH, MAX_OUTSTANDING, REAP_BACKLOG
 
+#: Each sends a peer two messages at most, and libfabric's `tcp` provider stores 64.
+_FEW_CALLS = 30
+
+
+@functools.cache
+def _warn_of_stall() -> None:
+    """It comes beforehand, since the rank may hang in an MPI call of its own."""
+    reports.say(
+        f"warning on rank {MPI.COMM_WORLD.rank}: more than {_FEW_CALLS} calls are pending, MPI was "
+        "started before mpicoll was imported, and there is no progress thread; on libfabric's tcp "
+        "provider that can hang the job, so import mpicoll first or set FI_TCP_MAX_SAVED=8192"
+    )
+
 
 def trim_memory() -> None:
     """Apply the pools' caps, which a program that has gone on to small calls would not do."""
@@ -165,6 +178,8 @@ class Channel(ChannelRecord):
             self._release()
         if self.started >= self.next_checkpoint:
             self._pass_checkpoint(timeout)
+        if self.unfinished > _FEW_CALLS and self.topology.may_stall:
+            _warn_of_stall()
         # Results may have been dropped, and the progress thread cannot free what it has finished.
         while oldest := self.oldest():
             if (

@@ -18,6 +18,7 @@ from mpicoll._model.lengths import resolved
 from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
 from mpicoll._native.layout import (
+    CLEAN_MISMATCH,
     DONE,
     FORKED,
     MISMATCH,
@@ -143,9 +144,9 @@ class Operation(OperationRecord):
                 event.waits.append((began, event.completed or now()))
 
     def _advance_in_turn(self) -> bool:
-        """A leader's earlier call may hold up this one, and the peers that wait for that."""
+        """An earlier call may hold up this one: a leader's, or one that has its turn to post."""
         oldest = self.channel.oldest()
-        if oldest and oldest is not self and oldest.plan.has_errand and oldest.transport == "nodes":
+        if oldest and oldest is not self and oldest.plan.has_errand and oldest.transport != "shm":
             oldest.advance()
         return self.advance(PATIENTLY)
 
@@ -171,8 +172,21 @@ class Operation(OperationRecord):
         """Whether no message of this failed call can be taken for one of a later call."""
         if self.transport == "nodes":
             return status == MISMATCH and bool(self.channel.topology.window.is_clean(self.sequence))
+        if not self.channel.window:
+            return status == CLEAN_MISMATCH
         # Neighbours that differ only in a message's shape have posted the same messages.
         return self.transport == "shm" or status != MISMATCH or sender is not None
+
+    def _as_mismatch(self, status: int, sender: int | None) -> CollectiveError | None:
+        if self.channel.window:
+            return mismatches.explain(self, sender) if status == MISMATCH else None
+        if status not in (MISMATCH, CLEAN_MISMATCH) and not _is_truncation(status):
+            return None
+        is_far = self.pattern.is_among_neighbours and (status < 0 or sender in self.plan.partners)
+        if self.transport == "nodes" and not is_far:  # the node's window has the calls
+            return mismatches.explain(self, sender)
+        error: CollectiveError = self.channel.notes.explain(self, sender)
+        return error
 
     def _explain(self, status: int) -> CollectiveError:
         channel = self.channel
@@ -183,15 +197,16 @@ class Operation(OperationRecord):
                 f"{reports.PendingOperation(self).headline()} was pending when this process was "
                 "forked from its rank; wait for results before forking"
             )
-        is_mismatch = status == MISMATCH or (self.transport == "nodes" and _is_truncation(status))
         sender = self.sender - 1 if self.sender else None
-        if self.transport != "shm" or self.plan.keeps_inputs:
+        if status != CLEAN_MISMATCH and (self.transport != "shm" or self.plan.keeps_inputs):
             arrays = self.inputs, self.outputs, self.scratch
             _abandoned.append((self.memory, self.table, arrays))
+        # This comes first, so that the peers find the mismatch before they hear of the break.
+        mismatch = self._as_mismatch(status, sender)
         if not self._leaves_group_usable(status, sender):
             channel.break_off(f"call {self.sequence} failed with messages in flight", self.sequence)
-        if is_mismatch:
-            return mismatches.explain(self, sender)
+        if mismatch:
+            return mismatch
         if status == UNMAPPED:
             headline = reports.PendingOperation(self).headline()
             return CollectiveError(f"{headline} cannot read its peers' inputs: {NO_ADDRESSES}")

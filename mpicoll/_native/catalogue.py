@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._model.arithmetic import LOCATED, accumulation_dtype, simplify
+from mpicoll._model.arithmetic import LOCATED, Arithmetic, accumulation_dtype, simplify
 
 #: A kernel's name and its parameters.
 Entry = tuple[str, ...]
@@ -17,17 +17,21 @@ ESSENTIAL = (
     *("launching.launch", "steps.advance", "keys.add_value", "operations.start"),
     *("operations.wait", "operations.retire", "operations.to_float", "operations.drop"),
 )
+#: It joins buffers in which each rank has filled its own place, and left the others zero.
+GATHERING = Arithmetic("bor", "uint8")
 _OTHERS = {
     "background": "submit withdraw run",
     "bound": "use start call wait use_from_compiled reduce_number",
     "bundling": "bundle open_message",
+    "checking": "chain seal verify stamp expect",
     "exact_sum": "round_all",
     "folding": "combine share",
-    "leading": "meet greet take_ticket pass_turn judge signal hear stamp expect",
+    "leading": "meet greet take_ticket pass_turn judge signal hear",
     "lending": "lend_message lend_input await_borrowers reduce",
     "locating": "unpack",
     "mapping": "grow catch_up",
     "migrating": "inspect pack collect",
+    "pacing": "admit pass_turn release",
     "routing": "count_rows count_among unmark route tabulate",
     "tree": "climb await_root",
     "walking": "move",
@@ -40,6 +44,7 @@ def for_any_call() -> Iterator[Entry]:
     for module, names in _OTHERS.items():
         yield from ((f"{module}.{name}",) for name in names.split())
     yield fold("bor", np.dtype(np.uint8), np.dtype(np.uint8))  # with which leaders gather
+    yield "checking.mpi_op", *GATHERING
 
 
 def for_reducing(op: str, dtype: np.dtype[Any]) -> Iterator[Entry]:
@@ -48,7 +53,7 @@ def for_reducing(op: str, dtype: np.dtype[Any]) -> Iterator[Entry]:
     plain = simplify(op, wide)
     yield from (fold(op, *pair) for pair in ((dtype, dtype), (wide, wide), (wide, dtype)))
     yield fold(stand_in(op, wide), wide, dtype)
-    yield "reduce.mpi_op", *plain
+    yield from (("reduce.mpi_op", *plain), ("checking.mpi_op", *plain))
     if plain.element in ("float32", "float64") and plain.op in ("sum", "product"):
         yield "reduce.unify_nans", plain.element
     if wide != dtype or op == "premul_sum":
@@ -60,6 +65,7 @@ def for_reducing(op: str, dtype: np.dtype[Any]) -> Iterator[Entry]:
     if op in ("min", "max"):
         yield "locating.pack", op, simplify(op, dtype).element, "int64"
         yield from (fold("min", LOCATED, LOCATED), ("reduce.mpi_op", "min", "located"))
+        yield "checking.mpi_op", "min", "located"
 
 
 def fold(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> Entry:

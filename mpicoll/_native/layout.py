@@ -19,6 +19,7 @@ MISMATCH = 2
 UNREADABLE = 3  # the memory that a peer lent
 FORKED = 4  # this is a child's copy of it
 UNMAPPED = 5  # a peer's payload, for want of virtual memory
+CLEAN_MISMATCH = 6  # an Envelope showed it, and no rank has posted anything else
 
 # How long `advance` keeps trying.
 ONCE = 0
@@ -66,6 +67,10 @@ BASES = 5
 SLOT = 6  # the room after the header of this rank's slot, where a small payload lies
 SCRATCH = 7  # the operation's temporaries
 FIRST_ARRAY = 8  # the inputs follow, and then the outputs
+#: In a CALL this stands for the operation's sequence modulo TAGGED_CALLS, to make an MPI tag.
+CALL_NUMBER = -1
+#: Pending calls never share a tag. Earlier ones may, since MPI keeps their messages in order.
+TAGGED_CALLS = 4 * _tuning.MAX_OUTSTANDING
 
 
 class Needs(NamedTuple):
@@ -108,6 +113,8 @@ CALL = 10
 TEST_MPI = 11  # followed by the address of MPI_Test, the first request, and their number
 #: Followed by a kernel and its fields. It gets the operation and those, and gives a status.
 RUN = 12
+#: Like RUN, but it is taken even if an earlier step has failed.
+FINALLY = 13
 
 
 class Copy(NamedTuple):
@@ -333,6 +340,42 @@ class Migrate(NamedTuple):
     peers: int  # this rank among them
 
 
+# Through MPI
+
+
+class Posting(NamedTuple):
+    """What the steps that post to MPI remember of a group."""
+
+    earlier_calls: int = 0  # a digest of those that posted collectives before they had matched
+    tickets: int = 0  # how many calls have asked for a turn to post
+    turn: int = 0  # how many have had theirs
+    in_flight: int = 0  # the messages to one peer of those that have had it, and not yet ended
+
+
+class Pace(NamedTuple):
+    """For the kernels of `pacing`."""
+
+    posting: int  # its address
+    in_flight: int  # the address of the sum of all groups' `in_flight`
+    messages: int  # that the call sends to one peer
+
+
+class Envelope(NamedTuple):
+    """What ranks without a common window reduce in every collective. A little data may follow."""
+
+    digest: int  # the XOR of the ranks' parts; see `checking.seal`
+    is_loose: int  # whether the call posts more than this
+
+
+class Seal(NamedTuple):
+    """For `checking.seal`, which fills in an Envelope."""
+
+    envelope: int  # offset in SCRATCH
+    signature: int
+    balance: int
+    is_loose: int
+
+
 # Between nodes
 
 
@@ -356,6 +399,7 @@ class MpiLink(NamedTuple):
     test: int
     node: int
     nodes: int
+    first_tag: int
     requests: int  # offset of theirs
 
 
@@ -370,7 +414,6 @@ class Greet(NamedTuple):
 
 # The roles, as bits. With neither of the last two, what arrives replaces what was there.
 SENDS, RECEIVES, GOES_FIRST, GOES_SECOND = 1, 2, 4, 8
-GREETING_TAGS = 16_000
 
 
 class Bundles(NamedTuple):
@@ -385,29 +428,6 @@ class Bundles(NamedTuple):
     outboxes: int  # offset in the leader's, or 0 if the only bundle rides with the greeting
     inboxes: int
     capacity: int
-
-
-# Background progress
-
-JOB_CAPACITY = 4096
-
-
-class JobBoard(NamedTuple):
-    """It is followed by JOB_CAPACITY Jobs."""
-
-    stop: int
-    asleep: int
-    used: int  # no job lies at or beyond this index
-    serial: int
-    read_fd: int
-    write_fd: int
-    advance: int
-
-
-class Job(NamedTuple):
-    state: int  # 0 when free, else 4 * its ticket + its phase
-    operation: int
-    moved_at: int  # when it was submitted, or last took a step
 
 
 #: The bits of a count in a count round, which leave room for a mark. Enough for 10**12 rows.

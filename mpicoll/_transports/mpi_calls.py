@@ -21,6 +21,7 @@ from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
 
 _ELEMENTWISE = {Spread.ALL: "Iallreduce", Spread.SCAN: "Iscan", Spread.EXCLUSIVE_SCAN: "Iexscan"}
+_DATA_TAG = Place(layout.CALL_NUMBER, tags.DATA.start)
 
 
 class Span(NamedTuple):
@@ -83,9 +84,11 @@ class MpiCalls:
             for peer, span in spans.items():
                 self.post(name, buffer.plus(span.offset), span.nbytes, peer)
 
-    def post(self, name: str, place: Place, nbytes: int, peer: int) -> None:
-        """An Isend or Irecv."""
-        self.call(name, *self._message(place, Span(0, nbytes)), peer, tags.DATA)
+    def post(
+        self, name: str, place: Place, nbytes: int, peer: int, tag: Place | int = _DATA_TAG
+    ) -> None:
+        """An Isend, Issend or Irecv."""
+        self.call(name, *self._message(place, Span(0, nbytes)), peer, tag)
 
     def reduce(
         self,

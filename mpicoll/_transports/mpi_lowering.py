@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Protocol
 
 from mpicoll import _tuning
 from mpicoll._model import arithmetic
@@ -22,9 +21,9 @@ from mpicoll._model.pattern import (
 from mpicoll._mpi import MPI
 from mpicoll._native import catalogue, layout
 from mpicoll._native.loader import load
-from mpicoll._transports import mpi_ops, window_lowering
+from mpicoll._transports import checks, enveloped, mpi_ops
+from mpicoll._transports.checks import Gate
 from mpicoll._transports.delivery import Delivery
-from mpicoll._transports.mailing import Mailing
 from mpicoll._transports.mpi_calls import MpiCalls, Span
 from mpicoll._transports.placement import Grid, Place, is_packed
 from mpicoll._transports.steps import Steps, fold_kernel, message_bytes
@@ -33,45 +32,16 @@ from mpicoll._transports.topology import Link
 _INT_BYTES = 4
 
 
-class Gate(Protocol):
-    """What a plan does around posting its MPI call, in the place of returning there."""
-
-    comm: MPI.Intracomm
-
-    def before(self) -> None: ...
-    def after(self) -> None: ...
-
-
-class AtOnce:
-    """Nothing comes before the call to MPI. On one node the window then tells of a mismatch."""
-
-    def __init__(self, steps: Steps, link: Link, transport: str = "mpi") -> None:
-        self._steps, self._link, self._transport, self.comm = steps, link, transport, link.comm
-
-    def before(self) -> None:
-        """Nothing comes first."""
-
-    def after(self) -> None:
-        steps, pattern, window = self._steps, self._steps.pattern, self._link.window
-        labels = None
-        if window and isinstance(pattern, Movement) and pattern.is_among_neighbours:
-            labels = Mailing(steps, pattern, window, has_messages=False)
-        if self._link.topology.window:
-            signature = window_lowering.announce(steps, self._transport)
-        if not window:
-            return steps.add(layout.PAUSE)
-        window_lowering.await_peers(steps, signature, pattern.peers)
-        if labels:
-            labels.check()
-
-
 def lower(steps: Steps, link: Link, copy_input: bool, gate: Gate | None = None) -> None:
+    pattern = steps.pattern
     steps.add_prologues()
-    copy_input, gate = must_capture(steps, copy_input), gate or AtOnce(steps, link)
-    if isinstance(steps.pattern, Reduction):
-        _lower_reduction(steps, link, gate, steps.pattern, copy_input)
-    elif isinstance(steps.pattern, Movement):
-        _lower_movement(steps, gate, steps.pattern, copy_input)
+    if not (gate or link.window) and enveloped.serves(pattern):
+        return enveloped.lower(steps, link)
+    copy_input, gate = must_capture(steps, copy_input), gate or checks.gate_for(steps, link)
+    if isinstance(pattern, Reduction):
+        _lower_reduction(steps, link, gate, pattern, copy_input)
+    elif isinstance(pattern, Movement):
+        _lower_movement(steps, gate, pattern, copy_input)
     else:
         _lower_sorting(steps, gate)
 

@@ -43,13 +43,24 @@ def op_and_datatype(arithmetic: Arithmetic) -> tuple[MPI.Op, MPI.Datatype]:
     if is_built_in(arithmetic):
         datatype = _FLOATS.get(arithmetic.element, f"{arithmetic.element.upper()}_T")
         return getattr(MPI, _BUILT_IN[arithmetic.op][0]), getattr(MPI, datatype)
-    # MPI.Op.Create would call back into Python, and allows only 32 ops.
-    op, kernel = MPI.Op(), load("reduce.mpi_op", *arithmetic)
-    handle = ctypes.c_void_p(MPI._addressof(op))
-    commutes = not isinstance(arithmetic.op, Custom)
-    if error := _mpi.library().MPI_Op_create(ctypes.c_void_p(kernel.address), commutes, handle):
-        raise MPI.Exception(error)
+    op = _op_of(load("reduce.mpi_op", *arithmetic).address, not isinstance(arithmetic.op, Custom))
     return op, _opaque_datatype(arithmetic.itemsize)
+
+
+@functools.cache
+def for_envelopes(arithmetic: Arithmetic) -> tuple[MPI.Op, MPI.Datatype]:
+    """MPI sees the same call whatever the arithmetic, and cannot divide its single element."""
+    op = _op_of(load("checking.mpi_op", *arithmetic).address, commutes=True)
+    return op, _opaque_datatype(_tuning.ENVELOPE_BYTES)
+
+
+def _op_of(kernel: int, commutes: bool) -> MPI.Op:
+    """MPI.Op.Create would call back into Python, and allows only 32 ops."""
+    op = MPI.Op()
+    handle = ctypes.c_void_p(MPI._addressof(op))
+    if error := _mpi.library().MPI_Op_create(ctypes.c_void_p(kernel), commutes, handle):
+        raise MPI.Exception(error)
+    return op
 
 
 #: Each with a reference to what uses it. They are not freed by a finaliser, which runs anywhere.
@@ -94,6 +105,7 @@ def _free(owners: list[weakref.ref[object]]) -> None:
 def free_datatypes() -> None:
     """MPICH reports those that are left at MPI_Finalize as leaks."""
     op_and_datatype.cache_clear()
+    for_envelopes.cache_clear()
     _opaque_datatype.cache_clear()
     row_datatype.cache_clear()
     _free(list(_derived))

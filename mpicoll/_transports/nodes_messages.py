@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from mpicoll import _tuning
-from mpicoll._model.lengths import is_always, larger, round_up, wrapped
-from mpicoll._model.pattern import Box, Flow, Messages, Movement, message_digest
+from mpicoll._model.lengths import is_always, larger, round_up
+from mpicoll._model.pattern import Flow, Messages, Movement
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, RECEIVE, SEND, WORD
-from mpicoll._transports import window_lowering
+from mpicoll._transports import pacing, tags, window_lowering
 from mpicoll._transports.delivery import Delivery
+from mpicoll._transports.labels import MESSAGES_PER_PEER, Labels
 from mpicoll._transports.mailing import PARCEL_BYTES, Mailing
 from mpicoll._transports.mpi_calls import MpiCalls
 from mpicoll._transports.placement import Place
 from mpicoll._transports.relay import Relay, signature
 from mpicoll._transports.steps import Steps, message_bytes
 from mpicoll._transports.topology import Link, Topology
+
+
+class _Message(NamedTuple):
+    """To or from a neighbour on another node. Unless it is large, its data follows the label."""
+
+    peer: int
+    label: Place
+    data: Place
+    nbytes: int
+
+
+def _is_apart(nbytes: int) -> bool:
+    return bool(nbytes >= _tuning.UNLABELLED_BYTES)
 
 
 def _far(messages: Messages, topology: Topology) -> Messages:
@@ -31,55 +45,57 @@ def _far(messages: Messages, topology: Topology) -> Messages:
 
 def among_neighbours(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> None:
     """Each message to another node begins with a label, by which its receiver knows a mismatch."""
-    topology, window, rank = link.topology, link.topology.window, pattern.rank
+    topology, window = link.topology, link.topology.window
     assert window is not None
     window_lowering.describe(steps)
     calls, delivery = MpiCalls(steps, link.comm, Place(0), Place(0)), Delivery(steps, pattern)
     sends, receives = _far(pattern.sends, topology), _far(pattern.receives, topology)
     steps.partners = sorted({*sends, *receives})
 
-    def label(source: int, target: int, boxes: Sequence[Box]) -> int:
-        digest: int = wrapped(pattern.signature + message_digest(source, target, boxes))
-        return digest
+    labels = Labels(steps, link, pattern, signature(steps, True))
 
-    labels, places, large, posts = {}, {}, [], []
+    def with_label(peer: int, nbytes: int, direct: Place | None) -> _Message:
+        buffer = steps.arrays.buffer(WORD + (0 if direct else nbytes))
+        return _Message(peer, buffer, direct or buffer.plus(WORD), nbytes)
+
+    arriving, leaving, places = [], [], {}
     for peer, boxes in receives.items():
         nbytes = message_bytes(boxes, pattern.outputs)
-        is_large = bool(nbytes >= _tuning.UNLABELLED_BYTES)
-        direct = steps.lying_in_output(boxes) if is_large and not pattern.op else None
-        labels[peer] = steps.arrays.buffer(WORD + (0 if direct else nbytes))
-        places[peer] = None if direct else labels[peer].plus(WORD)
-        calls.post("Irecv", labels[peer], WORD + (0 if is_large else nbytes), peer)
-        large += [(direct or labels[peer].plus(WORD), nbytes, peer)] * is_large
-    labelled = steps.requests
+        direct = steps.lying_in_output(boxes) if _is_apart(nbytes) and not pattern.op else None
+        arriving.append(with_label(peer, nbytes, direct))
+        places[peer] = None if direct else arriving[-1].data
     for peer, boxes in sends.items():
         nbytes = message_bytes(boxes, pattern.inputs)
-        is_large = bool(nbytes >= _tuning.UNLABELLED_BYTES)
-        direct = steps.lying_in_input(boxes) if is_large and not copy_input else None
+        direct = steps.lying_in_input(boxes) if _is_apart(nbytes) and not copy_input else None
         steps.keeps_inputs |= bool(direct)
-        message = steps.arrays.buffer(WORD + (0 if direct else nbytes))
-        steps.pack(() if direct else boxes, message.plus(WORD))
-        steps.run("leading.stamp", *message, label(rank, peer, boxes))
-        posts.append(
-            functools.partial(
-                calls.post, "Isend", message, WORD + (0 if is_large else nbytes), peer
-            )
-        )
-        if is_large:
-            posts.append(
-                functools.partial(calls.post, "Isend", direct or message.plus(WORD), nbytes, peer)
-            )
+        leaving.append(with_label(peer, nbytes, direct))
+        steps.pack(() if direct else boxes, leaving[-1].data)
     mailing = Mailing(steps, pattern, window)
+    window_lowering.publish(steps, signature(steps, True))
+    steps.settle()
+
     # All inputs have been read, so MPI may write to an output that overlaps them.
-    for arguments in large:
-        calls.post("Irecv", *arguments)
-    for post in posts:
-        post()
+    if steps.partners:
+        pacing.await_turn(steps, topology, MESSAGES_PER_PEER)
+    for peer, label, _, nbytes in arriving:
+        labels.receive(peer, label, 0 if _is_apart(nbytes) else nbytes)
+    labelled = steps.requests
+    for peer, _, data, nbytes in arriving:
+        if _is_apart(nbytes):
+            calls.post("Irecv", data, nbytes, peer)
+    for peer, label, data, nbytes in leaving:
+        labels.send(peer, label, 0 if _is_apart(nbytes) else nbytes)
+        if _is_apart(nbytes):
+            calls.post("Isend", data, nbytes, peer)
+    if steps.partners:
+        pacing.pass_turn(steps, topology)
+
     near = [window.index[peer] for peer in pattern.peers if peer in window.index]
-    window_lowering.meet_peers(steps, signature(steps, True), near)
+    window_lowering.await_peers(steps, signature(steps, True), near)
+    steps.prepare_to_read(near)
     steps.test(0, labelled)
-    for peer, boxes in receives.items():
-        steps.run("leading.expect", *labels[peer], label(peer, rank, boxes), peer)
+    for message in arriving:
+        labels.check(message.peer, message.label)
     steps.test(labelled)
     delivery.finish(lambda source: places[source] if source in places else mailing.open(source))
 
@@ -133,21 +149,26 @@ def among_all(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> 
         nbytes, output = message_bytes(boxes, pattern.outputs), steps.lying_in_output(boxes)
         arrivals[peer] = nbytes, output, output or steps.arrays.buffer(nbytes * (nbytes > limit))
         posts.insert(len(arrivals) - 1, ("Irecv", arrivals[peer][2], nbytes, peer))
+    relay.show(
+        is_loose=pattern.flow is not Flow.BARRIER and not (pattern.is_round and limit >= WORD)
+    )
+    if may_post := bool(posts) or relay.is_leader:
+        pacing.await_turn(steps, topology, messages=2 + bool(outboxes))
     for name, place, nbytes, peer in posts:
         travels = nbytes > larger(limit, 0)
         if not is_always(travels == 0):
             calls.post(name, place, nbytes, travels * peer + (1 - travels) * MPI.PROC_NULL)
     direct = steps.requests
+    if may_post:
+        pacing.pass_turn(steps, topology)
 
-    relay.publish(
-        is_loose=pattern.flow is not Flow.BARRIER and not (pattern.is_round and limit >= WORD)
-    )
+    relay.meet()
     bundles = layout.Bundles(relay.message, parcels, outboxes, inboxes, capacity)
     if relay.is_leader and rides:
-        steps.run("bundling.bundle", *bundles, *relay.link(0))
+        steps.run("bundling.bundle", *bundles, *relay.link(0, tags.BUNDLES))
     relay.greet()
     if relay.is_leader and outboxes:
-        steps.run("bundling.bundle", *bundles, *relay.link(2 * len(nodes)))
+        steps.run("bundling.bundle", *bundles, *relay.link(2 * len(nodes), tags.BUNDLES))
     relay.catch_up()
     steps.test(0, direct)
 

@@ -9,7 +9,7 @@ from mpicoll._model.lengths import larger, round_up, wrapped
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND
-from mpicoll._transports import window_lowering
+from mpicoll._transports import checks, pacing, tags, window_lowering
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
 from mpicoll._transports.topology import Topology
@@ -62,26 +62,40 @@ class Relay:
     def own_start(self) -> int:
         return self.start_of(0 if self.is_leader else 1)
 
-    def publish(self, is_loose: bool = False, calls_mpi: bool = False, data_bytes: int = 0) -> None:
-        """`calls_mpi` says that the leader will start one of MPI's collectives."""
+    def publish(self, calls_mpi: bool = False, data_bytes: int = 0) -> None:
+        """For a call in which only leaders post. `calls_mpi`: they start MPI's collectives."""
+        self.show(is_loose=False, calls_mpi=calls_mpi)
+        if self.is_leader:
+            # Half of the room at most, so that two large calls still overlap.
+            most_pieces = self.steps.nbytes // _tuning.RELAYED_PIECE_BYTES + 1
+            messages = -larger(-1 - calls_mpi * most_pieces, -_tuning.EARLY_MESSAGES // 2)
+            pacing.await_turn(self.steps, self.topology, messages)
+            pacing.pass_turn(self.steps, self.topology)
+        self.meet(data_bytes)
+
+    def show(self, is_loose: bool, calls_mpi: bool = False) -> None:
+        """The first half of `publish`. `is_loose` says that this rank posts before `meet`."""
         steps, self._has_ticket = self.steps, calls_mpi and self.is_leader
         steps.payload_bytes = larger(steps.payload_bytes, self.own_start)
         if self._has_ticket:
             steps.run("leading.take_ticket")
         window_lowering.publish(steps, signature(steps, is_loose))
         steps.settle()
+
+    def meet(self, data_bytes: int = 0) -> None:
         if self.is_leader:  # it goes on within the call, as far as it can
-            steps.run("leading.meet", self.message, data_bytes)
-            steps.prepare_to_read(range(len(self.topology.local)))
+            self.steps.run("leading.meet", self.message, data_bytes)
+            self.steps.prepare_to_read(range(len(self.topology.local)))
         else:
-            steps.add(layout.PAUSE)
+            self.steps.add(layout.PAUSE)
 
     def greet(self, kernel: int = 0) -> None:
         """The kernel folds the data of two leaders."""
         if self.is_leader:
             rounds = self.topology.rounds
             head = layout.Greet(self.message, self.inbox, kernel, len(rounds))
-            self.steps.run("leading.greet", *head, *self.link(2), *itertools.chain(*rounds))
+            link = self.link(2, tags.GREETINGS)
+            self.steps.run("leading.greet", *head, *link, *itertools.chain(*rounds))
             self.steps.run("leading.judge", self.message, self._has_ticket)
 
     def pass_turn(self) -> None:
@@ -91,15 +105,16 @@ class Relay:
     def catch_up(self) -> None:
         """The node's other ranks go on once the leader has come here."""
         self._stage += 1
+        assert self._stage < layout.STAGES  # or it would read as a stage of the next call
         self.steps.run("leading.signal" if self.is_leader else "leading.hear", self._stage)
         if not self.is_leader and self._stage == 1:
             self.steps.prepare_to_read(range(len(self.topology.local)))
 
-    def link(self, requests: int) -> layout.MpiLink:
+    def link(self, requests: int, own_tags: range) -> layout.MpiLink:
         isend, irecv, test = (_mpi.function_address(f"MPI_{x}") for x in ("Isend", "Irecv", "Test"))
         return layout.MpiLink(
             *(wrapped(self.comm.handle), wrapped(MPI.BYTE.handle), isend, irecv, test),
-            *(self.topology.node, len(self.topology.nodes)),
+            *(self.topology.node, len(self.topology.nodes), own_tags.start),
             self.steps.new_requests(requests) * layout.WORD,
         )
 
@@ -129,9 +144,13 @@ class Accompanied:
         self._relay, self.comm = relay, comm
 
     def before(self) -> None:
-        """Nothing comes first."""
+        relay = self._relay
+        checks.depend_on_earlier_calls(relay.steps, relay.topology)
+        relay.show(is_loose=True)
+        pacing.await_turn(relay.steps, relay.topology, messages=2)
 
     def after(self) -> None:
-        self._relay.publish(is_loose=True)
+        pacing.pass_turn(self._relay.steps, self._relay.topology)
+        self._relay.meet()
         self._relay.greet()
         self._relay.catch_up()

@@ -53,7 +53,7 @@ class Steps:
         self.payload_bytes = self.requests = 0
         #: The local ranks that read the payload, if not all do.
         self.readers: Sequence[int] = ()
-        #: The ranks on other nodes that it needs a message from, whatever their calls are.
+        #: The ranks that no window shows, and that it needs a message from, whatever they call.
         self.partners: Sequence[int] = ()
         #: Whether peers need a step that comes after the call.
         self.needs_errand = False
@@ -63,6 +63,7 @@ class Steps:
         self.keeps_inputs = False
         self._constants: list[int] = []
         self._steps: list[tuple[int, Sequence[int]]] = []
+        self._final_steps: list[tuple[int, Sequence[int]]] = []
         self._routes: dict[int, list[tuple[Box, Place]]] = {}
         self._is_settled = False
         self._set_aside: list[tuple[Grid, Box]] = []
@@ -90,11 +91,16 @@ class Steps:
         self._last_copy = None
 
     def call(self, function: int, *arguments: Place | int) -> None:
+        assert len(arguments) <= layout.MOST_ARGUMENTS
         places = [x if isinstance(x, Place) else Place(NOWHERE, wrapped(x)) for x in arguments]
         self.add(layout.CALL, [function, *(word for place in places for word in place)])
 
     def run(self, kernel: str, *fields: int) -> None:
         self.add(layout.RUN, [load(kernel).address, *fields])
+
+    def run_finally(self, kernel: str, *fields: int) -> None:
+        """After all other steps, or after one that fails."""
+        self._final_steps.append((layout.FINALLY, [load(kernel).address, *fields]))
 
     def new_requests(self, count: int) -> int:
         """Returns the index of the first."""
@@ -182,7 +188,7 @@ class Steps:
             *(first_output, first_output + len(outputs) * WORD),
         )
         words = [*needs, *self._constants, *outputs]
-        for kind, fields in (*self._steps, (layout.END, ())):
+        for kind, fields in (*self._steps, *self._final_steps, (layout.END, ())):
             words += (*layout.Step(kind, layout.size_of(layout.Step) + len(fields) * WORD), *fields)
         return words
 

@@ -1,12 +1,24 @@
-"""The MPI tags on a group's private communicator. MPI promises those up to 32,767."""
+"""The MPI tags of every kind of message. No two kinds share one, on any communicator.
 
-#: Point-to-point data shares one, since MPI keeps it in the order of the calls.
-DATA = 0
+MPI promises only the tags up to 32,767.
+"""
+
+from mpicoll._native.layout import TAGGED_CALLS
+
+#: The messages between neighbours that begin with a label. All calls share this tag, so a message
+#: that is missing or extra shows in the label of the next.
+LABELLED = 0
 FAREWELL = 1
 UNUSED = 2  # for probes, since one that finds a message returns without making progress
 ALARM = 3
-FAILURE = 4
-NOTE = 5
-BREAK = 6
+NOTE = 4
+BREAK = 5
+
+# In these ranges a call takes the tag at its sequence number, modulo their length. So a message
+# that a failed call has left behind is not taken for one of the next calls.
+DATA = range(16, 16 + TAGGED_CALLS)
+GREETINGS = range(DATA.stop, DATA.stop + TAGGED_CALLS)
+BUNDLES = range(GREETINGS.stop, GREETINGS.stop + TAGGED_CALLS)
+
 #: Open MPI makes a group with ordinary messages under the tag that it is given.
-FIRST_CREATION, CREATIONS = 16, 32_000
+FIRST_CREATION, CREATIONS = BUNDLES.stop, 20_000

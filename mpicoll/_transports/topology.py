@@ -9,7 +9,8 @@ from typing import Protocol
 from mpicoll import _tuning
 from mpicoll._model.pattern import Movement, Pattern, Reduction
 from mpicoll._mpi import MPI
-from mpicoll._native.layout import GOES_FIRST, GOES_SECOND, RECEIVES, SENDS
+from mpicoll._native.layout import GOES_FIRST, GOES_SECOND, RECEIVES, SENDS, Posting, Words
+from mpicoll._transports import libfabric
 from mpicoll._transports.window import TURNED_OFF, Window, open_window
 
 SPANS_NODES = "the group spans several nodes"
@@ -67,6 +68,12 @@ class Topology:
         self.may_relay = bool(own[1]) and len(self.nodes) > 1
         #: Whether peers may read an input where it lies, for which they too may need their threads.
         self.may_lend = bool(own[1] and own[2]) and len(self.nodes) == 1
+        is_limited = len(self.nodes) > 1 and libfabric.limits_early_messages()
+        #: Whether this rank holds calls back for that limit, which its thread must then post.
+        self.is_paced = is_limited and has_thread
+        #: Without a thread it cannot, and stalls where plain MPI calls would.
+        self.may_stall = is_limited and not has_thread
+        self.posting = Words(Posting())
         self.leaders = MPI.COMM_NULL
         if self.may_relay:
             self.leaders = comm.Split(0 if self.is_leader else MPI.UNDEFINED, comm.rank)

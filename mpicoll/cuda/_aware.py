@@ -14,7 +14,7 @@ from mpicoll._engine.plan import Plan
 from mpicoll._model import arithmetic
 from mpicoll._model.pattern import Box, Messages, Movement, Reduction, Spec, Spread, c_strides
 from mpicoll._native.layout import FIRST_ARRAY, RECEIVE, SEND
-from mpicoll._transports import mpi_lowering, mpi_ops
+from mpicoll._transports import checks, mpi_lowering, mpi_ops
 from mpicoll._transports.mpi_calls import MpiCalls, Span
 from mpicoll._transports.placement import Grid, Place
 from mpicoll._transports.steps import Steps
@@ -43,6 +43,9 @@ class OnDeviceBuffers(Schedule):
         self._send, self._receive = SEND, RECEIVE
         steps = Steps(pattern, [c_strides(x.shape, x.dtype.itemsize) for x in pattern.inputs])
         calls = MpiCalls(steps, channel.comm, Place(FIRST_ARRAY), Place(FIRST_ARRAY + 1))
+        gate = checks.gate_for(steps, channel, transport)
+        gate.before()
+        first = steps.requests
         if isinstance(pattern, Reduction):
             (self._reduce if route == "direct" else self._move_and_fold)(calls, pattern)
         elif cast(Movement, pattern).is_multicast:
@@ -51,8 +54,8 @@ class OnDeviceBuffers(Schedule):
             self._move(calls, cast(Movement, pattern), route, config.copy_input)
         if pattern.is_among_neighbours and self._receive == RECEIVE:
             steps.nbytes = max(self.sizes[SEND], self.sizes[RECEIVE])
-        mpi_lowering.AtOnce(steps, channel, transport).after()
-        steps.test()
+        gate.after()
+        steps.test(first)
         self.plan = Plan(channel, steps, config, transport).seal()
         return self.seal()
 

@@ -19,7 +19,7 @@ from mpicoll._engine import plan_cache
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.plan import Plan
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._native.layout import DONE
+from mpicoll._native.layout import DONE, Posting, Words
 from mpicoll._transports.topology import SPANS_NODES, Topology
 
 RANKS_PER_NODE, ROWS = 128, 1000
@@ -43,6 +43,8 @@ def group_of(size):
     topology.window = SimpleNamespace(index=index, size=len(index), address_limit=None)
     topology.may_mix = topology.may_relay = True
     topology.limit, topology.has_room_for_any_size = None, True
+    topology.is_paced = topology.may_stall = False
+    topology.posting = Words(Posting())
     handle = MPI.COMM_SELF.handle
     topology.leaders = SimpleNamespace(handle=handle, size=len(nodes), rank=len(nodes) - 2)
     channel = Channel(f"{size} simulated ranks", tuple(range(size)), rank, None)

@@ -13,12 +13,6 @@ from tests.support.arrays import assert_same
 pytestmark = [pytest.mark.mpi, pytest.mark.several_nodes]
 
 
-@pytest.fixture
-def with_leaders():
-    if not WORLD._channel.topology.may_relay:
-        pytest.skip("without a progress thread, the group makes plain MPI calls")
-
-
 def test_leaders_are_used_just_when_all_ranks_have_a_thread():
     all_reduce(1, "sum", WORLD).wait()
     has_thread = mpicoll._engine.background.is_enabled()
@@ -50,9 +44,10 @@ def test_a_rank_may_go_straight_into_a_barrier(length, rank, size, comm):
             comm.Barrier()
 
 
-@pytest.mark.usefixtures("with_leaders")
 @pytest.mark.parametrize("length", [1, 300_000])
 def test_a_mismatch_raises_on_every_rank_and_loses_nothing(length, rank, size):
+    if length > 1 and not WORLD._channel.topology.may_relay:
+        pytest.skip("without a progress thread, a large call goes to MPI before it has matched")
     for odd in (0, size - 1):
         with pytest.raises(CollectiveMismatch, match=rf"(?s)rank {odd}: all_reduce.*int64"):
             all_reduce(np.ones(length, "i8" if rank == odd else "f8"), "sum", WORLD).wait()

@@ -43,12 +43,12 @@ def bundle(address: int, fields: int) -> int:
             step.outboxes + target * step.capacity,
         )
         status = leading.post(
-            address, link, False, payload + inbox, step.capacity, source, 1, 2 * distance - 2
+            address, link, False, payload + inbox, step.capacity, source, 2 * distance - 2
         )
         if status == DONE:
             nbytes = _pack(address, step.parcels, target, payload + outbox)
             status = leading.post(
-                address, link, True, payload + outbox, nbytes, target, 1, 2 * distance - 1
+                address, link, True, payload + outbox, nbytes, target, 2 * distance - 1
             )
         if status != DONE:
             return status

@@ -31,7 +31,6 @@ from mpicoll._native.layout import (
     DONE,
     GOES_FIRST,
     GOES_SECOND,
-    GREETING_TAGS,
     MISMATCH,
     PENDING,
     RECEIVES,
@@ -40,6 +39,7 @@ from mpicoll._native.layout import (
     SENDS,
     STAGES,
     STATUS_BYTES,
+    TAGGED_CALLS,
     WITNESS_BYTES,
     WITNESSES_OFFSET,
     WORD,
@@ -84,22 +84,13 @@ def meet(address: int, fields: int) -> int:
 
 @helper
 def post(
-    address: int,
-    link: int,
-    is_send: bool,
-    buffer: int,
-    nbytes: int,
-    peer: int,
-    kind: int,
-    index: int,
+    address: int, link: int, is_send: bool, buffer: int, nbytes: int, peer: int, index: int
 ) -> int:
-    """Gives DONE or an error. Each call has a tag for each kind of message, 0 or 1."""
+    """Gives DONE or an error. `index` says which of the link's requests it takes."""
     operation, mpi = operation_at(address), link_at(link)
     request = words(operation.bases)[REQUESTS] + mpi.requests + index * WORD
-    function, tag = (
-        mpi.isend if is_send else mpi.irecv,
-        2 * (operation.sequence % GREETING_TAGS) + kind,
-    )
+    function = mpi.isend if is_send else mpi.irecv
+    tag = mpi.first_tag + operation.sequence % TAGGED_CALLS
     error = _call_post(function, buffer, nbytes, mpi.byte, peer, tag, mpi.comm, request)
     return -abs(error) if error else DONE
 
@@ -177,11 +168,9 @@ def greet(address: int, fields: int) -> int:
                 _find_witnesses(address, message + CACHE_LINE, link_at(link).node)
             nbytes = CACHE_LINE + (2 * WITNESS_BYTES if lap else greeting_at(message).nbytes)
             if sends:
-                status = post(address, link, True, message, nbytes, peer, 0, 0)
+                status = post(address, link, True, message, nbytes, peer, 0)
             if receives and status == DONE:
-                status = post(
-                    address, link, False, inbox, CACHE_LINE + GREETING_BYTES, peer, 0, sends
-                )
+                status = post(address, link, False, inbox, CACHE_LINE + GREETING_BYTES, peer, sends)
             operation.progress += 1
         status = test(address, link, sends + receives) if status == DONE else status
         if status != DONE:
@@ -237,25 +226,3 @@ def hear(address: int, fields: int) -> int:
     if load_acquire(window.tail_of(address, 0) + _SIGNAL) >= wanted + words(fields)[0]:
         return DONE
     return MISMATCH if has_ended else PENDING
-
-
-@helper
-def _place_in_order(address: int) -> int:
-    return operation_at(address).sequence + (operation_at(address).skew << 32)
-
-
-def stamp(address: int, fields: int) -> int:
-    """With the place of a message to a neighbour, and its label, which it ties to this call."""
-    operation, given = operation_at(address), words(fields)
-    words(words(operation.bases)[given[0]] + given[1])[0] = given[2] + _place_in_order(address)
-    return DONE
-
-
-def expect(address: int, fields: int) -> int:
-    """Likewise, for a message that has come. The rank of its sender follows, for the report."""
-    operation, given = operation_at(address), words(fields)
-    label = words(words(operation.bases)[given[0]] + given[1])[0]
-    if label == given[2] + _place_in_order(address):
-        return DONE
-    operation.sender = 1 + given[3]
-    return MISMATCH

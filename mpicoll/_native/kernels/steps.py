@@ -25,12 +25,14 @@ from mpicoll._native.layout import (
     AWAIT,
     BRIEFLY,
     CALL,
+    CALL_NUMBER,
     CLAIM,
     COLLECT,
     COPY,
     DESCRIBE,
     DONE,
     END,
+    FINALLY,
     FOLD,
     MOST_ARGUMENTS,
     OPEN,
@@ -43,6 +45,7 @@ from mpicoll._native.layout import (
     RUN,
     STARTING,
     STATUS_BYTES,
+    TAGGED_CALLS,
     UNREADABLE,
     WORD,
 )
@@ -58,10 +61,12 @@ _call_kernel = indirect_call(2)
 
 
 @helper
-def _call(bases: int, fields: int, count: int) -> int:
+def _call(address: int, fields: int, count: int) -> int:
+    bases, number = words(operation_at(address).bases), operation_at(address).sequence
     given, a = words(fields), words(stack_bytes(MOST_ARGUMENTS * WORD))
     for index in range(count):
-        a[index] = words(bases)[given[2 * index + 1]] + given[2 * index + 2]
+        base, offset = given[2 * index + 1], given[2 * index + 2]
+        a[index] = (number % TAGGED_CALLS if base == CALL_NUMBER else bases[base]) + offset
     error = _call_any(given[0], a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])
     return -abs(error) if error else DONE
 
@@ -117,14 +122,24 @@ def _run(address: int) -> int:
         elif step.kind == COLLECT:
             status = folding.collect(address, fields)
         elif step.kind == CALL:
-            status = _call(operation.bases, fields, (step.nbytes - _STEP_BYTES) // (2 * WORD))
-        elif step.kind == RUN:
+            status = _call(address, fields, (step.nbytes - _STEP_BYTES) // (2 * WORD))
+        elif step.kind in (RUN, FINALLY):
             status = _call_kernel(words(fields)[0], address, fields + WORD)
         else:
             status = _test(address, words(fields)[0], words(fields)[1], words(fields)[2])
         if status != DONE:
             return status
         operation.step += step.nbytes
+
+
+@helper
+def _take_final_steps(address: int) -> None:
+    """Those of an operation that has failed."""
+    step = operation_at(address).step
+    while _step_at(step).kind != END:
+        if _step_at(step).kind == FINALLY:
+            _call_kernel(words(step + _STEP_BYTES)[0], address, step + _STEP_BYTES + WORD)
+        step += _step_at(step).nbytes
 
 
 def advance(address: int, patience: int) -> int:
@@ -140,6 +155,8 @@ def advance(address: int, patience: int) -> int:
             if status == PENDING:
                 status = operation.status = _run(address)
                 if status != PENDING:
+                    if status != DONE:
+                        _take_final_steps(address)
                     window.finish(address)
             store_release(address + _LOCK, 0)
             if status != PENDING or attempt == attempts:

@@ -1,0 +1,104 @@
+"""The steps by which ranks compare their calls through MPI. `_transports.checks` arranges them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mpicoll._native import layout
+from mpicoll._native.kernels import window
+from mpicoll._native.kernels.elements import combiner, element, nan_unifier
+from mpicoll._native.kernels.intrinsics import c_ints, helper, pointer_to, record_at, words
+from mpicoll._native.kernels.objects import channel_at, operation_at
+from mpicoll._native.layout import CLEAN_MISMATCH, DONE, MISMATCH, SCRATCH
+from mpicoll._tuning import ENVELOPE_BYTES
+
+_envelope_at, _HEAD_BYTES = record_at(layout.Envelope), layout.size_of(layout.Envelope)
+_seal_at, _posting_at = record_at(layout.Seal), record_at(layout.Posting)
+_ODD = 0x5851F42D4C957F2D  # multiplying by an odd number loses no bit
+
+
+@helper
+def _mixed(digest: int, number: int) -> int:
+    """A digest of both, in which each of their bits affects all."""
+    value = digest * _ODD + number
+    for _ in range(2):
+        value = (value ^ (value >> 32 & 0xFFFFFFFF)) * _ODD
+    return value ^ (value >> 32 & 0xFFFFFFFF)
+
+
+def chain(address: int, fields: int) -> int:
+    """With the address of the group's Posting, and the signature of a call that goes to MPI.
+
+    MPI pairs collectives by their order, and calls that differ may post different numbers of them.
+    So this call is made to match only if all such calls before it did.
+    """
+    posting = _posting_at(words(fields)[0])
+    operation_at(address).skew += 2 * posting.earlier_calls  # a greeting needs the last bit
+    posting.earlier_calls = _mixed(posting.earlier_calls, words(fields)[1])
+    return DONE
+
+
+def seal(address: int, fields: int) -> int:
+    """Each rank mixes its call's digest with its own rank, and again with the next rank.
+
+    So if all digests are equal, each value occurs twice, and cancels in the XOR over the group.
+    What remains is a mark from rank 0, which no stray message is likely to hold.
+    """
+    operation, step = operation_at(address), _seal_at(fields)
+    channel = channel_at(window.channel_of(address))
+    call = _mixed(step.signature + operation.skew, 2 * operation.sequence + step.is_loose)
+    pair = _mixed(call, channel.rank) ^ _mixed(call, (channel.rank + 1) % channel.size)
+    mark = 0 if channel.rank else _mixed(_ODD, operation.sequence)
+    envelope = _envelope_at(words(operation.bases)[SCRATCH] + step.envelope)
+    envelope.digest, envelope.is_loose = pair ^ step.balance ^ mark, step.is_loose
+    return DONE
+
+
+def mpi_op(op: str, wire_type: str) -> Callable[..., int]:
+    """An MPI_User_function for envelopes. Whatever the op, it treats their heads alike."""
+    wire = element(wire_type)
+    combine, unify, widen = combiner(op, wire), nan_unifier(wire.working), wire.widen
+    values_at, items = pointer_to(wire.stored), (ENVELOPE_BYTES - _HEAD_BYTES) // wire.nbytes
+
+    def kernel(incoming: int, accumulated: int, length: int, datatype: int) -> int:
+        for offset in range(0, c_ints(length)[0] * ENVELOPE_BYTES, ENVELOPE_BYTES):
+            other, own = _envelope_at(incoming + offset), _envelope_at(accumulated + offset)
+            own.digest ^= other.digest
+            own.is_loose |= other.is_loose
+            new = values_at(incoming + offset + _HEAD_BYTES)
+            total = values_at(accumulated + offset + _HEAD_BYTES)
+            for index in range(items):
+                total[index] = unify(combine(widen(new[index]), widen(total[index])))
+        return 0
+
+    return kernel
+
+
+def verify(address: int, fields: int) -> int:
+    """With the offset in SCRATCH of the envelope that has been reduced."""
+    envelope = _envelope_at(words(operation_at(address).bases)[SCRATCH] + words(fields)[0])
+    if envelope.digest == _mixed(_ODD, operation_at(address).sequence):
+        return DONE
+    return MISMATCH if envelope.is_loose else CLEAN_MISMATCH
+
+
+@helper
+def _label_of_this_call(address: int, label: int) -> int:
+    return _mixed(label + operation_at(address).skew, operation_at(address).sequence)
+
+
+def stamp(address: int, fields: int) -> int:
+    """With the place of a message to a neighbour, and its label, which it ties to this call."""
+    operation, given = operation_at(address), words(fields)
+    words(words(operation.bases)[given[0]] + given[1])[0] = _label_of_this_call(address, given[2])
+    return DONE
+
+
+def expect(address: int, fields: int) -> int:
+    """Likewise, for a message that has come. The rank of its sender follows, for the report."""
+    operation, given = operation_at(address), words(fields)
+    label = words(words(operation.bases)[given[0]] + given[1])[0]
+    if label == _label_of_this_call(address, given[2]):
+        return DONE
+    operation.sender = 1 + given[3]
+    return MISMATCH

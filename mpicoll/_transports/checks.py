@@ -1,0 +1,146 @@
+"""How the ranks compare a call that goes straight to MPI.
+
+The call posts all its messages before it returns, since there may be no thread to do so later.
+The comparison runs beside them, and ends before any of their data is used.
+"""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from mpicoll import _tuning
+from mpicoll._model.arithmetic import Arithmetic
+from mpicoll._model.lengths import wrapped
+from mpicoll._model.pattern import Movement
+from mpicoll._mpi import MPI
+from mpicoll._native import catalogue, layout
+from mpicoll._transports import labels, mpi_ops, pacing, window_lowering
+from mpicoll._transports.mailing import Mailing
+from mpicoll._transports.mpi_calls import MpiCalls
+from mpicoll._transports.steps import Steps
+from mpicoll._transports.topology import Link, Topology
+
+_HEAD_BYTES = layout.size_of(layout.Envelope)
+#: So much data fits into an Envelope.
+ENVELOPE_ROOM = _tuning.ENVELOPE_BYTES - _HEAD_BYTES
+
+
+class Gate(Protocol):
+    """What a plan does around posting its MPI call, in the place of returning there."""
+
+    comm: MPI.Intracomm
+
+    def before(self) -> None: ...
+    def after(self) -> None: ...
+
+
+def gate_for(steps: Steps, link: Link, transport: str = "mpi") -> Gate:
+    pattern = steps.pattern
+    if link.window:
+        return OnWindow(steps, link, transport)
+    if isinstance(pattern, Movement) and pattern.is_among_neighbours:
+        return Labelled(steps, link, pattern, transport)
+    return Envelope(steps, link, transport=transport)
+
+
+def depend_on_earlier_calls(steps: Steps, topology: Topology) -> None:
+    """For a call that posts a collective before it is known to match. See `checking.chain`."""
+    signature = window_lowering.signature_in_flight(steps.pattern)
+    steps.run("checking.chain", topology.posting.address, signature)
+
+
+class OnWindow:
+    """Where the whole group has a window, that tells of a mismatch."""
+
+    def __init__(self, steps: Steps, link: Link, transport: str) -> None:
+        self._steps, self._link, self._transport, self.comm = steps, link, transport, link.comm
+
+    def before(self) -> None:
+        """Nothing comes first."""
+
+    def after(self) -> None:
+        steps, pattern, window = self._steps, self._steps.pattern, self._link.window
+        assert window is not None
+        mailing = None
+        if isinstance(pattern, Movement) and pattern.is_among_neighbours:
+            mailing = Mailing(steps, pattern, window, has_messages=False)
+        else:
+            depend_on_earlier_calls(steps, self._link.topology)
+        signature = window_lowering.announce(steps, self._transport)
+        window_lowering.await_peers(steps, signature, pattern.peers)
+        if mailing:
+            mailing.check()
+
+
+class Envelope:
+    """An all-reduce of a fixed size comes first, which therefore ends even if the calls differ.
+
+    Given an arithmetic, it also reduces what the caller packs at `sent` into `received`, and the
+    call posts nothing else.
+    """
+
+    def __init__(
+        self, steps: Steps, link: Link, arithmetic: Arithmetic | None = None, transport: str = "mpi"
+    ) -> None:
+        self._steps, self._topology, self.comm = steps, link.topology, link.comm
+        self._arithmetic, self._transport = arithmetic, transport
+        self._own, self._total = (steps.arrays.buffer(_tuning.ENVELOPE_BYTES) for _ in range(2))
+        self.sent, self.received = self._own.plus(_HEAD_BYTES), self._total.plus(_HEAD_BYTES)
+        steps.write([0] * (ENVELOPE_ROOM // layout.WORD), self.sent)
+        rank, size = steps.pattern.rank, steps.pattern.size
+        steps.partners = sorted({(rank - 1) % size, (rank + 1) % size} - {rank})
+
+    def before(self) -> None:
+        steps, pattern, is_loose = self._steps, self._steps.pattern, self._arithmetic is None
+        if is_loose:
+            depend_on_earlier_calls(steps, self._topology)
+        if self._topology.window:
+            window_lowering.announce(steps, self._transport)
+        signature = window_lowering.signature_in_flight(pattern)
+        seal = layout.Seal(self._own.offset, signature, pattern.balance, is_loose)
+        steps.run("checking.seal", *seal)
+        pacing.await_turn(steps, self._topology, 1 + is_loose)
+        op, datatype = mpi_ops.for_envelopes(self._arithmetic or catalogue.GATHERING)
+        self._request, calls = steps.requests, MpiCalls(steps, self.comm, self._own, self._total)
+        calls.call("Iallreduce", self._own, self._total, 1, datatype, op)
+
+    def after(self) -> None:
+        pacing.pass_turn(self._steps, self._topology)
+        self._steps.add(layout.PAUSE)
+        self._steps.test(self._request, self._request + 1)
+        self._steps.run("checking.verify", self._total.offset)
+
+
+class Labelled:
+    """Neighbours wait only for each other, so a label goes ahead of each message."""
+
+    def __init__(self, steps: Steps, link: Link, pattern: Movement, transport: str) -> None:
+        self._steps, self._topology, self.comm = steps, link.topology, link.comm
+        self._transport = transport
+        # The signature differs from that of the same call on the other transports.
+        self._labels = labels.Labels(steps, link, pattern, wrapped(pattern.signature + 1))
+        self._sent, self._received = (
+            {int(peer): steps.arrays.buffer(layout.WORD) for peer in peers if peer != pattern.rank}
+            for peers in (pattern.sends, pattern.receives)
+        )
+        steps.partners = sorted({*self._sent, *self._received})
+
+    def before(self) -> None:
+        steps = self._steps
+        if self._topology.window:
+            window_lowering.announce(steps, self._transport)
+        pacing.await_turn(steps, self._topology, labels.MESSAGES_PER_PEER)
+        self._first_request = steps.requests
+        for peer, buffer in self._received.items():
+            self._labels.receive(peer, buffer)
+        for peer, buffer in self._sent.items():
+            self._labels.send(peer, buffer)
+
+    def after(self) -> None:
+        steps, first_send = self._steps, self._first_request + len(self._received)
+        pacing.pass_turn(steps, self._topology)
+        steps.add(layout.PAUSE)
+        steps.test(self._first_request, first_send)
+        for peer, buffer in self._received.items():
+            self._labels.check(peer, buffer)
+        steps.test(first_send, first_send + len(self._sent))

@@ -1,0 +1,55 @@
+"""Mismatches are found where the ranks have neither a common window nor leaders."""
+
+import pytest
+
+from tests.support import jobs
+
+_MAIN = "from tests.cluster.mismatching import main; main()"
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_without_a_window(ranks):
+    jobs.run_script(_MAIN, ranks=ranks, env={"MPICOLL_WINDOW": "0"}).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("first_import", "ranks", "env"),
+    [
+        ("mpicoll", 2, {"MPI4PY_RC_THREAD_LEVEL": "funneled"}),
+        ("mpicoll", 4, {"MPICOLL_PROGRESS": "0"}),
+        ("mpi4py.MPI", 4, {"MPICOLL_TRANSPORT": "mpi"}),
+    ],
+    ids=["funneled", "no-thread", "mpi-transport"],
+)
+def test_across_nodes(first_import, ranks, env, over_tcp):
+    jobs.run_script(f"import {first_import}; {_MAIN}", ranks=ranks, env=over_tcp | env).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("call", "shown"),
+    [
+        ("all_reduce(1, 'sum', WORLD, config=Config('mpi' if odd else 'auto'))", "transport 'mpi'"),
+        ("shift(1, -1, WORLD) if odd else all_reduce(1, 'sum', WORLD, config=Config('mpi'))", "-1"),
+    ],
+    ids=["transports", "kinds"],
+)
+def test_calls_whose_messages_never_meet(call, shown, over_tcp):
+    source = f"""
+        from mpicoll import *
+        odd = WORLD.rank()
+        barrier(WORLD)
+        ({call}).wait(60)
+    """
+    job = jobs.run_script(source, env=over_tcp)
+    assert job.status
+    assert "CollectiveMismatch" in job.stderr
+    assert shown in job.stderr
+
+
+@pytest.mark.parametrize("env", [{"MPICOLL_WINDOW": "0"}, {"MPICOLL_TRANSPORT": "mpi"}], ids=str)
+def test_a_later_result_that_is_used_first_is_not_wrong(env):
+    source = "from tests.cluster import mismatching as m; m.a_later_result_is_not_wrong_either()"
+    job = jobs.run_script(source, env=env)
+    assert job.status
+    assert "CollectiveMismatch" in job.stderr
+    assert "the sum is" not in job.stdout
