@@ -16,6 +16,7 @@ import numpy as np
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, Waitable, lazy_result
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs, Part, Unstarted
+from mpicoll._calls.crossing import Outs
 from mpicoll._calls.planning import BATCH, PARTS, Piece
 from mpicoll._diagnosis import reports
 from mpicoll._engine.channel import Channel
@@ -241,11 +242,10 @@ def _distribute(operation: Operation, is_list: bool) -> Any:
 
 def _apart_from_outs(operation: Operation, singles: Sequence[Piece]) -> list[np.ndarray]:
     """The inputs, with a copy of each that another part might overwrite before it is captured."""
-    inputs = list(operation.inputs)
+    inputs, outs = list(operation.inputs), Outs(operation.outputs)
     for _, own, targets in singles:
-        others = [out for at, out in enumerate(operation.outputs) if at not in targets]
         for at in own:
-            if any(np.shares_memory(inputs[at], out) for out in others):
+            if outs.may_overwrite(inputs[at], targets):
                 inputs[at] = inputs[at].copy()
     return inputs
 

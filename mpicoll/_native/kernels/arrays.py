@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mpicoll._native.kernels import keys
+from mpicoll._native.kernels import keys, sorting
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import helper, indirect_call, stack_bytes, words
 from mpicoll._native.layout import WORD
@@ -100,15 +100,23 @@ def add_overlaps(address: int, inputs: int, outs: int) -> None:
     """For each of `outs`, the last three fields of a `placement.Out`."""
     count = py.size_of(inputs)
     known = min(count, _MOST_ARRAYS)
-    lows, highs = words(stack_bytes(known * WORD)), words(stack_bytes(known * WORD))
+    lows, highs = stack_bytes(known * WORD), stack_bytes(known * WORD)
     for index in range(known):
-        lows[index], highs[index] = _bounds(py.items_of(inputs)[index])
+        words(lows)[index], words(highs)[index] = _bounds(py.items_of(inputs)[index])
+    if known > 1:
+        sorting.sort(lows, known)
+        sorting.sort(highs, known)
     for position in range(py.size_of(outs)):
         out, own = py.items_of(outs)[position], position * count // py.size_of(outs)
-        (low, high), overlaps = _bounds(out), count - known
-        for index in range(known):
-            overlaps += (lows[index] < high) & (low < highs[index])
-        is_over = own < known and lows[own] < high and low < highs[own]
+        (low, high), own_low, own_high = _bounds(out), words(lows)[0], words(highs)[0]
+        is_over = count == 1 and own_low < high and low < own_high
+        overlaps = int(is_over)
+        if count > 1:
+            own_low, own_high = _bounds(py.items_of(inputs)[own])
+            is_over = own < known and own_low < high and low < own_high
+            # The inputs that begin before its end meet it, unless they also end before its start.
+            ended = sorting.count_below(highs, known, low + 1)
+            overlaps = count - known + max(sorting.count_below(lows, known, high) - ended, 0)
         keys.add_operand(address, own if is_over else -1)
         keys.add_operand(address, py.data_of(inputs, own) - py.array_data(out) if is_over else 0)
         keys.add_operand(address, overlaps > is_over)
