@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import traceback
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
 
 from mpicoll._calls.batch import outside_batch, wait_for_dropped
 from mpicoll._config import check_timeout
@@ -13,13 +17,14 @@ from mpicoll._errors import CollectiveError
 from mpicoll._native import capi
 from mpicoll._native.loader import load
 from mpicoll._native.records import BoundRecord, runtime
+from mpicoll._process import failure
 
 
 class BoundCall(BoundRecord):
     """A collective with fixed arrays, from `bind`. Its three uses also work inside `numba.njit`.
 
     `call.start()` captures what the inputs hold and starts it. `call.wait()` waits, and returns
-    `out`. `call()` does both.
+    the result. `call()` does both. Without `out`, a result that you keep never changes.
 
     >>> local = np.zeros(1)
     >>> total = bind(all_reduce, local, "sum", WORLD)
@@ -30,8 +35,17 @@ class BoundCall(BoundRecord):
     """
 
     __module__ = "mpicoll"
-    __slots__ = ("__weakref__", "_for_numba", "_has_out", "_name", "_ordered")
-    _for_numba: tuple[Any, Any]  # its type there, and its result
+    __slots__ = (
+        "__weakref__",
+        "_dtypes",
+        "_example",
+        "_for_numba",
+        "_has_out",
+        "_name",
+        "_ordered",
+    )
+    #: Its type there, its `out`, and each array of that with its number of axes.
+    _for_numba: tuple[Any, Any, list[tuple[np.ndarray, int]]]
 
     if TYPE_CHECKING:
 
@@ -40,10 +54,23 @@ class BoundCall(BoundRecord):
         def _wait(self, timeout: float | None, /) -> Any: ...
 
     def __init__(
-        self, _name: str, _result: Any, _has_out: bool, _way: Operation | Callable[[], Any]
+        self,
+        _name: str,
+        _result: Any,
+        _has_out: bool,
+        _way: Operation | Callable[[], Any],
+        _arrays: Sequence[np.ndarray],
     ) -> None:
         _load_methods()
         self._name, self._result, self._has_out = _name, _result, _has_out
+        self._makes_results = not _has_out and _result is not None
+        self._example = _stand_in(_result) if self._makes_results else _result
+        if self._makes_results and isinstance(_result, list | tuple):
+            self._container = type(_result)
+        self._arrays = tuple({id(array): array for array in _arrays}.values())
+        self._dtypes = [array.dtype for array in self._arrays]  # so that their addresses last
+        layouts = [word for array in self._arrays for word in _layout_of(array)]
+        self._layouts = np.array(layouts, np.int64).tobytes()
         self._ordered: Any = None  # the latest start, if only a stream has waited for it
         if isinstance(_way, Operation):
             self._template = _way
@@ -51,7 +78,7 @@ class BoundCall(BoundRecord):
             self._restart = _way
 
     def wait(self, timeout: float | None = None, *, stream: Any = None) -> Any:
-        """Wait, and return `out`, or else the bound call's own array.
+        """Wait, and return `out`, or else the result of the latest start.
 
         With device arrays, `stream` is as for a lazy result.
         """
@@ -60,7 +87,9 @@ class BoundCall(BoundRecord):
         if stream is not None and (latest := self._pending or self._ordered):
             if not hasattr(latest, "order"):
                 raise TypeError("wait: stream= is for device arrays; leave it out")
-            latest.order(stream, timeout)
+            result = latest.order(stream, timeout)
+            if self._makes_results:
+                self._result = result
             self._ordered, self._has_result = latest, True
             del self._pending  # which the kernels tell from None
         elif self._ordered:
@@ -82,25 +111,77 @@ class BoundCall(BoundRecord):
 class Repeated:
     """One start of a call whose inputs need converting, and which is therefore made anew."""
 
-    def __init__(self, call: Callable[[], Any], own: Sequence[Any]) -> None:
+    def __init__(self, call: Callable[[], Any]) -> None:
         with outside_batch():
-            results = call()
-        self._results = results if isinstance(results, list | tuple) else [results]
-        self._own = own
+            self._results = call()
 
-    def wait(self, timeout: float | None = None, /) -> None:
-        values = [result.wait(timeout) for result in self._results]
-        for own, value in zip(self._own, values, strict=False):
-            own[...] = value
+    def wait(self, timeout: float | None = None, /, **options: Any) -> Any:
+        if isinstance(results := self._results, list | tuple):
+            return type(results)([result.wait(timeout, **options) for result in results])
+        return results.wait(timeout, **options)
+
+    def order(self, stream: Any, timeout: float | None) -> Any:
+        return self.wait(timeout, stream=stream)
+
+
+class Restarted:
+    """One start of a call on device arrays that has no `out`."""
+
+    def __init__(self, restart: Callable[[], Any], container: Any) -> None:
+        self._transfer, outputs = restart()
+        self._result = container(outputs) if container else outputs[0]
+
+    def wait(self, timeout: float | None = None, /) -> Any:
+        self._transfer.wait(timeout)
+        return self._result
+
+    def order(self, stream: Any, timeout: float | None) -> Any:
+        self._transfer.order(stream, timeout)
+        return self._result
+
+
+def _layout_of(array: np.ndarray) -> list[int]:
+    """As `BoundRecord` describes it, whatever a subclass says of itself."""
+    pointer, dtype, shape, strides = (
+        getattr(np.ndarray, name).__get__(array) for name in ("ctypes", "dtype", "shape", "strides")
+    )
+    axes = itertools.chain.from_iterable(zip(shape, strides, strict=True))
+    return [pointer.data, id(dtype), len(shape), *axes]
+
+
+def _stand_in(result: Any) -> Any:
+    """Something of the same type to Numba, which does not keep the result from being reused."""
+    if isinstance(result, list | tuple):
+        return tuple(map(_stand_in, result))
+    return np.empty((0,) * result.ndim, result.dtype) if type(result) is np.ndarray else None
 
 
 def _refuse(call: BoundCall, has_arguments: bool = False) -> None:
     name = f"the bound {call._name}"
     if has_arguments:
         raise TypeError(f"{name} takes no arguments; write to its arrays, or call bind again")
+    if call._holds_number:
+        raise CollectiveError(
+            "all_reduce: another thread is in the same call on this group; "
+            "give each thread a group of its own"
+        )
+    if call._is_starting:
+        raise CollectiveError(f"{name} is being started by another thread; bind one for each")
     if call._pending is not None:
         raise CollectiveError(f"{name} is still pending; call wait() before starting it again")
     raise CollectiveError(f"{name} has no result to wait for; call start() first")
+
+
+def refuse_changed_arrays(call: BoundCall) -> NoReturn:
+    raise ValueError(
+        f"an array of the bound {call._name} has been resized, or given another shape or dtype in "
+        "place; call bind again, with the arrays as they are now"
+    )
+
+
+def _end_job_for_thread(error: BaseException) -> None:
+    cause = "".join(traceback.format_exception_only(error))
+    failure.end_job(error, f"compiled code cannot raise this from a thread of its own:\n{cause}")
 
 
 @functools.cache
@@ -111,3 +192,5 @@ def _load_methods() -> None:
 
 
 runtime.refuse_bound_call, runtime.wait_name = _refuse, "wait"
+runtime.refuse_changed_arrays = refuse_changed_arrays
+runtime.end_job_for_thread = _end_job_for_thread

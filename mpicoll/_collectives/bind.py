@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from mpicoll._arrays.lazy import wait_tensor, wait_tensors
-from mpicoll._calls.bound import BoundCall, Repeated
+from mpicoll._calls.bound import BoundCall, Repeated, Restarted
 from mpicoll._calls.collective import by_name
 from mpicoll._calls.entry import Binding
 from mpicoll._collectives.barrier import barrier, plan_barrier
@@ -18,7 +20,7 @@ def bind(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BoundCal
     """Check and plan `function(*args, **kwargs)`, and send nothing.
 
     `function` is `barrier`, or any collective that takes `out`. The arrays are fixed, and each
-    start captures what they hold then.
+    start captures what they hold then. Without `out`, each start has a result of its own.
 
     >>> u = np.arange(4) + 10 * rank
     >>> ring = init_device_mesh("cpu", (2,), periodic=True)
@@ -40,11 +42,39 @@ def bind(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BoundCal
     binding = Binding(out := kwargs.get("out"))
     planning: Any = plan_barrier if function is barrier else function
     planned = planning(*args, **kwargs | {"out": binding})
-    is_list = isinstance(planned, list | tuple)
-    arrays = wait_tensors(planned if is_list else [planned])
-    result = type(planned)(arrays) if is_list else arrays[0]
+    container = type(planned) if isinstance(planned, list | tuple) else None
     if out is not None:
         result = wait_tensor(out)
-    call = functools.partial(function, *args, **kwargs)
-    again = functools.partial(Repeated, call, arrays if out is None else ())
-    return BoundCall(name, result, out is not None, binding.operation or binding.restart or again)
+    else:
+        result = container(wait_tensors(planned)) if container else wait_tensor(planned)
+    # A plan holds its fill as a number, whereas an array may hold another at each start.
+    is_fill_fixed = np.isscalar(fill := kwargs.get("fill", 0)) or isinstance(fill, tuple)
+    if binding.operation and is_fill_fixed:
+        operation = binding.operation
+        arrays = [*operation.inputs, *(() if out is None else operation.outputs)]
+        return BoundCall(name, result, out is not None, operation, arrays + _owners(arrays))
+    again: Callable[[], Any]
+    if not (binding.restart and is_fill_fixed):
+        again = functools.partial(Repeated, functools.partial(function, *args, **kwargs))
+    elif out is None:
+        again = functools.partial(Restarted, binding.restart, container)
+    else:
+        again = functools.partial(_transfer_of, binding.restart)
+    return BoundCall(name, result, out is not None, again, _owners([*args, *kwargs.values()]))
+
+
+def _transfer_of(restart: Callable[[], Any]) -> Any:
+    return restart()[0]
+
+
+def _owners(arguments: Iterable[Any]) -> list[np.ndarray]:
+    """The arrays that own the memory of those views that are arguments, or are listed in one."""
+    owners = []
+    for argument in arguments:
+        for value in argument if isinstance(argument, list | tuple) else [argument]:
+            base = value.base if isinstance(value, np.ndarray) else None
+            while base is not None and not (isinstance(base, np.ndarray) and base.flags.owndata):
+                base = getattr(base, "base", None)
+            if base is not None:
+                owners.append(base)
+    return owners

@@ -19,7 +19,7 @@ def keep_forever(value: Any) -> Any:
     return value
 
 
-def _structure(layout: str, *fields: int | str) -> int:
+def lasting_structure(layout: str, *fields: int | str) -> int:
     """The address of a lasting C structure. A text stands for a pointer to it."""
     values = [_address_of_lasting(x.encode()) if isinstance(x, str) else x for x in fields]
     return _address_of_lasting(struct.pack(layout, *values))
@@ -37,7 +37,7 @@ def _call(name: str, *arguments: int, result: Any = py_object) -> Any:
 
 
 def _method_definition(name: str, address: int) -> int:
-    return _structure("PPiP", name, address, _METH_FASTCALL, 0)
+    return lasting_structure("PPiP", name, address, _METH_FASTCALL, 0)
 
 
 def builtin(name: str, address: int) -> Any:
@@ -59,14 +59,14 @@ def set_float_slot(owner: type, address: int) -> None:
 
 def type_with_room(nbytes: int) -> type:
     """A base class whose instances have so many bytes that Python does not interpret."""
-    size, no_slots = object.__basicsize__ + nbytes, _structure("iP", 0, 0)
-    spec = _structure("PiiIP", "mpicoll.Words", size, 0, _TPFLAGS_BASETYPE, no_slots)
+    size, no_slots = object.__basicsize__ + nbytes, lasting_structure("iP", 0, 0)
+    spec = lasting_structure("PiiIP", "mpicoll.Words", size, 0, _TPFLAGS_BASETYPE, no_slots)
     made: type = _call("PyType_FromSpec", spec)
     return made
 
 
 def add_member(owner: type, name: str, kind: Any, offset: int) -> None:
-    definition = _structure("PiniP", name, _MEMBER_KINDS[kind], offset, 0, 0)
+    definition = lasting_structure("PiniP", name, _MEMBER_KINDS[kind], offset, 0, 0)
     setattr(owner, name, _call("PyDescr_NewMember", id(owner), definition))
 
 

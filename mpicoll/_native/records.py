@@ -141,10 +141,19 @@ class BoundRecord:
     """Its fields are private, since a public class inherits them."""
 
     _has_result: int
+    _is_starting: int  # which may let other threads run
+    _holds_number: int  # whether compiled code is reducing a number in its array
+    _makes_results: int  # whether each start has a result of its own, for want of `out`
     _pending: Any  # from its start until its wait
     _result: Any
+    _container: Any  # list or tuple, if it makes a result of several arrays
+    _earlier_outputs: Any  # which the template takes again, once the caller has let go of them
+    #: The arrays whose memory it uses. For each, `_layouts` has the words that must stay as they
+    #: are: its address, its dtype's, its number of axes, and the length and stride of each axis.
+    _arrays: tuple[Any, ...]
+    _layouts: bytes
     #: The Operation whose plan and buffers each start borrows. Without one, `_restart` gives an
-    #: object to wait on.
+    #: object to wait on, whose wait gives the result if the call makes one.
     _template: Any
     _restart: Any
 
@@ -203,6 +212,7 @@ class Runtime:
     detour: Any
     distribute: Any
     dtypes: dict[Any, Any]  # one of each set of equal ones, to stand for them in keys
+    end_job_for_thread: Any
     escape_tag: Any
     fail_to_start: Any
     get_frame: Any
@@ -213,6 +223,7 @@ class Runtime:
     loans: list[Loan]
     make_plan: Any
     refuse_bound_call: Any
+    refuse_changed_arrays: Any
     refuse_destination: Any
     make_room: Any
     open_scopes: dict[int, Any]

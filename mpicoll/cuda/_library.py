@@ -103,7 +103,7 @@ def launch_on_device(
         plan = _plan.plan_for(gpu, name, parts, inputs, outs, group, tag, config)
         if binding is None:
             return lazy_results(plan, inputs, outs, tag)
-        outputs = outs or [cupy.ndarray(*spec) for spec in plan.results]
+        shown = outs or [cupy.ndarray(*spec) for spec in plan.results]
         plan.shares  # noqa: B018 (which plans them)
 
     foreign = [
@@ -112,15 +112,17 @@ def launch_on_device(
         if isinstance(array, cupy.ndarray) and value is not array and not is_lazy(value)
     ]
 
-    def restart() -> Transfer:
+    def restart() -> tuple[Transfer, Sequence[DeviceArray]]:
         with gpu:
             stream = callers_stream(name).ptr
             for pair in foreign:
                 _import_again(name, *pair)
-            return start(plan, (*prepare(stream), *outputs), stream, tag)
+            # CuPy's pool gives the memory of an earlier result, once nothing refers to that.
+            outputs = outs or [cupy.ndarray(*spec) for spec in plan.results]
+            return start(plan, (*prepare(stream), *outputs), stream, tag), outputs
 
     binding.restart = restart
-    return [lazy_result(output, None, AsyncCudaTensor) for output in outputs]
+    return [lazy_result(output, None, AsyncCudaTensor) for output in shown]
 
 
 def _import_again(call: str, value: Any, bound: DeviceArray) -> None:

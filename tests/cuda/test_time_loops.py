@@ -207,3 +207,33 @@ def test_bound_calls_capture_at_each_start(cupy, route, rank, size):
         edges = [-1 if is_edge else step for is_edge in (rank == 0, rank == size - 1)]
         got = u.get(stream) if step < 3 else halo.wait().get()
         assert got.tolist() == [edges[0], step, step, edges[1]]
+
+
+def test_a_bound_result_that_is_held_never_changes(cupy, route, rank, size):
+    own, fill, kept = cupy.empty(2), np.zeros(()), []
+    stream = cupy.cuda.Stream(non_blocking=True)
+    total = mpicoll.bind(mpicoll.all_reduce, own, "sum", WORLD, config=route)
+    shifted = mpicoll.bind(mpicoll.shift, own, size, WORLD, fill=fill, config=route)
+    for step in (1.0, 2.0, 3.0):
+        own.set(np.full(2, step)), fill.fill(-step)
+        total.start(), shifted.start()
+        kept.append([call.wait(stream=stream if step == 2 else None) for call in (total, shifted)])
+    stream.synchronize()
+    values = [[x.tolist() for x in pair] for pair in kept]
+    assert values == [[[step * size] * 2, [-step] * 2] for step in (1, 2, 3)]
+    assert len({total().data.ptr for _ in range(8)}) <= 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("way", ["plain", "bound", "batched"])
+def test_ranks_whose_tags_differ_are_told(way, cupy, route, rank, request):
+    group = mpicoll.new_group([0, 1], name=request.node.name)
+    own, options = cupy.asarray(np.ones(2)), {"tag": f"field {rank}", "config": route}
+    if way == "bound":
+        total = mpicoll.bind(mpicoll.all_reduce, own, "sum", group, **options)
+        total.start()
+    else:
+        with mpicoll.batch() if way == "batched" else contextlib.nullcontext():
+            total = mpicoll.all_reduce(own, "sum", group, **options)
+    with pytest.raises(mpicoll.CollectiveMismatch, match=f"tag 'field {1 - rank}'"):
+        total.wait()

@@ -33,9 +33,10 @@ def test_each_start_captures_what_the_arrays_hold(draw, monkeypatch, rng, rank, 
         own[...] = trial.own
         call.start()
         own[...] = np.zeros_like(own)
-        assert call.wait() is first is call.wait()
-        assert out is None or first is out
-        assert_same(first, trial.expected)
+        second = call.wait()
+        assert second is call.wait()
+        assert first is second is out if out is not None else first is not second
+        assert_same(second, trial.expected)
 
 
 def test_lists_pairs_factors_and_barriers(rank, size, config):

@@ -21,6 +21,7 @@ from mpicoll._tuning import KEPT_LEASE_BYTES, POOLED_BYTES
 _needs_at = record_at(layout.Needs)
 _output_at, _OUTPUT_BYTES = record_at(layout.Output), layout.size_of(layout.Output)
 _call_set_base, _call_new_array = indirect_call(2), indirect_call(8)
+_FLAGS_OF_NEW_ARRAY = py.C_CONTIGUOUS | py.WRITEABLE
 
 
 @helper
@@ -60,20 +61,61 @@ def new_array(dtype: int, ndim: int, shape: int, nbytes: int) -> int:
 
 
 @helper
+def _dtype_of_output(address: int, index: int, place: int) -> int:
+    operation, like = py.operation_at(address), _output_at(place).like
+    if like >= 0:
+        return py.array_dtype(py.items_of(operation.inputs)[like])
+    return py.items_of(py.plan_at(operation.plan).dtypes)[index]
+
+
+@helper
 def make_outputs(address: int) -> bool:
     operation = py.operation_at(address)
     table, dtypes = py.content_of(operation.table), py.plan_at(operation.plan).dtypes
     operation.outputs, place = py.new_tuple(py.size_of(dtypes)), table + _needs_at(table).outputs
     for index in range(py.size_of(dtypes) if operation.outputs else 0):
-        output, dtype, shape = _output_at(place), py.items_of(dtypes)[index], place + _OUTPUT_BYTES
-        if output.like >= 0:
-            dtype = py.array_dtype(py.items_of(operation.inputs)[output.like])
-        array = new_array(dtype, output.ndim, shape, output.nbytes)
+        output, shape = _output_at(place), place + _OUTPUT_BYTES
+        array = new_array(
+            _dtype_of_output(address, index, place), output.ndim, shape, output.nbytes
+        )
         if not array:
             return False
         py.items_of(operation.outputs)[index] = array
         place = shape + output.ndim * WORD
     return operation.outputs != 0
+
+
+@helper
+def may_reuse(address: int, outputs: int) -> bool:
+    """Whether nothing else refers to outputs that were made for it, and they are as they were made.
+
+    A view or a buffer of an array refers to it. Its last holder may have reshaped it in place.
+    """
+    if not (outputs and py.is_unshared(outputs)):
+        return False
+    table = py.content_of(py.operation_at(address).table)
+    place = table + _needs_at(table).outputs
+    for index in range(py.size_of(outputs)):
+        array, ndim = py.items_of(outputs)[index], _output_at(place).ndim
+        if not py.is_unshared(array) or py.array_ndim(array) != ndim:
+            return False
+        if py.array_dtype(array) != _dtype_of_output(address, index, place):
+            return False
+        if py.array_flags(array) & _FLAGS_OF_NEW_ARRAY != _FLAGS_OF_NEW_ARRAY:
+            return False
+        for axis in range(ndim):
+            if py.array_shape(array)[axis] != words(place + _OUTPUT_BYTES)[axis]:
+                return False
+        place += _OUTPUT_BYTES + ndim * WORD
+    return True
+
+
+@helper
+def set_output_bases(address: int) -> None:
+    operation = py.operation_at(address)
+    first = FIRST_ARRAY + py.size_of(operation.inputs)
+    for index in range(py.size_of(operation.outputs)):
+        words(operation.bases)[first + index] = py.data_of(operation.outputs, index)
 
 
 @helper
@@ -100,6 +142,5 @@ def give_memory(address: int) -> bool:
         bases[SCRATCH] = py.array_data(operation.scratch)
     for index in range(inputs):
         bases[FIRST_ARRAY + index] = py.data_of(operation.inputs, index)
-    for index in range(py.size_of(operation.outputs)):
-        bases[FIRST_ARRAY + inputs + index] = py.data_of(operation.outputs, index)
+    set_output_bases(address)
     return True

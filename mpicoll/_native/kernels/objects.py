@@ -5,6 +5,7 @@ Only the stable parts of CPython's and NumPy's interfaces are used.
 
 from __future__ import annotations
 
+import sysconfig
 from typing import Any
 
 from numba import types
@@ -31,6 +32,9 @@ release_gil, take_gil = _api("PyEval_SaveThread", 0), _api("PyEval_RestoreThread
 ensure_gil = c_function("PyGILState_Ensure", types.int32)
 restore_gil = c_function("PyGILState_Release", types.void, types.int32)
 error_type, set_error = _api("PyErr_Occurred", 0), _api("PyErr_SetNone", 1, types.void)
+fetch_error = _api("PyErr_Fetch", 3, types.void)
+restore_error = _api("PyErr_Restore", 3, types.void)
+normalize_error = _api("PyErr_NormalizeException", 3, types.void)
 new_tuple, new_list = _api("PyTuple_New", 1), _api("PyList_New", 1)
 new_bytes, new_int = _api("PyBytes_FromStringAndSize", 2), _api("PyLong_FromLongLong", 1)
 new_instance, call = _api("PyType_GenericAlloc", 2), _api("PyObject_Vectorcall", 4)
@@ -58,7 +62,8 @@ _runtime_at, _runtime_address = record_at(records.Runtime), symbol_address(recor
 channel_at = record_at(records.ChannelRecord)
 plan_at, operation_at = record_at(records.PlanRecord), record_at(records.OperationRecord)
 
-WRITEABLE = 0x400
+C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
+_IS_FREE_THREADED_BUILD = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 _HEAD_BYTES, _TUPLE_BYTES, _BYTES_BYTES = (
     object.__basicsize__,
     tuple.__basicsize__,
@@ -158,8 +163,13 @@ def item_bytes(array: int) -> int:
 
 
 @helper
+def array_flags(array: int) -> int:
+    return c_ints(array + _HEAD_BYTES + 6 * WORD)[0]
+
+
+@helper
 def is_writable(array: int) -> bool:
-    return c_ints(array + _HEAD_BYTES + 6 * WORD)[0] & WRITEABLE != 0
+    return array_flags(array) & WRITEABLE != 0
 
 
 @helper
@@ -176,6 +186,8 @@ def length_of(arrays: int, index: int) -> int:
 @helper
 def is_unshared(value: int) -> bool:
     """Whether there is just one reference to it."""
+    if _IS_FREE_THREADED_BUILD:  # It counts those of the owning thread, and of all the others.
+        return c_ints(value)[3] + (words(value)[2] >> 2) == 1
     return words(value)[0] == 1
 
 
