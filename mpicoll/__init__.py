@@ -1,5 +1,7 @@
 """PyTorch's functional collectives, for Python programs on MPI."""
 
+import typing as _typing
+
 from mpicoll import _libraries
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor, wait_tensors
 from mpicoll._calls.batch import batch
@@ -32,6 +34,7 @@ from mpicoll._collectives.shift import shift
 from mpicoll._collectives.split import split
 from mpicoll._config import Config
 from mpicoll._errors import CollectiveError, CollectiveMismatch, CollectiveTimeout, LaunchError
+from mpicoll._groups import habits as _habits
 from mpicoll._groups.mesh import DeviceMesh, init_device_mesh
 from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group
 from mpicoll._process.session import progress
@@ -101,5 +104,11 @@ all_to_all_single_autograd = all_to_all_single
 reduce_scatter_tensor = reduce_scatter_single
 reduce_scatter_tensor_autograd = reduce_scatter_single_autograd = reduce_scatter_single
 reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        raise _habits.missing("module 'mpicoll'", name, _habits.ON_THE_PACKAGE)
+
 
 _libraries.register([globals()[name] for name in __all__])

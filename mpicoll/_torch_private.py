@@ -35,6 +35,7 @@ _PATHS = {
     "may_assign_data": "torch:ops.aten._has_compatible_shallow_copy_type.default",
     "negated_view": "torch:ops.aten._neg_view.default",
     "no_torch_function": "torch._C:_disabled_torch_function_impl",
+    "refuse_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
     "resolve_group": "torch.distributed.distributed_c10d:_resolve_process_group",
     "wait_operator": "torch:ops._c10d_functional.wait_tensor.default",
     # The backend

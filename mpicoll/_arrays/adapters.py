@@ -8,8 +8,10 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
+from mpicoll import _mpi
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, is_lazy
 from mpicoll._arrays.meaning import plain_array
+from mpicoll._mpi import MPI
 
 
 class ArrayLibrary(Protocol):
@@ -74,7 +76,7 @@ def as_array(call: str, value: Any, name: str = "the input") -> tuple[Any, Array
             value = value.wait()
         if library := library_of(value):
             return library.as_array(value), library
-        if value is None or isinstance(value, set | frozenset):
+        if value is None or isinstance(value, set | frozenset) or _is_mpi_marker(value):
             raise TypeError(f"{call}: {name} is {_instead_of(value, call)}")
         value = plain_array(call, value, name)
     if value.dtype.hasobject:
@@ -85,7 +87,15 @@ def as_array(call: str, value: Any, name: str = "the input") -> tuple[Any, Array
     return value, None
 
 
+def _is_mpi_marker(value: Any) -> bool:
+    """NumPy would take either for an empty buffer."""
+    return _mpi.is_imported() and (value is MPI.IN_PLACE or value is MPI.BOTTOM)
+
+
 def _instead_of(value: Any, call: str) -> str:
+    if _is_mpi_marker(value):
+        marker = "MPI.IN_PLACE" if value is MPI.IN_PLACE else "MPI.BOTTOM"
+        return f"{marker}; pass the array x itself, and out=x to get the result in its place"
     if value is not None:
         return "a set, which has no order; pass sorted() of it"
     fix = "; with shape='auto', only src needs one" * (call in ("broadcast", "scatter"))

@@ -10,7 +10,9 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from mpicoll._arrays.buffers import refuse_as_buffer
 from mpicoll._config import check_timeout
+from mpicoll._native.records import runtime
 
 _PYBUF_INDIRECT = 0x100  # among the flags of a request that comes through a memoryview
 
@@ -47,8 +49,8 @@ class _OrTensor(type):
 class AsyncCollectiveTensor(metaclass=_OrTensor):
     """An array that a collective is still filling. Whatever needs its values waits for them.
 
-    Its shape, dtype, `repr` and views never wait. It is no ndarray subclass, because
-    `np.asarray` would then skip the wait.
+    Its shape, dtype and views never wait, nor does its `repr` unless it lies in an `out`. It is no
+    ndarray subclass, because `np.asarray` would then skip the wait.
 
     >>> total = all_reduce(np.ones((2, 3)), "sum", WORLD)
     >>> total.T.shape
@@ -66,6 +68,7 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
         return object.__new__(cls) if tensor is None else tensor
 
     def __init__(self, elem: Any, _pending: Waitable | None = None) -> None:
+        refuse_as_buffer(AsyncCollectiveTensor)
         if _pending is None:
             elem = wait_tensor(elem)
             if not hasattr(elem, "__array_function__"):
@@ -136,6 +139,11 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
         if self._pending is None:
             return f"AsyncCollectiveTensor({self._array!r})"
         return f"AsyncCollectiveTensor(shape={self.shape}, dtype={self.dtype}, not yet awaited)"
+
+    def __dir__(self) -> list[str]:
+        """A debugger reads whatever is listed, so the attributes that would wait are left out."""
+        hidden = () if self._pending is None else _attributes_that_wait
+        return sorted({*super().__dir__()} - {"_numba_type_", *hidden})
 
     @property
     def T(self) -> Self:
@@ -309,7 +317,11 @@ def _forward_rounding(function: Callable[[Any], int]) -> Callable[..., int]:
     return method
 
 
+_attributes_that_wait = {"__cuda_array_interface__"}
+
+
 def _forward_attribute(name: str) -> property:
+    _attributes_that_wait.add(name)
     return property(
         lambda self: getattr(self.wait(), name),
         lambda self, value: setattr(self.wait(), name, _unwrap(value)),
@@ -346,17 +358,34 @@ def _add_array_members() -> None:
 _add_array_members()
 
 
-class LazyOut(AsyncCollectiveTensor):
-    """A result in the caller's array. Its native finaliser waits, if nobody has."""
+class InOut(AsyncCollectiveTensor):
+    """A result in the caller's array, or a view of one."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        """It waits, because a prompt keeps the value that it shows, and so never drops it.
+
+        Inside `batch()` the wait comes at the end of the scope, as it does for a dropped result.
+        """
+        if threading.get_ident() not in runtime.open_scopes:
+            self.wait()
+        elif (pending := self._pending) is not None:
+            runtime.wait_for_dropped(pending)
+        return super().__repr__()
+
+
+class LazyOut(InOut):
+    """The whole result. Its native finaliser waits, if nobody has."""
 
     __slots__ = ()
 
     def _with_array(self, view: Any) -> Any:
         """A view keeps the result alive, so that dropping either alone does not wait."""
-        return lazy_result(view, self._pending and Afterwards(self, id))
+        return lazy_result(view, self._pending and Afterwards(self, id), InOut)
 
 
-_ON_HOST = {AsyncCollectiveTensor, LazyOut, np.ndarray}
+_ON_HOST = {AsyncCollectiveTensor, InOut, LazyOut, np.ndarray}
 
 
 def lazy_result(

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import itertools
-import sys
-import warnings
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from mpicoll import _mpi
 from mpicoll._arrays.lazy import wait_tensor
 from mpicoll._model.quoting import clipped
+from mpicoll._mpi import MPI
 
 _SCALARS = (int, float, complex, str, bytes, np.generic)
 _PLAIN = frozenset((np.ndarray, bool, int, float, complex, str, bytes, list, tuple))
+_FLOATS = frozenset((float, np.float64))
 _NUMBER_KINDS, _TEXT_KINDS = "biufc", "SU"
-_warned_of: set[type] = set()
 
 
 def plain_array(call: str, value: Any, name: str) -> np.ndarray:
-    """A mask or a lossy stacking is refused. A type that may have more to it warns, once."""
+    """A mask, a lossy stacking, and a type that may have a unit or labels are refused."""
+    if type(value) is bool or (type(value) is list and _FLOATS.issuperset(map(type, value))):
+        return np.array(value)
     try:
         array = np.asanyarray(value)
     except ValueError as error:
-        cause = clipped(str(error))
+        cause = clipped(str(error)) + _if_buffer_list(value)
         raise ValueError(f"{call}: {name} is not a rectangular array: {cause}") from None
     except OverflowError:  # from NumPy 2.5, for times that a finer unit cannot hold
         raise _lossy(call, name, "stacking it would change its values") from None
@@ -37,12 +38,19 @@ def plain_array(call: str, value: Any, name: str) -> np.ndarray:
             "device arrays or tensors with their own library, and use that library for all inputs"
         ) from error
     _check_types(call, name, value, array)
-    if _is_nesting(type(value)) and not array.dtype.hasobject:
+    if is_nesting(type(value)) and not array.dtype.hasobject:
         _check_entries(call, name, value, array)
     return np.asarray(array)
 
 
-def _is_nesting(kind: type) -> bool:
+def _if_buffer_list(value: Any) -> str:
+    is_list = isinstance(value, list | tuple) and len(value) > 1
+    if is_list and _mpi.is_imported() and isinstance(value[-1], MPI.Datatype):
+        return "; in place of mpi4py's [array, datatype], pass the array alone"
+    return ""
+
+
+def is_nesting(kind: type) -> bool:
     if kind in _PLAIN:
         return kind is list or kind is tuple
     is_array = hasattr(kind, "__array__") or issubclass(kind, str | bytes | memoryview | range)
@@ -59,14 +67,12 @@ def _check_types(call: str, name: str, value: Any, array: np.ndarray) -> None:
             "pass x.filled(value), or x.data and x.mask separately"
         )
     for kind in (type(value), type(array)):
-        if kind not in _warned_of and _may_mean_more(kind):
-            warnings.warn(
-                f"{call}: {name} is a {kind.__module__}.{kind.__qualname__}, which counts as its "
-                "bare numbers, without any unit, labels or other meaning; give it the same unit "
-                "and order on all ranks, and pass np.asarray(x)",
-                stacklevel=_callers_level(),
+        if _may_mean_more(kind):
+            raise TypeError(
+                f"{call}: {name} is a {kind.__module__}.{kind.__qualname__}, whose unit, labels or "
+                "other meaning would be lost; give it the same unit and order on all ranks, and "
+                "pass np.asarray(x)"
             )
-            _warned_of.add(kind)
 
 
 def _may_mean_more(kind: type) -> bool:
@@ -75,18 +81,11 @@ def _may_mean_more(kind: type) -> bool:
     return takes_part and str(kind.__module__).partition(".")[0] not in ("numpy", "mpicoll")
 
 
-def _callers_level() -> int:
-    frame: FrameType | None = sys._getframe(level := 1)
-    while frame and frame.f_globals.get("__name__", "").startswith("mpicoll."):
-        frame, level = frame.f_back, level + 1
-    return level
-
-
 def _check_entries(call: str, name: str, values: Sequence[Any], stack: np.ndarray) -> None:
     """Level by level and type by type, so that a long list of floats costs no Python loop."""
     while values:
         kinds = set(map(type, values))
-        nesting = set(filter(_is_nesting, kinds))
+        nesting = set(filter(is_nesting, kinds))
         for kind in kinds - nesting:
             if not _is_safe(kind, stack.dtype):
                 own = [x for x in values if type(x) is kind]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mpicoll._model.pattern import Pattern, Shape
@@ -36,6 +36,8 @@ class Collective:
     result_shape: Callable[..., Shape]
     #: It has the parameters of `result_shape`. None, or a result of None, stands for no gradient.
     adjoint: Callable[..., Adjoint | None] | None
+    #: Whether its first argument is a reduce op that does arithmetic on the input.
+    reduces: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         by_name[self.name] = self
@@ -81,6 +83,8 @@ class Part(NamedTuple):
     is_paired: bool = False
     #: If the input holds the products of a premul_sum, the scalar type of its result.
     products_of: type | None = None
+    #: If the input holds Python's integers, what keeps them from wrapping. See `_model.overflow`.
+    guard: str = ""
 
     @property
     def input_count(self) -> int:
@@ -102,6 +106,10 @@ class Coalesced:
     #: `check(count, *arguments as written)` gives the plain arguments for each array.
     check: Callable[..., Sequence[Arguments]]
     is_paired: bool = False
+
+    @property
+    def reduces(self) -> bool:
+        return self.collective.reduces
 
     def parts(self, count: int, *arguments: Any) -> tuple[Part, ...]:
         return tuple(

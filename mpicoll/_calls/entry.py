@@ -22,9 +22,10 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.adapters import as_array, on_host, shortcuts
+from mpicoll._arrays.adapters import as_array, library_of, on_host, shortcuts
+from mpicoll._arrays.buffers import refuse_as_buffer
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result
-from mpicoll._calls import byte_order, outs
+from mpicoll._calls import byte_order, outs, python_numbers
 from mpicoll._calls.collective import ForeignPlans, Inputs, OnHost, Part, Unplanned, Unstarted
 from mpicoll._calls.keys import key_functions
 from mpicoll._calls.planning import (
@@ -80,13 +81,18 @@ def load() -> Any:
     for kind in (AsyncCollectiveTensor, LazyOut):
         capi.set_float_slot(kind, loader.load("operations.to_float").address)
     capi.add_method(LazyOut, "__del__", loader.load("operations.drop").address)
+    refuse_as_buffer(AsyncCollectiveTensor)
     launch = native
     return launch
 
 
-def _as_numpy(subject: Any, value: Any) -> np.ndarray | None:
+def _as_numpy(subject: Any, value: Any, first_argument: Any) -> np.ndarray | None:
     if type(value) in shortcuts:
         return None
+    if python_numbers.may_hold_integers(value) and (
+        op := python_numbers.growing_op(subject, first_argument)
+    ):
+        return python_numbers.as_unguarded_array(subject, value, op)
     array, library = as_array(subject.name, value)
     return None if library else array
 
@@ -106,14 +112,14 @@ def _detour(
     values = inputs if is_list else (inputs,)
     parts, premultiplier = without_factor(subject.parts(len(values), *arguments))
     check_options(name, tag, config)
-    arrays, libraries = [], []
-    for value in values:
-        array, library = (value, None) if type(value) is np.ndarray else as_array(name, value)
-        arrays.append(array)
-        libraries.append(library)
+    arrays, libraries, bits = _read_inputs(subject, values, arguments)
     if len(set(libraries)) > 1 and not isinstance(subject, OnHost):
         raise TypeError(f"{name}: the inputs mix array types; pass each type in its own call")
-    options = premultiplier, resolve_group(name, group), tag, config
+    group = resolve_group(name, group)
+    options = premultiplier, group, tag, config
+    if any(bits):
+        size = group._channel.size
+        parts = python_numbers.guarded_parts(parts, arrays, bits, size, premultiplier)
     if type(outputs) in (Into, Unstarted):
         return launch_parts(name, parts, arrays, *options, outputs)
     binding = outputs if type(outputs) is Binding else None
@@ -136,6 +142,7 @@ def _detour(
     if library and binding and not given:
         library.writable(name, arrays[0], "the bound input")
     views = outs.writable(name, given, library)
+    python_numbers.check_outs(name, parts, views)
     host = [on_host(name, x) if own else x for x, own in zip(arrays, libraries, strict=True)]
     if binding:
         results = _bind(binding, name, parts, values, host, views, *options)
@@ -150,6 +157,26 @@ def _detour(
     for result, own in zip(results, () if library else given, strict=False):
         result._array = own  # which may be of a subclass
     return results if is_list else results[0]
+
+
+def _read_inputs(
+    subject: Any, values: Sequence[Any], arguments: Sequence[Any]
+) -> tuple[list[Any], list[Any], list[int]]:
+    """Each one's array, its library, and the bits of Python's integers in it that need a guard."""
+    has_numbers = any(map(python_numbers.may_hold_integers, values))
+    is_numpys = has_numbers and arguments and not any(map(library_of, values))
+    op = python_numbers.growing_op(subject, arguments[0]) if is_numpys else ""
+    arrays, libraries, bits = [], [], []
+    for value in values:
+        array, library, own_bits = value, None, 0
+        if op and python_numbers.may_hold_integers(value):
+            array, own_bits = python_numbers.as_array_and_bits(subject.name, value, op)
+        elif type(value) is not np.ndarray:
+            array, library = as_array(subject.name, value)
+        arrays.append(array)
+        libraries.append(library)
+        bits.append(own_bits)
+    return arrays, libraries, bits
 
 
 def launch_parts(
@@ -174,7 +201,9 @@ def launch_parts(
             with naming_array(name, inner, index, len(parts)):
                 pairs.append(premultiplied(inner, premultiplier, array))
         parts = [
-            Part(*part[:2], True) if len(pair) == 2 else Part(*part[:2], False, array.dtype.type)
+            part._replace(is_paired=True)
+            if len(pair) == 2
+            else part._replace(products_of=array.dtype.type)
             for part, pair, array in zip(parts, pairs, inputs, strict=True)
         ]
         inputs = [array for pair in pairs for array in pair]
@@ -254,5 +283,5 @@ runtime.key_functions, runtime.parts_subject = key_functions, PARTS
 runtime.lazy_type, runtime.list_of_inputs_type = AsyncCollectiveTensor, Inputs
 runtime.premultiplier_type, runtime.with_factors = Premultiplier, with_factors
 runtime.float_slowly, runtime.group_type = AsyncCollectiveTensor.__float__, ProcessGroup
-runtime.mesh_type = DeviceMesh
+runtime.mesh_type, runtime.int64_dtype = DeviceMesh, np.dtype(np.int64)
 runtime.lazy_out_type, runtime.unstarted_type = LazyOut, Unstarted

@@ -32,7 +32,17 @@ def _integers_of(array: np.ndarray) -> Any:
 
 def has_long_list(arguments: Iterable[Any]) -> bool:
     """Such a call is checked before it is planned, which takes microseconds for each entry."""
-    return any(isinstance(x, list | tuple) and is_too_long(len(x)) for x in arguments)
+    return any(map(_is_long, arguments))
+
+
+def _is_long(argument: Any) -> bool:
+    """The entries of nested lists count together."""
+    unread, count = [argument], 0
+    while unread and not is_too_long(count):
+        if isinstance(value := unread.pop(), list | tuple):
+            count += len(value)
+            unread += () if is_too_long(count) else value
+    return is_too_long(count)
 
 
 def _way_to_read(kind: type) -> Any:

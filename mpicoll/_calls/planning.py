@@ -13,7 +13,8 @@ import numpy as np
 
 from mpicoll import _tuning
 from mpicoll._arguments import check_result
-from mpicoll._calls.collective import FixedPart, ForeignPlans, Part, Unplanned
+from mpicoll._calls import python_numbers
+from mpicoll._calls.collective import FixedPart, ForeignPlans, Inputs, Part, Unplanned
 from mpicoll._calls.keys import has_long_list, with_operands
 from mpicoll._calls.outs import check_fit
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
@@ -23,7 +24,7 @@ from mpicoll._engine import plan_cache
 from mpicoll._engine.plan import Plan, choose_transport
 from mpicoll._groups.process_group import ProcessGroup, by_name
 from mpicoll._groups.resolve import resolve_group
-from mpicoll._model import fusion
+from mpicoll._model import fusion, overflow
 from mpicoll._model.dtypes import is_native
 from mpicoll._model.lengths import Formulas
 from mpicoll._model.pattern import Pattern, Shape, Spec
@@ -80,7 +81,9 @@ class Notes(NamedTuple):
 
 def check_options(call: str, tag: object, config: object) -> None:
     if not isinstance(tag, str):
-        raise TypeError(f"{call}: tag={tag!r} must be a string; it is a label, not an MPI tag")
+        raise TypeError(
+            f"{call}: tag={tag!r} must be a string; it names the call, and is no MPI tag"
+        )
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"{call}: config={config!r} must be a mpicoll.Config or None")
 
@@ -129,7 +132,7 @@ def _plan_with_operands(formulas: Formulas, inputs: Arrays, outs: Arrays, call: 
 
 def _plan(call: Any, layouts: Layouts, formulas: Formulas, has_operands: bool) -> Plan:
     specs, strides, out_specs, outs = layouts
-    subject, _, _, given_group, tag, config, *arguments = call
+    subject, given, _, given_group, tag, config, *arguments = call
     if subject is PARTS:
         name, parts = arguments
     elif arguments and type(arguments[0]) is Premultiplier:
@@ -139,6 +142,9 @@ def _plan(call: Any, layouts: Layouts, formulas: Formulas, has_operands: bool) -
         name, parts = subject.name, subject.parts(len(specs), *arguments)
     check_options(name, tag, config)
     group = resolve_group(name, given_group)
+    if subject is not PARTS and subject.reduces:
+        values = given if type(given) is Inputs else (given,)
+        parts = python_numbers.guarded_for_key(parts, values, group._channel.size)
     patterns, places = describe_all(name, parts, specs, group)
     if outs:
         check_fit(name, result_specs(patterns), out_specs, [out.strides for out in outs])
@@ -216,7 +222,7 @@ def describe_all(
     patterns: list[Pattern] = []
     places: list[slice] = []
     for part in parts:
-        collective, arguments, is_paired, products_of = part
+        collective, arguments, is_paired, products_of, guard = part
         first = places[-1].stop if places else 0
         places.append(slice(first, first + part.input_count))
         spec: Any = Spec(specs[first].shape, np.dtype(products_of)) if products_of else specs[first]
@@ -228,7 +234,7 @@ def describe_all(
         if is_paired or products_of:
             paired = frozenset([0] if is_paired else [])
             pattern = dataclasses.replace(pattern, inputs=tuple(specs[places[-1]]), paired=paired)
-        patterns.append(pattern)
+        patterns.append(overflow.guarded(pattern, guard) if guard else pattern)
     return patterns, places
 
 
@@ -245,7 +251,13 @@ def naming_array(name: str, inner: str, index: int, count: int) -> Iterator[None
 
 
 def fused(name: str, patterns: Sequence[Pattern]) -> Pattern:
-    return fusion.fuse(name, patterns) if len(patterns) > 1 or name == BATCH else patterns[0]
+    if len(patterns) == 1 and name != BATCH:
+        return patterns[0]
+    whole = fusion.fuse(name, patterns)
+    # The description names only the first few members, and the peers must learn of any overflow.
+    if any(pattern.agreed.startswith(overflow.TOO_LARGE) for pattern in patterns):
+        return dataclasses.replace(whole, agreed=f"{overflow.TOO_LARGE}, {whole.agreed}")
+    return whole
 
 
 def bucket_of(pattern: Pattern, group: ProcessGroup, config: Config) -> object:

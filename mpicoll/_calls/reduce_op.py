@@ -141,12 +141,20 @@ def resolve_op(call: str, op: object) -> ReduceOp:
         if found := _BY_NAME.get(op) or _BY_NAME.get(op.strip().lower()):
             return found
         fix = f"use one of {', '.join(CANONICAL_NAMES)}, or ReduceOp.PREMUL_SUM(factor)"
+        if op.strip().lower() in ("minloc", "maxloc"):
+            fix = f"write all_reduce_loc(value, index, {op.strip().lower()[:3]!r}, group)"
         raise ValueError(f"{call}: reduceOp={shown(op)} is unknown; {fix}")
     if isinstance(op, ReduceOp):
         return op
     if _mpi.is_imported() and isinstance(op, MPI.Op):
         if found := _by_mpi_handle().get(op.handle):
             return found
+        if op in (MPI.MINLOC, MPI.MAXLOC):
+            name = "min" if op == MPI.MINLOC else "max"
+            raise ValueError(
+                f"{call}: reduceOp=MPI.{name.upper()}LOC needs a value and an index; write "
+                f"value, index = all_reduce_loc(value, index, {name!r}, group)"
+            )
         raise ValueError(
             f"{call}: reduceOp is an MPI op that has no counterpart here; use MPI.SUM, PROD, MIN, "
             "MAX, BAND, BOR, BXOR, LAND, LOR or LXOR, or else ReduceOp.custom(function)"
@@ -159,6 +167,7 @@ def resolve_op(call: str, op: object) -> ReduceOp:
     raise TypeError(
         f"{call}: reduceOp={shown(op)} must be a name such as 'sum', a ReduceOp or an MPI op"
         + "; for a function, write ReduceOp.custom(function)" * callable(op)
+        + "; the result is returned, or goes to out=" * isinstance(op, np.ndarray)
     )
 
 

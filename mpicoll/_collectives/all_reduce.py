@@ -62,7 +62,12 @@ def _adjoint(shape: Shape, rank: int, size: int, op: str) -> Adjoint:
 
 
 ALL_REDUCE = Collective(
-    "all_reduce", lambda op: (op_argument("all_reduce", op),), _describe, same_shape, _adjoint
+    "all_reduce",
+    lambda op: (op_argument("all_reduce", op),),
+    _describe,
+    same_shape,
+    _adjoint,
+    reduces=True,
 )
 _COALESCED = Coalesced(
     "all_reduce_coalesced",

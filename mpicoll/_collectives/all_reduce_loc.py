@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mpicoll import _mpi
 from mpicoll._arguments import broadcasts_to
 from mpicoll._arrays.adapters import on_host
 from mpicoll._calls import entry
@@ -18,6 +19,7 @@ from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.arithmetic import LOCATED, simplify
 from mpicoll._model.pattern import Epilogue, Prologue, Reduction, Spec, Spread, whole
 from mpicoll._model.quoting import shown
+from mpicoll._mpi import MPI
 
 _CALL = "all_reduce_loc"
 _HIGHEST = 2**63 - 1
@@ -55,6 +57,8 @@ def _check_index(indices: np.ndarray) -> None:
 
 
 def _check(given: Any) -> Arguments:
+    if _mpi.is_imported() and isinstance(given, MPI.Op) and given in (MPI.MINLOC, MPI.MAXLOC):
+        return ("min" if given == MPI.MINLOC else "max",)
     op = resolve_op(_CALL, given)._name
     if op not in ("min", "max"):
         raise ValueError(f"{_CALL}: reduceOp={shown(given)} has no location; use 'min' or 'max'")

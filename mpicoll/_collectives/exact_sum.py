@@ -35,9 +35,10 @@ def exact_sum(
 ) -> Any:
     """The correctly rounded sum of all elements on all ranks, as float64 or complex128.
 
-    It equals `math.fsum`, except that it never raises: a total beyond float64 is infinite, and
-    opposite infinities give NaN. With `axis` there is a sum for each position along the other
-    axes. The ranks' lengths along the summed axes may differ, and so may their real dtypes.
+    On floats it equals `math.fsum`, except that it never raises: a total beyond float64 is
+    infinite, and opposite infinities give NaN. Integers are added exactly too, and only the total
+    is rounded. With `axis` there is a sum for each position along the other axes. The ranks'
+    lengths along the summed axes may differ, and so may their real dtypes.
 
     >>> float(exact_sum([1e16, 1.0] if rank == 0 else [-1e16, 1.0], WORLD))
     2.0

@@ -34,7 +34,7 @@ def gather(
     """
     if isinstance(sizes, str):
         root = integer("gather", "dst", dst)
-        check_group_rank("gather", "dst", root, resolve_group("gather", group).size())
+        check_group_rank("gather", "dst", root, resolve_group("gather", group)._channel.size)
         options = group, tag, config
         return all_gather.with_found_sizes(GATHER, self, out, *options, sizes, gather_dim, root)
     return entry.launch(GATHER, self, out, group, tag, config, gather_dim, dst, sizes)

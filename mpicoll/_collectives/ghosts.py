@@ -144,4 +144,5 @@ _REDUCE = OnHost(
     same_shape,
     _adjoint_of_reduce,
     arity=2,
+    reduces=True,
 )

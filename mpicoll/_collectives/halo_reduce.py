@@ -87,4 +87,4 @@ def _adjoint(shape: Shape, rank: int, size: int, op: str, *arguments: Any) -> Ad
     return Adjoint("halo_exchange", (*arguments, Fill.of(_CALL, 0)), interior)
 
 
-_HALO_REDUCE = OnHost(_CALL, _check, _describe, _result_shape, _adjoint)
+_HALO_REDUCE = OnHost(_CALL, _check, _describe, _result_shape, _adjoint, reduces=True)

@@ -74,4 +74,4 @@ MIGRATION = OnHost(
     adjoint=None,
     arity=2,
 )
-runtime.refuse_destination, runtime.int64_dtype = _refuse_destination, np.dtype(np.int64)
+runtime.refuse_destination = _refuse_destination

@@ -53,4 +53,5 @@ REDUCE = Collective(
     _describe,
     lambda shape, rank, size, op, dst: shape if rank == dst else (0,),
     lambda shape, rank, size, op, dst: Adjoint("broadcast", (dst,), shape),
+    reduces=True,
 )

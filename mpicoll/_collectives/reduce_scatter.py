@@ -101,5 +101,5 @@ def _adjoint(shape: Shape, rank: int, size: int, op: str, dim: int, sizes: Lengt
     return Adjoint("all_gather_single", (dim, sizes), piece_shape(shape, rank, size, dim, sizes))
 
 
-REDUCE_SCATTER = Collective(_CALL, _check, _describe, _result_shape, _adjoint)
+REDUCE_SCATTER = Collective(_CALL, _check, _describe, _result_shape, _adjoint, reduces=True)
 _COALESCED = Coalesced(f"{_CALL}_coalesced", REDUCE_SCATTER, _check_each)

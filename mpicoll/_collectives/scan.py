@@ -94,4 +94,4 @@ def _adjoint(shape: Shape, rank: int, size: int, op: str, exclusive: bool) -> Ad
     return Adjoint(*mirror, shape, then=(("scan", ("sum", exclusive)), mirror))
 
 
-SCAN = Collective("scan", _check, _describe, same_shape, _adjoint)
+SCAN = Collective("scan", _check, _describe, same_shape, _adjoint, reduces=True)

@@ -40,8 +40,8 @@ def announced(
         raise ValueError(f"{call}: shape={shown(shape)} must be 'auto' or None")
     refuse_with(call, "shape='auto'", out)
     root, own_group = integer(call, "src", src), resolve_group(call, group)
-    check_group_rank(call, "src", root, own_group.size())
-    is_root, text = own_group.rank() == root, b""
+    check_group_rank(call, "src", root, own_group._channel.size)
+    is_root, text = own_group._channel.rank == root, b""
     if is_root and value is None:
         raise TypeError(
             f"{call}: the input is None on src={root}, the rank that must pass the array"

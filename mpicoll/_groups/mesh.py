@@ -12,7 +12,7 @@ import numpy as np
 
 from mpicoll import _mpi
 from mpicoll._arguments import entries, integer, integers
-from mpicoll._groups import cartesian, communicators
+from mpicoll._groups import cartesian, communicators, habits
 from mpicoll._groups.process_group import (
     OF_WORLD,
     WORLD,
@@ -196,6 +196,7 @@ class DeviceMesh(Grid):
             self._neighbours = sorted(x for x in near if x is not None and x != self._whole.rank())
         return list(self._neighbours)
 
+    @habits.not_a_number
     def size(self, mesh_dim: Dimension | None = None) -> int:
         """The number of ranks along a dimension, or in the whole mesh."""
         if mesh_dim is None:
@@ -204,13 +205,13 @@ class DeviceMesh(Grid):
 
     def get_rank(self) -> int:
         """This process's world rank."""
-        return WORLD.rank()
+        return WORLD._channel.rank
 
     def get_coordinate(self) -> tuple[int, ...] | None:
         return self._coordinate
 
     def get_local_rank(self, mesh_dim: Dimension | None = None) -> int:
-        return self._group_along("get_local_rank", "mesh_dim", mesh_dim).rank()
+        return self._group_along("get_local_rank", "mesh_dim", mesh_dim)._channel.rank
 
     def get_group(self, mesh_dim: Dimension | None = None) -> ProcessGroup:
         return self._group_along("get_group", "mesh_dim", mesh_dim)
@@ -273,10 +274,16 @@ class DeviceMesh(Grid):
         return self._device_type, self.shape, self._ranks.tobytes(), self._names, self._periodic
 
     def __eq__(self, other: object) -> bool:
+        if _mpi.is_imported() and isinstance(other, MPI.Comm):
+            return other == MPI.COMM_NULL and self._coordinate is None
         return isinstance(other, DeviceMesh) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
         return hash(self._identity())
+
+    def __dir__(self) -> list[str]:
+        """A debugger reads whatever is listed, and `comm` would wait for the other ranks."""
+        return sorted({*super().__dir__()} - {"comm", "_numba_type_", *habits.ON_MESHES})
 
     def __enter__(self) -> DeviceMesh:
         """Allowed as in PyTorch, whose functional collectives also ignore the current mesh."""
@@ -290,6 +297,8 @@ class DeviceMesh(Grid):
         periodic = f", periodic={self._periodic}" if any(self._periodic) else ""
         return f"DeviceMesh({self._device_type!r}, {self._ranks.tolist()}{names}{periodic})"
 
+
+habits.add_advice(DeviceMesh, habits.ON_MESHES)
 
 MeshLike: TypeAlias = "DeviceMesh | MPI.Cartcomm"
 

@@ -9,11 +9,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+from mpicoll import _mpi
 from mpicoll._arguments import entries
 from mpicoll._config import default_config
 from mpicoll._diagnosis.reports import format_ranks
 from mpicoll._engine.channel import Channel
 from mpicoll._errors import CollectiveMismatch
+from mpicoll._groups import habits
 from mpicoll._groups.creation import comm_within, in_listed_order
 from mpicoll._model.quoting import clipped, shown
 from mpicoll._mpi import MPI
@@ -37,10 +39,12 @@ class ProcessGroup:
     def __init__(self, _name: str, _channel: Channel | None, _periodic: bool = False) -> None:
         self._name, self._known_channel, self._periodic = _name, _channel, _periodic
 
+    @habits.not_a_number
     def rank(self) -> int:
         """This process's rank within the group, or -1 if it is no member."""
         return self._channel.rank
 
+    @habits.not_a_number
     def size(self) -> int:
         return self._channel.size
 
@@ -67,9 +71,35 @@ class ProcessGroup:
     def __repr__(self) -> str:
         return f"ProcessGroup({self._name!r})"
 
+    def __dir__(self) -> list[str]:
+        """A debugger reads whatever is listed, and these would wait for the other ranks."""
+        hidden = {"comm", "_channel", "_numba_type_", *habits.ON_GROUPS}
+        return sorted({*super().__dir__()} - hidden)
+
+    def __bool__(self) -> bool:
+        """Outside the group, mpi4py's `if comm:` is false and PyTorch's `if group:` is true."""
+        if self._known_channel is not None and self._known_channel.rank < 0:
+            raise TypeError(
+                f"this rank is no member of {self!r}, which has no truth value there; "
+                "test group.rank() >= 0, or group is not None"
+            )
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        """As in mpi4py, it equals MPI.COMM_NULL on the ranks that are no members."""
+        if not (_mpi.is_imported() and isinstance(other, MPI.Comm)):
+            return NotImplemented
+        if self is WORLD:
+            return other == MPI.COMM_WORLD
+        return other == MPI.COMM_NULL and self._channel.rank < 0
+
+    __hash__ = object.__hash__
+
     def __deepcopy__(self, memo: Any) -> ProcessGroup:
         return self
 
+
+habits.add_advice(ProcessGroup, habits.ON_GROUPS)
 
 #: All ranks of MPI.COMM_WORLD.
 WORLD = ProcessGroup("world", None)
@@ -199,9 +229,11 @@ class Family:
     def __init__(
         self, prefix: str = "", whole: ProcessGroup | None = None, comm: MPI.Intracomm | None = None
     ) -> None:
-        self._prefix, self._base, self._comm = prefix, whole._channel if whole else None, comm
+        self._prefix, self._comm = prefix, comm
+        self._base: Channel | None = None
         self.groups: dict[Ranks, ProcessGroup] = {}
-        if whole:
+        if whole is not None:
+            self._base = whole._channel
             self.groups[whole._channel.world_ranks] = whole
 
     @classmethod

@@ -15,6 +15,11 @@ BITWISE_OPS = ("band", "bor", "bxor")
 LOGICAL_OPS = {"land": "band", "lor": "bor", "lxor": "bxor"}
 _BOOL_OPS = {"sum": "bor", "max": "bor", "product": "band", "min": "band", **LOGICAL_OPS}
 
+#: The sum of Python's integers of so many bits fits into int64 on any number of ranks up to 2**23.
+SMALL_INTEGER_BITS = 40
+#: The status of an operation on Python's integers that were too large. No error of MPI's gives it.
+OVERFLOWED = -(2**31 - 1)
+
 
 class Custom(str):
     """The name of a caller's op. Ranks compare its text, but here it equals only itself."""

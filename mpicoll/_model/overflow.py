@@ -16,14 +16,12 @@ import math
 from typing import Any
 
 from mpicoll._errors import CollectiveOverflow
+from mpicoll._model.arithmetic import OVERFLOWED as OVERFLOWED
 from mpicoll._model.pattern import Epilogue, Pattern, Reduction
 
 # The guards of a call. Each is also the text by which it shows in the call's description.
 TOO_LARGE = "a Python int that is too large"
 CHECKED = "Python's ints"
-
-#: The status of an operation that its guard has ended. No error code of MPI's gives it.
-OVERFLOWED = -(2**31 - 1)
 
 FIX = (
     "pass float(x), use exact_sum, or use mpi4py's comm.allreduce, which keeps Python's integers; "
@@ -40,17 +38,21 @@ def guard_for(op: str, bits: int, terms: int) -> str:
     """For `terms` integers of so many bits each. It is empty if they cannot overflow."""
     if op == "product":
         return CHECKED if bits < 64 else TOO_LARGE
-    return "" if terms << bits <= 2**63 else TOO_LARGE
+    return "" if max(terms, 1) << bits <= 2**63 else TOO_LARGE
 
 
 def guarded(pattern: Pattern, guard: str) -> Pattern:
-    changes: dict[str, Any] = {"agreed": f"{guard}, {pattern.agreed}"}
-    if guard == TOO_LARGE:
-        return dataclasses.replace(pattern, **changes, epilogues=(Epilogue("overflow.fail", (0,)),))
-    if not isinstance(pattern, Reduction):
-        changes.clear()  # each rank combines its own cells, so its peers need not agree
-    check = Epilogue("overflow.check_products", (0,), (math.prod(pattern.outputs[0].shape),))
-    changes |= {"op": "checked_product", "epilogues": (check,)}
+    last_step = Epilogue("overflow.fail", (0,))
+    if guard == CHECKED:
+        last_step = Epilogue(
+            "overflow.check_products", (0,), (math.prod(pattern.outputs[0].shape),)
+        )
+    changes: dict[str, Any] = {"epilogues": (last_step,)}
+    if getattr(pattern, "op", "") == "product":
+        changes["op"] = "checked_product"
+    # With ghost cells each rank forms its own products, so its peers need not check theirs too.
+    if guard == TOO_LARGE or isinstance(pattern, Reduction):
+        changes["agreed"] = f"{guard}, {pattern.agreed}"
     return dataclasses.replace(pattern, **changes)
 
 

@@ -25,12 +25,14 @@ _OTHERS = {
     "bundling": "bundle open_message",
     "checking": "chain seal verify stamp expect",
     "exact_sum": "round_all",
+    "exporting": "get_buffer",
     "folding": "combine share",
     "leading": "meet greet take_ticket pass_turn judge signal hear",
     "lending": "lend_message lend_input await_borrowers reduce",
     "locating": "unpack",
     "mapping": "grow catch_up",
     "migrating": "inspect pack collect",
+    "overflow": "fail check_products",
     "pacing": "admit pass_turn release",
     "routing": "count_rows count_among unmark route tabulate",
     "tree": "climb await_root",
@@ -66,6 +68,9 @@ def for_reducing(op: str, dtype: np.dtype[Any]) -> Iterator[Entry]:
         yield "locating.pack", op, simplify(op, dtype).element, "int64"
         yield from (fold("min", LOCATED, LOCATED), ("reduce.mpi_op", "min", "located"))
         yield "checking.mpi_op", "min", "located"
+    if op == "product" and dtype == np.int64:  # which may be one of Python's integers
+        yield from (fold("checked_product", dtype, dtype), *combine("checked_product", dtype))
+        yield from ((f"{x}.mpi_op", "checked_product", "int64") for x in ("reduce", "checking"))
 
 
 def fold(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> Entry:

@@ -10,10 +10,12 @@ from typing import Any, Protocol
 import torch
 
 from mpicoll import _torch_private as private
-from mpicoll._torch_private import make_wrapper
+from mpicoll._calls.batch import current_scope
+from mpicoll._torch_private import make_wrapper, refuse_data_pointer
 
 _aten = torch.ops.aten
 _ALIAS = _aten.alias.default
+_CPU = torch.device("cpu")
 
 
 class Source(Protocol):
@@ -50,6 +52,7 @@ class LazyTensor(private.TheirLazyTensor):
             torch.strided,
             buffer.device,
         )
+        refuse_data_pointer(self)  # it is null, and would crash to_dlpack or an extension
         self._buffer, self._source = buffer, source
         return self
 
@@ -135,6 +138,20 @@ class LazyTensor(private.TheirLazyTensor):
             return f"LazyTensor({self._buffer!r})"
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, not yet awaited)"
 
+    def __dir__(self) -> list[str]:
+        """A debugger reads whatever is listed, so the attributes that would wait are left out."""
+        hidden = () if self._source is None else ("elem", "__cuda_array_interface__")
+        return sorted({*super().__dir__()} - {*hidden})
+
+
+def of_new_result(buffer: torch.Tensor, source: Source) -> LazyTensor:
+    """For a whole tensor in C order on the CPU. It saves asking PyTorch for that layout."""
+    shape, dtype = buffer.shape, buffer.dtype
+    lazy: LazyTensor = make_wrapper(LazyTensor, shape, None, None, None, dtype, torch.strided, _CPU)
+    refuse_data_pointer(lazy)
+    lazy._buffer, lazy._source = buffer, source
+    return lazy
+
 
 class LazyOutTensor(LazyTensor):
     """A result in the caller's tensor."""
@@ -143,6 +160,13 @@ class LazyOutTensor(LazyTensor):
 
     def wait(self, timeout: float | None = None, stream: object = None) -> torch.Tensor:
         return self._values(timeout)
+
+    def __repr__(self) -> str:
+        if self._source is not None:
+            repr(self._source)  # showing a result with `out` completes it
+            if current_scope() is None:
+                self._values()
+        return super().__repr__()
 
 
 def _has_other_mode(base: torch.Tensor) -> bool:

@@ -24,7 +24,7 @@ from mpicoll._model.arithmetic import Custom
 from mpicoll._tensors import conversions, eager, profiling
 from mpicoll._tensors.call import Call, before_call, on_cuda, shaped
 from mpicoll._tensors.gradients import no_gradient
-from mpicoll._tensors.lazy import LazyOutTensor, LazyTensor
+from mpicoll._tensors.lazy import LazyOutTensor, LazyTensor, of_new_result
 from mpicoll._tensors.memory import check_tensor, from_numpy, has_memory, is_literal, to_numpy
 from mpicoll._torch_private import count_modes, is_jit_tracing, is_profiling
 
@@ -59,7 +59,7 @@ def _shortcut(
         settle()
     array = to_numpy(subject.name, tensor)
     result = entry.launch(subject, array, None, group, tag, config, *arguments)
-    return LazyTensor.__new__(LazyTensor, from_numpy(result._array), result)
+    return of_new_result(from_numpy(result._array), result)
 
 
 def _cuda_shortcut(

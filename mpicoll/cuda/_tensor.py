@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, InOut, LazyOut, lazy_result
 from mpicoll._calls.batch import wait_for_dropped
 from mpicoll._config import check_timeout
 from mpicoll.cuda._device import gpus
@@ -74,7 +74,11 @@ class CudaOut(AsyncCudaTensor, LazyOut):
             wait_for_dropped(self._pending)
 
     def _with_array(self, view: Any) -> Any:
-        return lazy_result(view, self._pending and _Through(self), AsyncCudaTensor)
+        return lazy_result(view, self._pending and _Through(self), _ViewOfOut)
+
+
+class _ViewOfOut(AsyncCudaTensor, InOut):
+    __slots__ = ()
 
 
 class _Through:

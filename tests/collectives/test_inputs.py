@@ -75,7 +75,7 @@ def test_scalars_lists_and_lazy_results(rank, size, config):
     assert (total.shape, int(total)) == ((), size)
     assert all_reduce(total, "sum", WORLD, config=config) == size * size
     assert all_reduce(np.float32(2), "max", WORLD, config=config).dtype == np.float32
-    assert all_reduce([[True], [False]], "sum", WORLD, config=config).tolist() == [[True], [False]]
+    assert all_reduce([[True], [False]], "sum", WORLD, config=config).tolist() == [[size], [0]]
     assert all_gather_single(rank, 0, WORLD, config=config).tolist() == list(range(size))
     assert mpicoll.gather(rank, 0, 0, WORLD, config=config).tolist() == list(
         range(size * (not rank))

@@ -5,7 +5,6 @@ import copy
 import math
 import operator
 import pickle
-import sys
 import warnings
 
 import numpy as np
@@ -186,8 +185,6 @@ UNARY = {
 
 @pytest.mark.parametrize("name", [name for name in UNARY if name != "round"])
 def test_a_built_in(name, rng):
-    if name == "bytearray" and sys.version_info < (3, 12):
-        pytest.skip("Python 3.11 gives a class no way to offer or to refuse a buffer")
     for x in samples(rng):
         compare(UNARY[name], x, may_raise=name in OF_BUFFERS)
 

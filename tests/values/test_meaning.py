@@ -1,7 +1,6 @@
-"""An input that means more than its buffer is refused, or warns once."""
+"""An input that means more than its buffer is refused."""
 
 import collections
-import warnings
 
 import numpy as np
 import pytest
@@ -67,20 +66,16 @@ def new_container(protocol):
 
 @pytest.mark.parametrize("protocol", [None, "__array_ufunc__", "__array_function__"])
 @pytest.mark.parametrize("name", USES)
-def test_a_foreign_type_works_and_warns_once(name, protocol):
+def test_a_foreign_type_is_refused(name, protocol):
     wrap = new_container(protocol) if protocol else new_subclass()
     given = wrap(np.zeros(2, int)), wrap(np.zeros((), int))
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        results = [USES[name](*given) for _ in range(2)]
-    assert not np.any(results)
-    (warning,) = seen
-    assert "Quantity" in str(warning.message)
-    assert "np.asarray(x)" in str(warning.message)
-    assert warning.filename == __file__
+    for _ in range(2):
+        with pytest.raises(TypeError, match=r"Quantity.*np\.asarray\(x\)"):
+            USES[name](*given)
+    assert not np.any(USES[name](*map(np.asarray, given)))
 
 
-def test_numpys_own_types_and_bare_containers_do_not_warn(tmp_path):
+def test_numpys_own_types_and_bare_containers_are_taken(tmp_path):
     mapped = np.memmap(tmp_path / f"zeros-{WORLD.rank()}", int, "w+", shape=2)
     lazy = broadcast([0, 0], 0, WORLD)
     for value in (mapped, np.zeros(2).view(np.recarray), FileVariable(np.zeros(2)), lazy):

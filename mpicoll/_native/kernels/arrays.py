@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from mpicoll._native.kernels import keys, sorting
+from mpicoll._model.arithmetic import SMALL_INTEGER_BITS
+from mpicoll._native.kernels import buffers, keys, sorting
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels.intrinsics import helper, indirect_call, stack_bytes, words
+from mpicoll._native.kernels.intrinsics import c_ints, helper, indirect_call, stack_bytes, words
 from mpicoll._native.layout import WORD
 
 _call_from_any = indirect_call(6)
@@ -13,8 +14,31 @@ _MOST_ARRAYS = 1 << 14
 
 
 @helper
-def as_inputs(subject: int, given: int) -> int:
-    """A new tuple of ndarrays, or None if another library serves one of the inputs."""
+def _as_numpy(subject: int, value: int, op: int) -> int:
+    arguments = stack_bytes(3 * WORD)
+    words(arguments)[0], words(arguments)[1], words(arguments)[2] = subject, value, op
+    return py.call(py.runtime().as_numpy, arguments, 3, 0)
+
+
+@helper
+def _of_integer(subject: int, value: int, op: int) -> int:
+    """Python must look at one that is beyond int64, or that a factor might take there."""
+    runtime, overflow = py.runtime(), stack_bytes(WORD)
+    number = py.int_value(value, overflow)
+    if c_ints(overflow)[0] or py.type_of(op) == runtime.premultiplier_type:
+        return _as_numpy(subject, value, op)
+    array = buffers.new_array(runtime.int64_dtype, 0, 0, WORD)
+    if array:
+        words(py.array_data(array))[0] = number
+    return array
+
+
+@helper
+def as_inputs(subject: int, given: int, op: int) -> int:
+    """A new tuple of ndarrays, or None if the call needs the detour.
+
+    `op` is the first of the collective's own arguments, or None if it has none.
+    """
     runtime = py.runtime()
     is_list = py.type_of(given) == runtime.list_of_inputs_type
     arrays = py.new_tuple(py.size_of(given) if is_list else 1)
@@ -26,10 +50,12 @@ def as_inputs(subject: int, given: int) -> int:
         elif kind in (py.float_type(), runtime.float64_type) and py.is_unshared(runtime.number):
             array = py.retained(runtime.number)
             words(py.array_data(array))[0] = py.body_of(value)[0]
-        elif kind in (py.float_type(), py.int_type()) or py.is_subtype(kind, runtime.scalar_type):
+        elif kind == py.int_type():
+            array = _of_integer(subject, value, op)
+        elif kind == py.float_type() or py.is_subtype(kind, runtime.scalar_type):
             array = _call_from_any(runtime.array_from_any, value, 0, 0, 0, 0, 0)
         else:
-            array = py.call_with(runtime.as_numpy, 2, subject, value)
+            array = _as_numpy(subject, value, op)
         if not array or array == py.none():
             py.release(arrays)
             return array
@@ -59,6 +85,20 @@ def as_outs(given: int, may_be_list: bool) -> int:
         py.release(outs)
         return py.retained(py.none())
     return outs
+
+
+@helper
+def add_integers(address: int, given: int) -> None:
+    """Which inputs are Python's ints, and their bits, on which their plan's guard depends."""
+    is_list = py.type_of(given) == py.runtime().list_of_inputs_type
+    overflow = stack_bytes(WORD)
+    for index in range(py.size_of(given) if is_list else 1):
+        value = py.items_of(given)[index] if is_list else given
+        if py.type_of(value) == py.int_type():
+            number, bits = py.int_value(value, overflow), SMALL_INTEGER_BITS
+            while (~number if number < 0 else number) >> bits:
+                bits += 1
+            keys.add_word(address, -(index * 64 + bits))  # the word that follows is never negative
 
 
 @helper

@@ -13,6 +13,8 @@ from mpicoll._native.kernels.intrinsics import float16_instructions, helper, rei
 _bits_of = reinterpret(float32, uint32)
 _float_of = reinterpret(uint32, float32)
 NOT_A_TIME = -(2**63)
+#: It stands for a product that int64 cannot hold.
+NOT_A_PRODUCT = -(2**63)
 
 
 class Element(NamedTuple):
@@ -77,6 +79,16 @@ def _narrow_bfloat16(value: Any) -> Any:
     return rounded if value == value else uint16(0x7FC0)
 
 
+@helper
+def _checked_product(a: int, b: int) -> int:
+    """No factor but 0 makes a product smaller, so the outcome does not depend on their order."""
+    if a == 0 or b == 0:
+        return 0
+    if NOT_A_PRODUCT in (a, b) or abs(a) > (2**63 - 1) // abs(b):
+        return NOT_A_PRODUCT
+    return a * b
+
+
 def element(name: str) -> Element:
     return Element(*_storage(name), name)
 
@@ -104,6 +116,8 @@ def combiner(op: str, kind: Element) -> Any:
     if isinstance(op, Custom):
         function, seen_as = compiled_op(op, kind)
         return helper(lambda a, b: working(seen_as(function(seen_as(a), seen_as(b)))))
+    if op == "checked_product":
+        return _checked_product
     if kind.name == "time" and op == "max":  # NaT is the lowest integer, so `min` needs no care
         return helper(lambda a, b: NOT_A_TIME if min(a, b) == NOT_A_TIME else max(a, b))
     if isinstance(working, types.UniTuple):

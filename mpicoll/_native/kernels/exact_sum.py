@@ -1,8 +1,9 @@
-"""Adding float64 values to an integer accumulator, without rounding."""
+"""Adding numbers to an integer accumulator, without rounding."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from numba import float64
 
@@ -26,6 +27,8 @@ _DIGIT = (1 << DIGIT_BITS) - 1
 _BLOCK = 1024  # so many 53-bit numbers add up within an int64
 _FEW = 512  # clearing and reading the bins would take longer than adding so many
 _BLOCKS_PER_FLUSH = 1 << 19  # which keeps the bins from overflowing
+_HALVES_PER_FLUSH = 1 << 16  # far fewer than would overflow an int64
+_UNITS = 1074  # the position of 2**0 among the bits of an accumulator
 _doubles = pointer_to(float64)
 _INFINITY, _NAN = _NON_FINITE << _FRACTION_BITS, 0xFFF << (_FRACTION_BITS - 1)
 _BIN_WORDS = 2 * _NON_FINITE  # the low and the high half of the sum, for each exponent
@@ -144,15 +147,41 @@ def _offset(position: int, extents: int, strides: int, count: int) -> int:
     return offset
 
 
-def accumulate(part_type: str) -> Callable[..., int]:
-    """A Prologue that fills an accumulator for each of `parts` of each position that is kept."""
+def _adder_of_integers(is_signed: bool) -> Any:
+    """For those of 64 bits, which float64 would round. Their two halves are summed apart."""
+    high_mask = -1 if is_signed else _DIGIT
+
+    def add_all(source: int, extents: int, strides: int, levels: int, bins: int, to: int) -> None:
+        extent, stride = words(extents)[0], words(strides)[0]
+        low, high, held = 0, 0, 0
+        for line in range(_product(extents + WORD, levels - 1) if extent else 0):
+            start = source + _offset(line, extents + WORD, strides + WORD, levels - 1)
+            for done in range(0, extent, _BLOCK):
+                length = min(_BLOCK, extent - done)
+                for at in range(done, done + length):
+                    value = words(start + at * stride)[0]
+                    low += value & _DIGIT
+                    high += (value >> DIGIT_BITS) & high_mask
+                held += length
+                if held >= _HALVES_PER_FLUSH:
+                    _add_halves(to, low, high)
+                    low, high, held = 0, 0, 0
+        _add_halves(to, low, high)
+
+    return helper(add_all)
+
+
+@helper
+def _add_halves(accumulator: int, low: int, high: int) -> None:
+    _add_to_digits(accumulator, _UNITS, low)
+    _add_to_digits(accumulator, _UNITS + DIGIT_BITS, high)
+    _carry(accumulator)
+
+
+def _adder_of_floats(part_type: str) -> Any:
+    """For all types whose values float64 holds exactly."""
     kind = element(part_type)
-    read, widen, part_bytes, is_plain = (
-        pointer_to(kind.stored),
-        kind.widen,
-        kind.nbytes,
-        part_type == "float64",
-    )
+    read, widen, is_plain = pointer_to(kind.stored), kind.widen, part_type == "float64"
 
     @helper
     def add_all(source: int, extents: int, strides: int, levels: int, bins: int, to: int) -> None:
@@ -176,6 +205,14 @@ def accumulate(part_type: str) -> Callable[..., int]:
                     if bins and (is_last or not blocks % _BLOCKS_PER_FLUSH):
                         _flush(bins, to)
         _carry(to)
+
+    return add_all
+
+
+def accumulate(part_type: str) -> Callable[..., int]:
+    """A Prologue that fills an accumulator for each of `parts` of each position that is kept."""
+    part_bytes, is_long = element(part_type).nbytes, part_type in ("int64", "uint64")
+    add_all = _adder_of_integers(part_type == "int64") if is_long else _adder_of_floats(part_type)
 
     def kernel(target: int, source: int, layout: int, summed_axes: int, parts: int) -> int:
         room = (words(layout)[0] + 1) * WORD

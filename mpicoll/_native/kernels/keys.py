@@ -42,6 +42,7 @@ _call_add = indirect_call(4)
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _XOR, _LESS, _EQUAL, _NARROW, _REQUIRE = map(int, Operator)
 _float_of, _bits_of = reinterpret(int64, float64), reinterpret(float32, uint32)
 _DEEPEST = 8  # a list may contain itself
+_MOST_WORDS = 1 << 22  # a few rows that each repeat the next may stand for billions of entries
 
 # A key's state
 WHOLE, UNREADABLE, FAILED = 0, 1, 2
@@ -97,7 +98,7 @@ def add_value(address: int, value: int, integers: int, depth: int) -> int:
         key.state = FAILED
     elif function == py.true():
         add_word(address, value)
-    elif function == py.false() or depth > _DEEPEST:
+    elif function == py.false() or depth > _DEEPEST or key.word_count > _MOST_WORDS:
         key.state = UNREADABLE
     elif function == py.none():
         add_word(address, py.size_of(value))

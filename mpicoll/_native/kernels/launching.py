@@ -24,6 +24,7 @@ def _read_call(address: int, arguments: int, count: int, inputs: int, outs: int)
     add = runtime.add_to_key
     key.word_count, key.operand_count, key.state = 1, 0, keys.WHOLE
     keys.add_word(address, given[_SUBJECT])
+    arrays.add_integers(address, given[_INPUTS])
     arrays.add_arrays(address, inputs)
     if outs:
         arrays.add_arrays(address, outs)
@@ -144,11 +145,12 @@ def _launch(address: int, arguments: int, count: int) -> int:
     runtime, operation = py.runtime(), py.operation_at(address)
     given = words(arguments)
     operation.tag = py.retained(given[_TAG])
-    operation.inputs = arrays.as_inputs(given[_SUBJECT], given[_INPUTS])
-    has_factor = count > _OWN and py.type_of(given[_OWN]) == runtime.premultiplier_type
+    op = given[_OWN] if count > _OWN else py.none()
+    operation.inputs = arrays.as_inputs(given[_SUBJECT], given[_INPUTS], op)
+    has_factor = py.type_of(op) == runtime.premultiplier_type
     if has_factor and operation.inputs and operation.inputs != py.none():
         plain = operation.inputs
-        operation.inputs = py.call_with(runtime.with_factors, 2, given[_OWN], plain)
+        operation.inputs = py.call_with(runtime.with_factors, 2, op, plain)
         py.release(plain)
     if not operation.inputs:
         return 0
