@@ -187,5 +187,11 @@ FIXED_VARIANTS = 4
 MAX_VARIANTS = 128
 MAX_PLANS = 4096
 PLAN_BUCKETS = 4096  # a power of two
+#: The oldest plans are dropped once all take more than this. A plan for a list of 1,000 arrays
+#: takes 3 MiB. One for an all-to-all grows with the group, so each rank of that adds some room.
+PLAN_CACHE_BYTES = 64 * MIB
+PLAN_CACHE_BYTES_PER_RANK = 64 * KIB
+#: However large they are, so that a loop over a few very long lists does not plan each call anew.
+PLANS_ALWAYS_KEPT = 8
 #: A smaller call on the window keeps the GIL, since it ends before another thread could wake.
 LENGTHY_BYTES = 16 * KIB

@@ -17,6 +17,7 @@ read take the detour, which makes them plain and comes back.
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,8 +38,15 @@ from mpicoll._calls.planning import (
     result_specs,
     without_factor,
 )
-from mpicoll._calls.reduce_op import Premultiplier, ReduceOp, premultiplied, with_factors
+from mpicoll._calls.reduce_op import (
+    Premultiplier,
+    ReduceOp,
+    premultiplied,
+    release_functions,
+    with_factors,
+)
 from mpicoll._config import Config
+from mpicoll._engine import plan_cache
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.plan import Into
 from mpicoll._engine.runtime import launcher
@@ -276,6 +284,17 @@ def _bind(
         dtypes = dict(enumerate(model.dtype for model in _models(parts, arrays)))
         views = [np.zeros(x.shape, dtypes.get(at, x.dtype)) for at, x in enumerate(results)]
     return [lazy_result(view, None) for view in views]
+
+
+@atexit.register  # on import, so that it runs after the handlers that the program adds
+def _release_the_programs_objects() -> None:
+    """Native code keeps the Runtime for good, and Python never closes a file that this can reach.
+
+    Any function or class of the program leads to its globals.
+    """
+    plan_cache.clear()  # their keys hold the addresses of the classes
+    key_functions.clear()
+    release_functions()
 
 
 runtime.as_numpy, runtime.detour, runtime.make_plan = _as_numpy, _detour, make_plan

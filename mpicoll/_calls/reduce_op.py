@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from mpicoll._model import user_functions
 from mpicoll._model.arithmetic import BITWISE_OPS, LOGICAL_OPS, Custom, accumulation_dtype, is_half
 from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
+from mpicoll._native import capi
 from mpicoll._native.loader import load
 from mpicoll._native.memory import pool
 
@@ -68,7 +69,8 @@ class ReduceOp:
     def custom(function: Callable[[Any, Any], Any]) -> ReduceOp:
         """The reduction by an associative `function(a, b)` of two elements, in rank order.
 
-        Numba compiles it once for each dtype, in every run, so define it outside any loop.
+        Numba compiles it once for each dtype, in every run. An op that is made again from the
+        same code and values is not compiled again.
 
         >>> first_nonzero = ReduceOp.custom(lambda a, b: a if a else b)
         >>> all_reduce([rank, 7 + rank], first_nonzero, WORLD).tolist()
@@ -79,7 +81,9 @@ class ReduceOp:
                 f"ReduceOp.custom: function={shown(function)} must be a Python or njit function; "
                 "wrap it, as in lambda a, b: function(a, b)"
             )
-        return _custom_op(function, user_functions.digest(function))
+        op = CustomOp(_custom_name(function))
+        op._function = function
+        return op
 
     def __repr__(self) -> str:
         factor = "" if self._factor is None else f"({self._factor!r})"
@@ -101,6 +105,12 @@ class CustomOp(ReduceOp):
     __slots__ = ("_function",)
     _function: Callable[[Any, Any], Any]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CustomOp) and other._name is self._name
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
     def __repr__(self) -> str:
         return f"ReduceOp.custom({self._function.__name__})"
 
@@ -108,12 +118,26 @@ class CustomOp(ReduceOp):
         return ReduceOp.custom, (self._function,)
 
 
-@functools.cache  # which also keeps its name alive, as the keys of plans need
-def _custom_op(function: Callable[[Any, Any], Any], digest: str) -> CustomOp:
-    name = Custom(f"custom({function.__name__}, digest {digest})")
-    name.function, op = user_functions.frozen(function), CustomOp(name)
-    op._function = function
-    return op
+#: By `user_functions.identity`. This keeps the names alive, as the keys of plans need.
+_custom_names: dict[Hashable, Custom] = {}
+
+
+def _custom_name(function: Callable[[Any, Any], Any]) -> Custom:
+    if (name := _custom_names.get(key := user_functions.identity(function))) is None:
+        name = Custom(f"custom({function.__name__}, digest {user_functions.digest(function)})")
+        name.function = user_functions.frozen(function)
+    return _custom_names.setdefault(key, name)
+
+
+def release_functions() -> None:
+    """At exit. Through a helper, a function refers to the program's globals and its open files."""
+    for name in _custom_names.values():
+        capi.keep_forever(name).function = _released
+    _custom_names.clear()
+
+
+def _released(a: Any, b: Any) -> Any:
+    raise TypeError("the op was made before the program began to exit; make it again")
 
 
 _INEXACT = (np.float32, np.float64, np.complex64, np.complex128)

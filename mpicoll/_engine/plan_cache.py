@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Hashable
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from mpicoll import _tuning
 from mpicoll._engine.plan import Plan
+from mpicoll._engine.summaries import summarise_history
 from mpicoll._native.records import runtime
 
 Planned = TypeVar("Planned")
 
-_added = 0
+#: Beside its table, a plan keeps its pattern and steps as Python objects. These are estimates.
+_BYTES_PER_TABLE_BYTE, _BYTES_PER_ARRAY, _BYTES_PER_VALUE = 4, 1024, 200
+
+_added = _bytes = 0
+#: The estimated bytes of each plan in the cache, the oldest first.
+_sizes: dict[Plan, int] = {}
+#: Those that have left it, and that a call history may still refer to.
+_evicted: weakref.WeakSet[Plan] = weakref.WeakSet()
+_lock = threading.RLock()  # a finaliser may forget plans at any time
 _of_front_ends: dict[Hashable, Any] = {}
+
+
+def _renew_lock() -> None:
+    """A forked child lacks the thread that may have held it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def variants(key: bytes) -> list[Plan]:
@@ -22,9 +42,35 @@ def variants(key: bytes) -> list[Plan]:
 
 
 def add(key: bytes, plan: Plan) -> None:
-    _make_room()
-    plan.key, bucket = key, runtime.plans[_bucket(key)]
-    runtime.plans[_bucket(key)] = (*bucket[1 - _tuning.MAX_VARIANTS :], plan)
+    global _bytes
+    limit = _tuning.PLAN_CACHE_BYTES + plan.channel.size * _tuning.PLAN_CACHE_BYTES_PER_RANK
+    with _lock:
+        _make_room()
+        _evict(runtime.plans[_bucket(key)][: 1 - _tuning.MAX_VARIANTS])
+        plan.key, _sizes[plan] = key, _bytes_of(plan)
+        _bytes += _sizes[plan]
+        runtime.plans[_bucket(key)] += (plan,)
+        while _bytes > limit and len(_sizes) > _tuning.PLANS_ALWAYS_KEPT:
+            _evict([next(iter(_sizes))])
+
+
+def _bytes_of(plan: Plan) -> int:
+    arrays = len(plan.pattern.inputs) + len(getattr(plan.notes, "singles", ()))
+    own = _BYTES_PER_TABLE_BYTE * len(plan.table) + _BYTES_PER_VALUE * len(plan.formulas.values)
+    return own + _BYTES_PER_ARRAY * arrays
+
+
+def _evict(plans: Iterable[Plan]) -> None:
+    global _bytes
+    channels = set()
+    for plan in plans:
+        _bytes -= _sizes.pop(plan, 0)
+        index = _bucket(plan.key)
+        runtime.plans[index] = tuple([x for x in runtime.plans[index] if x is not plan])
+        _evicted.add(plan)
+        channels.add(plan.channel)
+    for channel in channels:
+        summarise_history(channel, _evicted)
 
 
 def remembered(key: Hashable, make: Callable[[], Planned]) -> Planned:
@@ -36,14 +82,16 @@ def remembered(key: Hashable, make: Callable[[], Planned]) -> Planned:
 
 
 def forget(is_stale: Callable[[Plan], bool]) -> None:
-    for index in itertools.compress(itertools.count(), runtime.plans):
-        runtime.plans[index] = tuple(itertools.filterfalse(is_stale, runtime.plans[index]))
+    with _lock:
+        _evict(filter(is_stale, list(_sizes)))
 
 
 def clear() -> None:
     global _added
-    runtime.plans[:], _added = [()] * len(runtime.plans), 0
-    _of_front_ends.clear()
+    with _lock:
+        _evict(list(_sizes))
+        _added = 0
+        _of_front_ends.clear()
 
 
 def _make_room() -> None:
