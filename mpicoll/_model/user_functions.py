@@ -70,7 +70,7 @@ def _state(value: Any, names: list[str], within: tuple[Any, ...]) -> Hashable:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     if type(value) in (bool, int, str, bytes, type(None)):
-        return type(value), value
+        return type(value).__name__, value
     if type(value) in (float, complex):
         return repr(value)  # which tells the zeros apart, and takes NaN for itself
     if _is_programs_module(value) and value not in within:
