@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 import time
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from mpicoll._native.layout import DONE, PENDING
 from mpicoll._transports import tags
 from mpicoll._tuning import HISTORY_LENGTH, NOTE_AFTER_SECONDS
 
-_LONGEST_TEXT = 500
+_LONGEST_TEXT, _END_OF_TAG = 500, 24
 _NEARBY_RANKS = 8  # on each side
 _NAP_SECONDS = 0.001
 _UNKNOWN_CALL = "another call or tag, or a message of another shape"
@@ -144,12 +145,19 @@ class Notes:
 def _note_of(operation: Operation, has_failed: bool = False) -> _Note:
     pattern = operation.pattern
     signature, text = operation.resolved((pattern.signature, pattern.description))
-    text, tag = (reports.abridged(str(x), _LONGEST_TEXT) for x in (text, operation.tag))
+    text, tag = reports.abridged(text, _LONGEST_TEXT), _quoted(operation.tag)
     return _Note(
         *(operation.channel.rank, operation.sequence, (signature + operation.skew) % 2**64),
         *(operation.transport == "nodes", text, tag),
         is_found=has_failed and not pattern.is_among_neighbours,
     )
+
+
+def _quoted(tag: str) -> str:
+    """A long one keeps its ends and a checksum, as it does on the window."""
+    if len(tag) <= 3 * _END_OF_TAG:
+        return "'" + tag + "'"
+    return f"'{tag[:_END_OF_TAG]}...{tag[-_END_OF_TAG:]}' #{zlib.crc32(tag.encode())}"
 
 
 def _nearby(rank: int, size: int) -> list[int]:
@@ -168,7 +176,7 @@ def _texts(notes: Sequence[_Note]) -> dict[int, str]:
     """With the tags and the transports, if those differ."""
     texts = {note.rank: note.description for note in notes}
     for note in notes if len({note.tag for note in notes}) > 1 else ():
-        texts[note.rank] += f", tag {note.tag!r}"
+        texts[note.rank] += f", tag {note.tag}"
     for note in notes if len({note.uses_leaders for note in notes}) > 1 else ():
         texts[note.rank] += f" on transport {'auto' if note.uses_leaders else 'mpi'!r}"
     return texts

@@ -23,7 +23,7 @@ _OTHERS = {
     "background": "submit withdraw run",
     "bound": "use start call wait use_from_compiled reduce_number",
     "bundling": "bundle open_message",
-    "checking": "chain seal verify stamp expect",
+    "checking": "chain look_at_arrived seal verify stamp expect",
     "exact_sum": "round_all",
     "exporting": "get_buffer",
     "folding": "combine share",

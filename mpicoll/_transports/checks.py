@@ -1,7 +1,8 @@
 """How the ranks compare a call that goes straight to MPI.
 
 The call posts all its messages before it returns, since there may be no thread to do so later.
-The comparison runs beside them, and ends before any of their data is used.
+The comparison runs beside them, and ends before any of their data is used. `overruns` says when it
+must come first.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ from mpicoll._model.lengths import wrapped
 from mpicoll._model.pattern import Movement
 from mpicoll._mpi import MPI
 from mpicoll._native import catalogue, layout
-from mpicoll._transports import labels, mpi_ops, pacing, window_lowering
+from mpicoll._transports import labels, mpi_ops, overruns, window_lowering
 from mpicoll._transports.mailing import Mailing
 from mpicoll._transports.mpi_calls import MpiCalls
+from mpicoll._transports.pacing import Turn
 from mpicoll._transports.steps import Steps
 from mpicoll._transports.topology import Link, Topology
 
@@ -49,27 +51,42 @@ def depend_on_earlier_calls(steps: Steps, topology: Topology) -> None:
     steps.run("checking.chain", topology.posting.address, signature)
 
 
+def must_come_first(steps: Steps, topology: Topology) -> bool:
+    """Whether the comparison must precede the call's posts. Each rank may decide for itself."""
+    pattern = steps.pattern
+    if not topology.checks_first or (isinstance(pattern, Movement) and not pattern.is_multicast):
+        return False
+    return bool(steps.nbytes >= _tuning.OVERRUNNING_BYTES)
+
+
 class OnWindow:
     """Where the whole group has a window, that tells of a mismatch."""
 
     def __init__(self, steps: Steps, link: Link, transport: str) -> None:
         self._steps, self._link, self._transport, self.comm = steps, link, transport, link.comm
+        self._looks_first = overruns.are_possible() and not steps.pattern.is_among_neighbours
 
     def before(self) -> None:
-        """Nothing comes first."""
+        if self._looks_first:
+            self._announce()
+            self._steps.run("checking.look_at_arrived")
 
     def after(self) -> None:
+        if not self._looks_first:
+            self._announce()
+        window_lowering.await_peers(self._steps, self._signature, self._steps.pattern.peers)
+        if self._mailing:
+            self._mailing.check()
+
+    def _announce(self) -> None:
         steps, pattern, window = self._steps, self._steps.pattern, self._link.window
         assert window is not None
-        mailing = None
+        self._mailing = None
         if isinstance(pattern, Movement) and pattern.is_among_neighbours:
-            mailing = Mailing(steps, pattern, window, has_messages=False)
+            self._mailing = Mailing(steps, pattern, window, has_messages=False)
         else:
             depend_on_earlier_calls(steps, self._link.topology)
-        signature = window_lowering.announce(steps, self._transport)
-        window_lowering.await_peers(steps, signature, pattern.peers)
-        if mailing:
-            mailing.check()
+        self._signature = window_lowering.announce(steps, self._transport)
 
 
 class Envelope:
@@ -99,14 +116,22 @@ class Envelope:
         signature = window_lowering.signature_in_flight(pattern)
         seal = layout.Seal(self._own.offset, signature, pattern.balance, is_loose)
         steps.run("checking.seal", *seal)
-        pacing.await_turn(steps, self._topology, 1 + is_loose)
+        self._turn = Turn(steps, self._topology, 1 + is_loose, is_collective=True)
+        self._turn.take()
         op, datatype = mpi_ops.for_envelopes(self._arithmetic or catalogue.GATHERING)
         self._request, calls = steps.requests, MpiCalls(steps, self.comm, self._own, self._total)
         calls.call("Iallreduce", self._own, self._total, 1, datatype, op)
+        self._checks_first = is_loose and must_come_first(steps, self._topology)
+        if self._checks_first:
+            self._compare()
 
     def after(self) -> None:
-        pacing.pass_turn(self._steps, self._topology)
+        self._turn.pass_on()
         self._steps.add(layout.PAUSE)
+        if not self._checks_first:
+            self._compare()
+
+    def _compare(self) -> None:
         self._steps.test(self._request, self._request + 1)
         self._steps.run("checking.verify", self._total.offset)
 
@@ -116,7 +141,10 @@ class Labelled:
 
     def __init__(self, steps: Steps, link: Link, pattern: Movement, transport: str) -> None:
         self._steps, self._topology, self.comm = steps, link.topology, link.comm
-        self._transport = transport
+        self._transport, self._turn = (
+            transport,
+            Turn(steps, link.topology, labels.MESSAGES_PER_PEER),
+        )
         # The signature differs from that of the same call on the other transports.
         self._labels = labels.Labels(steps, link, pattern, wrapped(pattern.signature + 1))
         self._sent, self._received = (
@@ -129,7 +157,7 @@ class Labelled:
         steps = self._steps
         if self._topology.window:
             window_lowering.announce(steps, self._transport)
-        pacing.await_turn(steps, self._topology, labels.MESSAGES_PER_PEER)
+        self._turn.take()
         self._first_request = steps.requests
         for peer, buffer in self._received.items():
             self._labels.receive(peer, buffer)
@@ -138,7 +166,7 @@ class Labelled:
 
     def after(self) -> None:
         steps, first_send = self._steps, self._first_request + len(self._received)
-        pacing.pass_turn(steps, self._topology)
+        self._turn.pass_on()
         steps.add(layout.PAUSE)
         steps.test(self._first_request, first_send)
         for peer, buffer in self._received.items():

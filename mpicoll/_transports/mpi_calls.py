@@ -16,12 +16,11 @@ from mpicoll._model.lengths import all_equal, any_of, wrapped
 from mpicoll._model.pattern import Spread
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
-from mpicoll._transports import mpi_ops, tags
+from mpicoll._transports import mpi_ops, overruns
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
 
 _ELEMENTWISE = {Spread.ALL: "Iallreduce", Spread.SCAN: "Iscan", Spread.EXCLUSIVE_SCAN: "Iexscan"}
-_DATA_TAG = Place(layout.CALL_NUMBER, tags.DATA.start)
 
 
 class Span(NamedTuple):
@@ -61,7 +60,9 @@ class MpiCalls:
             self.call("Iallgatherv", *in_place, self._ints(counts), self._ints(offsets), MPI.BYTE)
 
     def all_to_all(self, sends: dict[int, Span], receives: dict[int, Span]) -> None:
-        """Always Ialltoallw: no rank knows the others' sizes, so all need a call that takes any."""
+        """No rank knows the others' sizes, so all need Ialltoallw, which takes any."""
+        if overruns.are_possible():  # whose Ialltoallw posts just these messages
+            return self.point_to_point(sends, receives, skips_empty=True)
         arguments: list[Place] = []
         for buffer, side in ((self._send, sends), (self._receive, receives)):
             spans = [side.get(peer, Span()) for peer in range(self._comm.size)]
@@ -79,16 +80,19 @@ class MpiCalls:
             arguments += buffer, self._ints(counts), self._ints(offsets), as_array(handles)
         self.call("Ialltoallw", *arguments)
 
-    def point_to_point(self, sends: dict[int, Span], receives: dict[int, Span]) -> None:
+    def point_to_point(
+        self, sends: dict[int, Span], receives: dict[int, Span], skips_empty: bool = False
+    ) -> None:
         for name, buffer, spans in ("Irecv", self._receive, receives), ("Isend", self._send, sends):
             for peer, span in spans.items():
-                self.post(name, buffer.plus(span.offset), span.nbytes, peer)
+                is_skipped = skips_empty * (span.nbytes == 0)
+                other = is_skipped * MPI.PROC_NULL + (1 - is_skipped) * peer
+                self.post(name, buffer.plus(span.offset), span.nbytes, other)
 
-    def post(
-        self, name: str, place: Place, nbytes: int, peer: int, tag: Place | int = _DATA_TAG
-    ) -> None:
-        """An Isend, Issend or Irecv."""
-        self.call(name, *self._message(place, Span(0, nbytes)), peer, tag)
+    def post(self, name: str, place: Place, nbytes: int, peer: int, tag: int | None = None) -> None:
+        """An Isend, Issend or Irecv. Without a `tag`, it takes that of the call's data."""
+        own = Place(layout.CALL_NUMBER, overruns.first_data_tag(nbytes)) if tag is None else tag
+        self.call(name, *self._message(place, Span(0, nbytes)), peer, own)
 
     def reduce(
         self,

@@ -11,11 +11,12 @@ from mpicoll._model.pattern import Flow, Messages, Movement
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, RECEIVE, SEND, WORD
-from mpicoll._transports import pacing, tags, window_lowering
+from mpicoll._transports import tags, window_lowering
 from mpicoll._transports.delivery import Delivery
 from mpicoll._transports.labels import MESSAGES_PER_PEER, Labels
 from mpicoll._transports.mailing import PARCEL_BYTES, Mailing
 from mpicoll._transports.mpi_calls import MpiCalls
+from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
 from mpicoll._transports.relay import Relay, signature
 from mpicoll._transports.steps import Steps, message_bytes
@@ -75,8 +76,9 @@ def among_neighbours(steps: Steps, link: Link, pattern: Movement, copy_input: bo
     steps.settle()
 
     # All inputs have been read, so MPI may write to an output that overlaps them.
+    turn = Turn(steps, topology, MESSAGES_PER_PEER)
     if steps.partners:
-        pacing.await_turn(steps, topology, MESSAGES_PER_PEER)
+        turn.take()
     for peer, label, _, nbytes in arriving:
         labels.receive(peer, label, 0 if _is_apart(nbytes) else nbytes)
     labelled = steps.requests
@@ -88,7 +90,7 @@ def among_neighbours(steps: Steps, link: Link, pattern: Movement, copy_input: bo
         if _is_apart(nbytes):
             calls.post("Isend", data, nbytes, peer)
     if steps.partners:
-        pacing.pass_turn(steps, topology)
+        turn.pass_on()
 
     near = [window.index[peer] for peer in pattern.peers if peer in window.index]
     window_lowering.await_peers(steps, signature(steps, True), near)
@@ -152,15 +154,16 @@ def among_all(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> 
     relay.show(
         is_loose=pattern.flow is not Flow.BARRIER and not (pattern.is_round and limit >= WORD)
     )
+    turn = Turn(steps, topology, messages=2 + bool(outboxes))
     if may_post := bool(posts) or relay.is_leader:
-        pacing.await_turn(steps, topology, messages=2 + bool(outboxes))
+        turn.take()
     for name, place, nbytes, peer in posts:
         travels = nbytes > larger(limit, 0)
         if not is_always(travels == 0):
             calls.post(name, place, nbytes, travels * peer + (1 - travels) * MPI.PROC_NULL)
     direct = steps.requests
     if may_post:
-        pacing.pass_turn(steps, topology)
+        turn.pass_on()
 
     relay.meet()
     bundles = layout.Bundles(relay.message, parcels, outboxes, inboxes, capacity)

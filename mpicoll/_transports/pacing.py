@@ -15,19 +15,28 @@ from mpicoll._transports.topology import Topology
 _in_flight = layout.Words([0])
 
 
-def await_turn(steps: Steps, topology: Topology, messages: int) -> None:
-    """It comes before the first post, of a call that sends at most so many messages to one peer.
+class Turn:
+    """That of a call which sends at most so many messages to one peer.
 
-    The call may return here, so it must have read its inputs and published its slot.
+    Collectives also take turns where some are posted only once the calls have matched.
     """
-    if topology.is_paced:
-        pace = layout.Pace(topology.posting.address, _in_flight.address, messages)
-        steps.run("pacing.admit", *pace)
-        steps.run_finally("pacing.release", *pace)
-        steps.needs_errand = True
 
+    def __init__(
+        self, steps: Steps, topology: Topology, messages: int, is_collective: bool = False
+    ) -> None:
+        self._steps = steps
+        self._is_needed = topology.is_paced or (is_collective and topology.checks_first)
+        counted = messages if topology.is_paced else 0
+        self._pace = layout.Pace(topology.posting.address, _in_flight.address, counted)
 
-def pass_turn(steps: Steps, topology: Topology) -> None:
-    """It comes after the posts on the group's communicator, which must keep the calls' order."""
-    if topology.is_paced:
-        steps.run("pacing.pass_turn", topology.posting.address)
+    def take(self) -> None:
+        """The call may return here, so it must have read its inputs and published its slot."""
+        if self._is_needed:
+            self._steps.run("pacing.admit", *self._pace)
+            self._steps.run_finally("pacing.release", *self._pace)
+            self._steps.needs_errand = True
+
+    def pass_on(self) -> None:
+        """After the posts on the group's communicator, which must keep the calls' order."""
+        if self._is_needed:
+            self._steps.run("pacing.pass_turn", self._pace.posting)

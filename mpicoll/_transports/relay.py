@@ -9,7 +9,8 @@ from mpicoll._model.lengths import larger, round_up, wrapped
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND
-from mpicoll._transports import checks, pacing, tags, window_lowering
+from mpicoll._transports import checks, tags, window_lowering
+from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
 from mpicoll._transports.topology import Topology
@@ -69,8 +70,9 @@ class Relay:
             # Half of the room at most, so that two large calls still overlap.
             most_pieces = self.steps.nbytes // _tuning.RELAYED_PIECE_BYTES + 1
             messages = -larger(-1 - calls_mpi * most_pieces, -_tuning.EARLY_MESSAGES // 2)
-            pacing.await_turn(self.steps, self.topology, messages)
-            pacing.pass_turn(self.steps, self.topology)
+            turn = Turn(self.steps, self.topology, messages)
+            turn.take()
+            turn.pass_on()  # since the leaders' own tickets keep their collectives in order
         self.meet(data_bytes)
 
     def show(self, is_loose: bool, calls_mpi: bool = False) -> None:
@@ -138,19 +140,26 @@ class Checked:
 
 
 class Accompanied:
-    """A Gate at which all start MPI's collective at once, and compare their calls beside it."""
+    """A Gate at which all start MPI's collective, and compare their calls beside it if they may."""
 
     def __init__(self, relay: Relay, comm: MPI.Intracomm) -> None:
         self._relay, self.comm = relay, comm
+        self._turn = Turn(relay.steps, relay.topology, messages=2, is_collective=True)
+        self._checks_first = checks.must_come_first(relay.steps, relay.topology)
 
     def before(self) -> None:
-        relay = self._relay
-        checks.depend_on_earlier_calls(relay.steps, relay.topology)
-        relay.show(is_loose=True)
-        pacing.await_turn(relay.steps, relay.topology, messages=2)
+        checks.depend_on_earlier_calls(self._relay.steps, self._relay.topology)
+        self._relay.show(is_loose=True)
+        self._turn.take()
+        if self._checks_first:
+            self._compare()
 
     def after(self) -> None:
-        pacing.pass_turn(self._relay.steps, self._relay.topology)
+        self._turn.pass_on()
+        if not self._checks_first:
+            self._compare()
+
+    def _compare(self) -> None:
         self._relay.meet()
         self._relay.greet()
         self._relay.catch_up()

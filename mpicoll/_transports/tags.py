@@ -22,3 +22,8 @@ BUNDLES = range(GREETINGS.stop, GREETINGS.stop + TAGGED_CALLS)
 
 #: Open MPI makes a group with ordinary messages under the tag that it is given.
 FIRST_CREATION, CREATIONS = BUNDLES.stop, 20_000
+
+#: Where the library has so many tags, `overruns` may give DATA a range for each remainder of the
+#: message's length. The divisor is a prime, so that round lengths differ in it too.
+LENGTH_CLASSES = 2029
+DATA_BY_LENGTH = range(2**15, 2**15 + LENGTH_CLASSES * TAGGED_CALLS)

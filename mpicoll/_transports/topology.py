@@ -10,7 +10,7 @@ from mpicoll import _tuning
 from mpicoll._model.pattern import Movement, Pattern, Reduction
 from mpicoll._mpi import MPI
 from mpicoll._native.layout import GOES_FIRST, GOES_SECOND, RECEIVES, SENDS, Posting, Words
-from mpicoll._transports import libfabric
+from mpicoll._transports import libfabric, overruns
 from mpicoll._transports.window import TURNED_OFF, Window, open_window
 
 SPANS_NODES = "the group spans several nodes"
@@ -73,6 +73,8 @@ class Topology:
         self.is_paced = is_limited and has_thread
         #: Without a thread it cannot, and stalls where plain MPI calls would.
         self.may_stall = is_limited and not has_thread
+        #: Whether it posts a large collective only once the calls have matched.
+        self.checks_first = has_thread and bool(self.why_no_window) and overruns.are_possible()
         self.posting = Words(Posting())
         self.leaders = MPI.COMM_NULL
         if self.may_relay:

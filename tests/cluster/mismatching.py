@@ -69,6 +69,24 @@ def other_calls_end_the_group():
             all_reduce(1, "sum", group)
 
 
+def lengths_that_differ_overrun_no_buffer():
+    """In the barrier, MPI has the time to deliver all that has been posted."""
+    calls = [
+        lambda x, g: all_reduce(x, "sum", g),
+        lambda x, g: mpicoll.broadcast(x, 0, g),
+        lambda x, g: mpicoll.all_gather_single(x, 0, g),
+        lambda x, g: mpicoll.all_to_all_single(x, None, None, g),
+        lambda x, g: mpicoll.permute_tensor(x, [1, 0], g),
+    ]
+    for call, lengths in itertools.product(calls, [(200_000, 50_000), (40, 90_000), (9000, 100)]):
+        group = _new_group()
+        result = call(_ones(lengths[odd]), group)
+        for _ in range(20):
+            WORLD.comm.Barrier()
+        with pytest.raises(CollectiveMismatch):
+            result.wait(60)
+
+
 def neighbours_compare_their_messages():
     partners = list(range(size))[::-1]
     for x, tag, texts in [

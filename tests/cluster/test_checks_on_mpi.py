@@ -46,7 +46,18 @@ def test_calls_whose_messages_never_meet(call, shown, over_tcp):
     assert shown in job.stderr
 
 
-@pytest.mark.parametrize("env", [{"MPICOLL_WINDOW": "0"}, {"MPICOLL_TRANSPORT": "mpi"}], ids=str)
+_on_one_node = pytest.mark.parametrize(
+    "env", [{"MPICOLL_WINDOW": "0"}, {"MPICOLL_TRANSPORT": "mpi"}], ids=str
+)
+
+
+@_on_one_node
+def test_lengths_that_differ_overrun_no_buffer(env):
+    source = "from tests.cluster import mismatching as m; m.lengths_that_differ_overrun_no_buffer()"
+    jobs.run_script(source, env=env).succeeded()
+
+
+@_on_one_node
 def test_a_later_result_that_is_used_first_is_not_wrong(env):
     source = "from tests.cluster import mismatching as m; m.a_later_result_is_not_wrong_either()"
     job = jobs.run_script(source, env=env)

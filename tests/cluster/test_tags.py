@@ -13,12 +13,14 @@ from mpicoll._transports import tags
 
 def test_no_two_kinds_share_a_tag():
     kinds = {name: x for name, x in vars(tags).items() if name.isupper() and name != "TAGGED_CALLS"}
+    by_length, _ = kinds.pop("DATA_BY_LENGTH"), kinds.pop("LENGTH_CLASSES")
     first, count = kinds.pop("FIRST_CREATION"), kinds.pop("CREATIONS")
     used = [*range(first, first + count)]
     for kind in kinds.values():
         used += kind if isinstance(kind, range) else [kind]
     assert len(set(used)) == len(used)
     assert set(used) <= set(range(32_768))  # all that MPI promises
+    assert by_length.start > max(used)
 
 
 def test_pending_calls_never_share_a_tag():

@@ -1,4 +1,4 @@
-"""The steps by which ranks compare their calls through MPI. `_transports.checks` arranges them."""
+"""The steps by which ranks compare calls that go to MPI. `_transports.checks` arranges them."""
 
 from __future__ import annotations
 
@@ -7,13 +7,22 @@ from collections.abc import Callable
 from mpicoll._native import layout
 from mpicoll._native.kernels import window
 from mpicoll._native.kernels.elements import combiner, element, nan_unifier
-from mpicoll._native.kernels.intrinsics import c_ints, helper, pointer_to, record_at, words
+from mpicoll._native.kernels.intrinsics import (
+    c_ints,
+    full_fence,
+    helper,
+    load_acquire,
+    pointer_to,
+    record_at,
+    words,
+)
 from mpicoll._native.kernels.objects import channel_at, operation_at
 from mpicoll._native.layout import CLEAN_MISMATCH, DONE, MISMATCH, SCRATCH
 from mpicoll._tuning import ENVELOPE_BYTES
 
 _envelope_at, _HEAD_BYTES = record_at(layout.Envelope), layout.size_of(layout.Envelope)
 _seal_at, _posting_at = record_at(layout.Seal), record_at(layout.Posting)
+_header_at = record_at(layout.Header)
 _ODD = 0x5851F42D4C957F2D  # multiplying by an odd number loses no bit
 
 
@@ -35,6 +44,21 @@ def chain(address: int, fields: int) -> int:
     posting = _posting_at(words(fields)[0])
     operation_at(address).skew += 2 * posting.earlier_calls  # a greeting needs the last bit
     posting.earlier_calls = _mixed(posting.earlier_calls, words(fields)[1])
+    return DONE
+
+
+def look_at_arrived(address: int, fields: int) -> int:
+    """Compare the call with those that peers have published so far, after publishing it."""
+    full_fence()  # so that of any two ranks, at least one sees the other
+    channel = channel_at(window.channel_of(address))
+    own = _header_at(window.slot_for(address, channel.local_rank)).signature
+    for rank in range(channel.local_size):
+        slot = window.slot_for(address, rank)
+        if (
+            load_acquire(slot) > operation_at(address).sequence
+            and _header_at(slot).signature != own
+        ):
+            return MISMATCH
     return DONE
 
 
