@@ -108,14 +108,17 @@ def test_maxloc(rank, size):
 
 
 @pytest.mark.ranks(2, 3, 4)
-def test_the_usual_mismatches_name_the_fix(rank):
-    uneven = np.ones(rank + 1)
-    for call, fix in (
-        (lambda: mpicoll.all_gather_single(uneven, 0, WORLD), "sizes='auto'"),
-        (lambda: mpicoll.gather(uneven, 0, 0, WORLD), "sizes='auto'"),
-        (lambda: all_reduce(sum([0.5] * rank), "sum", WORLD), r"pass 0\.0"),
-        (lambda: all_reduce(sum([np.ones(3)] * rank), "sum", WORLD), r"np\.zeros"),
-        (lambda: mpicoll.all_gather_single([1] * rank, 0, WORLD, sizes="auto"), "empty list"),
-    ):
-        with pytest.raises(CollectiveMismatch, match=fix):
-            call().wait()
+@pytest.mark.parametrize(
+    ("call", "fix"),
+    [
+        (lambda n: mpicoll.all_gather_single(np.ones(n + 1), 0, WORLD), "sizes='auto'"),
+        (lambda n: mpicoll.gather(np.ones(n + 1), 0, 0, WORLD), "sizes='auto'"),
+        (lambda n: all_reduce(sum([0.5] * n), "sum", WORLD), r"pass 0\.0"),
+        (lambda n: all_reduce(sum([np.ones(3)] * n), "sum", WORLD), r"np\.zeros"),
+        (lambda n: mpicoll.all_gather_single([1] * n, 0, WORLD, sizes="auto"), "empty list"),
+    ],
+)
+@pytest.mark.one_node  # across nodes, a mismatch may leave the group unusable
+def test_the_usual_mismatches_name_the_fix(call, fix, rank):
+    with pytest.raises(CollectiveMismatch, match=fix):
+        call(rank).wait()

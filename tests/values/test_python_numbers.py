@@ -73,6 +73,7 @@ def test_an_overflow_raises_on_all_ranks_and_leaves_the_group_usable(way, config
 @pytest.mark.parametrize("large", [2**63 - 1, 2**100])
 @pytest.mark.parametrize("small", [1, np.int64(1)], ids=["int", "int64"])
 @pytest.mark.parametrize("calls", [0, 5], ids=["alone", "batched"])
+@pytest.mark.one_node  # across nodes, a mismatch may leave the group unusable
 def test_one_ranks_large_integer_raises_on_all(large, small, calls, rank, size):
     x = large if rank == size - 1 else small
     with mpicoll.batch():
@@ -84,6 +85,16 @@ def test_one_ranks_large_integer_raises_on_all(large, small, calls, rank, size):
     assert all_reduce(1, "sum", WORLD) == size
 
 
+@pytest.mark.ranks(2, 3, 4, 6)
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.parametrize("op", ["sum", "product"])
+def test_it_does_so_on_every_transport(op, check, transport, comm, rank, size):
+    own, config = comm.Dup(), mpicoll.Config(transport=transport, check=check)
+    with pytest.raises(OverflowError, match="too large"):
+        all_reduce(2**64 if rank == size - 1 else 1, op, own, config=config).wait()
+    comm.Barrier()
+
+
 def test_a_sum_may_mix_pythons_ints_with_numpys(config, rank, size):
     for python, numpy in (2**50, np.int64(2**50)), ([1, 2], np.array([1, 2])), (True, np.int64(1)):
         total = all_reduce(numpy if rank else python, "sum", WORLD, config=config)
@@ -91,6 +102,7 @@ def test_a_sum_may_mix_pythons_ints_with_numpys(config, rank, size):
 
 
 @pytest.mark.ranks(2, 3, 4)
+@pytest.mark.one_node
 @pytest.mark.parametrize(
     ("python", "numpy", "op", "fix"),
     [(True, np.True_, "sum", "'lor'"), (2, np.int64(2), "product", r"int\(x\) on all ranks")],
