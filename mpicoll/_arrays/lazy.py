@@ -185,7 +185,10 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
     # What waits. The loops below the class add the operators and ndarray's other members.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.wait(), dtype, copy=copy)
+        array = self.wait()
+        if dtype is None and not copy and type(array) is np.ndarray:
+            return array
+        return np.array(array, dtype, copy=copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(ufunc, method)(*_unwrap(inputs), **_unwrap(options))

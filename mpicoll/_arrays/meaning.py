@@ -15,14 +15,16 @@ from mpicoll._mpi import MPI
 
 _SCALARS = (int, float, complex, str, bytes, np.generic)
 _PLAIN = frozenset((np.ndarray, bool, int, float, complex, str, bytes, list, tuple))
-_FLOATS = frozenset((float, np.float64))
+_USUAL_NUMBERS = frozenset((bool, int, float, np.float64))
 _NUMBER_KINDS, _TEXT_KINDS = "biufc", "SU"
 
 
 def plain_array(call: str, value: Any, name: str) -> np.ndarray:
     """A mask, a lossy stacking, and a type that may have a unit or labels are refused."""
-    if type(value) is bool or (type(value) is list and _FLOATS.issuperset(map(type, value))):
-        return np.array(value)
+    if type(value) in (list, tuple) and (kinds := set(map(type, value))) <= _USUAL_NUMBERS:
+        array = np.array(value)  # which can only have changed a large int, by making it a float
+        if int not in kinds or array.dtype.kind == "i" or all(abs(x) < 2**53 for x in value):
+            return array
     try:
         array = np.asanyarray(value)
     except ValueError as error:

@@ -101,6 +101,8 @@ def _as_numpy(subject: Any, value: Any, first_argument: Any) -> np.ndarray | Non
         op := python_numbers.growing_op(subject, first_argument)
     ):
         return python_numbers.as_unguarded_array(subject, value, op)
+    if type(value) is bool:
+        return np.array(value)
     array, library = as_array(subject.name, value)
     return None if library else array
 

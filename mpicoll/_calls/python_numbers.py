@@ -14,23 +14,29 @@ import numpy as np
 from mpicoll._arrays.adapters import as_array
 from mpicoll._arrays.meaning import is_nesting
 from mpicoll._calls.collective import OnHost, Part
-from mpicoll._calls.reduce_op import ReduceOp, factor_for, resolve_op
+from mpicoll._calls.reduce_op import CANONICAL_NAMES, ReduceOp, factor_for, resolve_op
 from mpicoll._model.arithmetic import SMALL_INTEGER_BITS
 from mpicoll._model.overflow import CHECKED, bits_of, guard_for
 
 _GROWING_OPS = frozenset(("sum", "premul_sum", "product"))
-_INT64, _EXACT_TYPES, _MOST_DIMENSIONS = np.dtype(np.int64), frozenset((int, bool)), 64
+_INTEGERS, _LISTS = frozenset((int, bool)), frozenset((list, tuple))
+_FLOATS = frozenset((float, np.float64))
+_INT64, _MOST_DIMENSIONS = np.dtype(np.int64), 64
 
 
 def may_hold_integers(value: Any) -> bool:
-    if type(value) is list:
-        return bool(value) and not isinstance(value[0], float)
+    """A float among them makes floats of them all."""
+    if type(value) in _LISTS:
+        return _FLOATS.isdisjoint(map(type, value))
     return isinstance(value, (int, range)) or is_nesting(type(value))
 
 
 def growing_op(subject: Any, given: Any) -> str:
     """The name of a call's op, if that can make a number larger than its inputs. Else ""."""
-    op = resolve_op(subject.name, given)._name if subject.reduces else ""
+    if not subject.reduces:
+        return ""
+    is_canonical = type(given) is str and given in CANONICAL_NAMES
+    op = given if is_canonical else resolve_op(subject.name, given)._name
     return op if op in _GROWING_OPS else ""
 
 
@@ -48,10 +54,7 @@ def as_array_and_bits(call: str, value: Any, op: str) -> tuple[np.ndarray, int]:
     """
     if type(value) is bool:
         return (np.array(value), 0) if op == "product" else (np.array(value, _INT64), 1)
-    if type(value) is list and value and _EXACT_TYPES.issuperset(map(type, value)):
-        entries, is_all = value, True
-    else:
-        entries, is_all = _integers_in(value)
+    entries, is_all = _integers_in(value)
     bits = max(bits_of(min(entries)), bits_of(max(entries)), 1) if entries else 0
     if is_all and bits >= 64:
         return np.zeros(np.shape(value), _INT64), bits
@@ -66,6 +69,13 @@ def as_array_and_bits(call: str, value: Any, op: str) -> tuple[np.ndarray, int]:
 
 def _integers_in(value: Any) -> tuple[list[int], bool]:
     """Python's integers in a nested list, and whether it holds nothing else."""
+    if type(value) in _LISTS and value:  # the usual lists are worth a quicker way
+        is_table = _LISTS.issuperset(map(type, value))
+        flat = list(itertools.chain.from_iterable(value)) if is_table else value
+        if _INTEGERS.issuperset(map(type, flat)):
+            return flat, True
+        if not _FLOATS.isdisjoint(map(type, flat)):
+            return [], False
     first, depth = value, 0
     while is_nesting(type(first)) and first and depth <= _MOST_DIMENSIONS:
         first, depth = first[0], depth + 1
