@@ -81,7 +81,7 @@ class MpiCalls:
         self.call("Ialltoallw", *arguments)
 
     def point_to_point(
-        self, sends: dict[int, Span], receives: dict[int, Span], skips_empty: bool = False
+        self, sends: dict[int, Span], receives: dict[int, Span], *, skips_empty: bool = False
     ) -> None:
         for name, buffer, spans in ("Irecv", self._receive, receives), ("Isend", self._send, sends):
             for peer, span in spans.items():
