@@ -32,7 +32,7 @@ class Config:
     )
     copy_input: bool = True
     timeout: float | None = field(
-        default_factory=lambda: _environment.positive_number("MPICOLL_TIMEOUT", "seconds")
+        default_factory=lambda: _environment.amount("MPICOLL_TIMEOUT", "seconds") or None
     )
     check: bool = field(default_factory=lambda: _environment.flag("MPICOLL_CHECK", False))
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
-_FLAGS = {
-    **dict.fromkeys(("1", "true", "yes", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "off"), False),
-}
+_ON = ("1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off", "none")
 _PREFIX = "MPICOLL_"
 KNOWN = (
-    *("CACHE_DIR", "CHECK", "CUDA_ROUTE", "EXCEPTHOOK", "HISTORY_DIR", "POOL_MB", "PROGRESS"),
-    *("TASK_FARM", "TIMEOUT", "TRACE", "TRANSPORT", "WARN_AFTER", "WINDOW"),
+    *("CACHE_DIR", "CHECK", "CUDA_ROUTE", "EXCEPTHOOK", "GRACE", "HISTORY_DIR", "POOL_MB"),
+    *("PROGRESS", "TASK_FARM", "TIMEOUT", "TRACE", "TRANSPORT", "WARN_AFTER", "WINDOW"),
 )
 #: The test suite's, and those that a cluster's modules set for every package.
 _OF_OTHERS = ("TEST_GPU", "DIR", "HOME", "PATH", "ROOT", "VERSION")
@@ -41,9 +40,9 @@ def flag(name: str, default: bool) -> bool:
     value = text(name)
     if not value:
         return default
-    if value.lower() not in _FLAGS:
+    if value.lower() not in (*_ON, *_OFF):
         raise ValueError(f"{name}={value!r} is not a switch; set it to 0 or 1")
-    return _FLAGS[value.lower()]
+    return value.lower() in _ON
 
 
 def choice(name: str, options: Sequence[str], default: str) -> str:
@@ -53,13 +52,22 @@ def choice(name: str, options: Sequence[str], default: str) -> str:
     return value.lower()
 
 
-def positive_number(name: str, unit: str) -> float | None:
+def amount(name: str, unit: str) -> float | None:
+    """None if it is unset, and 0 if it is turned off."""
     value = text(name)
     if not value:
         return None
     try:
-        if float(value) > 0:
-            return float(value)
+        if (number := 0.0 if value.lower() in _OFF else float(value)) >= 0:
+            return number
     except ValueError:
         pass
-    raise ValueError(f"{name}={value!r} is not valid; set it to a positive number of {unit}")
+    raise ValueError(f"{name}={value!r} is not valid; set it to a number of {unit}, or to off")
+
+
+def path(name: str, usual: str) -> Path | None:
+    """None if it is turned off. If it is unset, or merely turned on, it is the `usual` one."""
+    value = text(name)
+    if value.lower() in (*_OFF, os.devnull):
+        return None
+    return Path(os.path.expanduser(value if value.lower() not in ("", *_ON) else usual))

@@ -1,4 +1,4 @@
-"""A pytest plugin: a failure on one rank is shown and ends the run.
+"""A pytest plugin: a failure on one rank is shown at once, and ends the run on all.
 
 pytest catches the exception, so no excepthook sees it, and would print it only after the last
 test. The other ranks meanwhile wait for the failed one, or pair up with its next test.
@@ -8,8 +8,8 @@ Every pytest run loads this, so it does nothing until something fails.
 
 from __future__ import annotations
 
+import contextlib
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Generator
@@ -19,10 +19,8 @@ import pytest
 
 import mpicoll
 from mpicoll import _mpi  # not its MPI: pytest probes a plugin's globals, which would start it
-from mpicoll._diagnosis import launcher, reports
+from mpicoll._diagnosis import failures, job, reports
 from mpicoll._process import failure, launch_guard
-
-_START_PATIENCE_SECONDS = 5
 
 
 class PytestFailure(Exception):
@@ -46,6 +44,13 @@ def pytest_configure(config: pytest.Config) -> None:
         _echo_past_capture(config)
 
 
+def pytest_unconfigure(config: pytest.Config) -> None:
+    if not _has_peers(
+        config
+    ):  # then pytest's status is no reason to end the launcher's other tasks
+        failure.ends_job = False
+
+
 def _echo_past_capture(config: pytest.Config) -> None:
     """A test that hangs never shows its captured output, which is where mpicoll says why."""
     stderr = os.dup(2)  # the real one, since nothing is captured at this stage
@@ -55,7 +60,8 @@ def _echo_past_capture(config: pytest.Config) -> None:
             os.write(stderr, line.encode(errors="replace"))
 
     def stop() -> None:
-        reports.listeners.remove(echo)
+        with contextlib.suppress(ValueError):
+            reports.listeners.remove(echo)
         os.close(stderr)
 
     reports.listeners.append(echo)
@@ -66,17 +72,24 @@ class _Watcher:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
 
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+
     # Last, so that other plugins have recorded the failure.
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:
             phase = "" if report.when == "call" else f" in {report.when}"
-            _end_run(self._config, f"{report.nodeid} failed{phase}", _describe(report))
+            self._stop(f"{report.nodeid} failed{phase}", report)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            _end_run(self._config, f"{report.nodeid} could not be collected", _describe(report))
+            self._stop(f"{report.nodeid} could not be collected", report)
+
+    def _stop(self, what: str, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if _end_run(self._config, what, _describe(report)):
+            self._session.shouldfail = "stopping, since the ranks may be out of step"
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
@@ -94,35 +107,31 @@ def _describe(report: pytest.TestReport | pytest.CollectReport) -> str:
     return "\n".join((report.longreprtext, *captured))
 
 
-def _end_run(config: pytest.Config, what: str, details: str) -> None:
-    """Returns if no peer can be waiting. Fixtures are not torn down, since that may communicate."""
-    rank = _rank_among_peers(config)
-    if rank is None or config.getoption("usepdb", False):
-        return
-    if capture := config.pluginmanager.getplugin("capturemanager"):
-        capture.suspend()
+def _end_run(config: pytest.Config, what: str, details: str) -> bool:
+    """Whether this rank has now failed, which it does not if no peer can be waiting."""
+    if not _has_peers(config):
+        return False
+    capture = config.pluginmanager.getplugin("capturemanager")
+    with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
         reports.listeners.clear()
-    # One write, so that the reports of ranks that fail together do not mingle.
-    sys.stderr.write(f"\n{f' rank {rank}: {what} ':=^80}\n{details}\n")
-    sys.stderr.flush()
-    if not _mpi.is_running():
-        # Peers are waiting inside MPI_Init, and only MPI can tell every launcher to end them.
-        # Should they never come, dying by a signal is the next best thing.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_START_PATIENCE_SECONDS)
-        if not _mpi.MPI.Is_initialized():
-            _mpi.MPI.Init()
-    failure.end_job(PytestFailure(what))
+        if not failures.first:
+            # One write, so that the reports of ranks that fail together do not mingle.
+            title = f" rank {job.rank_and_size()[0]}: {what} "
+            sys.stderr.write(f"\n{title:=^80}\n{details}\n")
+            sys.stderr.flush()
+        failure.fail(PytestFailure(what))
+    return True
 
 
-def _rank_among_peers(config: pytest.Config) -> int | None:
+def _has_peers(config: pytest.Config) -> bool:
+    if config.getoption("usepdb", False) or job.rank_and_size()[1] == 1:
+        return False
     if _mpi.is_running():
-        return _mpi.MPI.COMM_WORLD.rank if _mpi.MPI.COMM_WORLD.size > 1 else None
+        return True
     if (_mpi.is_imported() and _mpi.MPI.Is_finalized()) or launch_guard.is_task_farm():
-        return None
+        return False
     # mpicoll starts MPI at the first collective, which this rank may have failed to reach.
-    started = launcher.find()
-    return started.task if started and started.tasks > 1 and _suite_uses_mpi(config) else None
+    return _suite_uses_mpi(config)
 
 
 def _suite_uses_mpi(config: pytest.Config) -> bool:

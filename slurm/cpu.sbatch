@@ -9,12 +9,15 @@
 #SBATCH --ntasks-per-node=2
 #SBATCH --cpus-per-task=1
 #SBATCH --time=00:30:00
-# Shortly before the time limit, each rank writes its last calls for `python -m mpicoll diagnose`.
-#SBATCH --signal=USR1@60
+# With B:, Slurm signals this script alone, and none of the program's processes.
+#SBATCH --signal=B:USR1@90
 set -euo pipefail
 : "${1:?usage: sbatch cpu.sbatch PROGRAM.py [ARGUMENTS]}"
 
 # module load ...
+
+# Shortly before the time limit, put into the log what each rank is doing.
+trap 'python -m mpicoll diagnose --ask || true' USR1
 
 # srun and the library must speak one protocol. SLURM_MPI_TYPE, if set, decides.
 eval "$(python -m mpicoll doctor --exports)"
@@ -24,4 +27,10 @@ export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1}
 launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$OMP_NUM_THREADS" --cpu-bind=cores)
 
 "${launch[@]}" python -m mpicoll doctor
-"${launch[@]}" python -u "$@"
+"${launch[@]}" python -u "$@" &
+step=$!
+# A trap runs only while the shell is in `wait`, which the signal cuts short.
+while kill -0 "$step" 2>/dev/null; do
+    wait "$step" || true
+done
+wait "$step"

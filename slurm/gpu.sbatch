@@ -13,12 +13,15 @@
 # One core is for the progress thread.
 #SBATCH --cpus-per-task=2
 #SBATCH --time=00:30:00
-# Shortly before the time limit, each rank writes its last calls for `python -m mpicoll diagnose`.
-#SBATCH --signal=USR1@60
+# With B:, Slurm signals this script alone, and none of the program's processes.
+#SBATCH --signal=B:USR1@90
 set -euo pipefail
 : "${1:?usage: sbatch gpu.sbatch PROGRAM.py [ARGUMENTS]}"
 
 # module load ...
+
+# Shortly before the time limit, put into the log what each rank is doing.
+trap 'python -m mpicoll diagnose --ask || true' USR1
 
 # Device arrays are staged through the host unless the library's CUDA support is on:
 # export OMPI_MCA_opal_cuda_support=true  # Open MPI from conda-forge
@@ -32,4 +35,10 @@ export OMP_NUM_THREADS=1
 launch=(srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" --cpu-bind=cores)
 
 "${launch[@]}" python -m mpicoll doctor
-"${launch[@]}" python -u "$@"
+"${launch[@]}" python -u "$@" &
+step=$!
+# A trap runs only while the shell is in `wait`, which the signal cuts short.
+while kill -0 "$step" 2>/dev/null; do
+    wait "$step" || true
+done
+wait "$step"

@@ -1,4 +1,4 @@
-"""`python -m mpicoll diagnose DIR`: compare the call histories that the ranks of a job left."""
+"""`python -m mpicoll diagnose`: compare the call histories of a job's ranks."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mpicoll._diagnosis import history_file
+from mpicoll._diagnosis import board, history_file, job
 from mpicoll._diagnosis.history_file import Call, History
-from mpicoll._diagnosis.reports import name_world_ranks
+from mpicoll._diagnosis.rank_lists import name_world_ranks
 
 _MOST_VARIANTS = 12  # in one listing; a job may have thousands of ranks
 _CANNOT_READ = 2
+#: Once some ranks have answered, the others get this long after the latest answer.
+_STRAGGLER_SECONDS = 5.0
+_NAP_SECONDS = 0.2
 
 Calls = Mapping[int, Call]  # one call of a group, by world rank
 
@@ -27,24 +30,71 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder",
         metavar="DIR",
-        type=Path,
-        help="a job's folder of rank-N.json files, or the folder above it, for its latest job",
+        nargs="?",
+        type=lambda text: Path(text).expanduser(),
+        help="a job's folder of rank-N.json files, or the folder above it, for its latest job "
+        "(default: MPICOLL_HISTORY_DIR, or ./mpicoll-history)",
+    )
+    parser.add_argument(
+        "--ask",
+        action="store_true",
+        help="first ask the running jobs that use the folder to write their histories",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=30.0,
+        metavar="SECONDS",
+        help="how long to wait for their answer (default: %(default)g)",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    histories = _read(options.folder)
-    if not histories:
-        print(
-            f"diagnose: {options.folder} holds no call history; a job writes it on a timeout, an "
-            "error or SIGUSR1, under MPICOLL_HISTORY_DIR or ./mpicoll-history",
-            file=sys.stderr,
+    if not (folder := options.folder or job.history_root()):
+        return _refuse("MPICOLL_HISTORY_DIR turns the history off; unset it, or name a folder")
+    try:
+        if options.ask and not _ask(folder, options.timeout):
+            return _refuse(
+                f"no job that uses {folder} answered within {options.timeout:g} s; run this in the "
+                "job's working directory, or name its MPICOLL_HISTORY_DIR"
+            )
+    except OSError as error:
+        return _refuse(f"the request cannot be written: {error}")
+    if not (histories := _read(folder)):
+        return _refuse(
+            f"{folder} holds no call history; a job writes it on a timeout or an error, and a "
+            "running one if you add --ask"
         )
-        return _CANNOT_READ
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a letter of a tag or a path
         sys.stdout.reconfigure(errors="backslashreplace")
     print("\n\n".join(report(histories)))
     return 0
+
+
+def _refuse(reason: str) -> int:
+    print(f"diagnose: {reason}", file=sys.stderr)
+    return _CANNOT_READ
+
+
+def _ask(folder: Path, timeout: float) -> bool:
+    """Whether any rank has answered. One in a call that holds the GIL answers after it."""
+    is_of_one_job = any(folder.glob(history_file.PATTERN))
+    pattern = history_file.PATTERN if is_of_one_job else f"*/{history_file.PATTERN}"
+    request = (folder.absolute().parent if is_of_one_job else folder) / board.REQUEST
+    old = {path: path.stat().st_mtime_ns for path in folder.glob(pattern)}
+    deadline, answers = time.monotonic() + timeout, 0
+    board.post(request, None)
+    try:
+        while time.monotonic() < deadline:
+            time.sleep(_NAP_SECONDS)
+            new = [x for x in folder.glob(pattern) if x.stat().st_mtime_ns != old.get(x)]
+            if len(new) > answers:
+                deadline, answers = time.monotonic() + _STRAGGLER_SECONDS, len(new)
+                if answers >= history_file.load(new[0])["world_size"]:
+                    break
+    finally:
+        request.unlink(missing_ok=True)
+    return answers > 0
 
 
 def _read(folder: Path) -> dict[int, History]:
@@ -106,7 +156,7 @@ class _Group:
         if (drift := self._first_drift(before)) is not None:
             yield self._compare(
                 f"The ranks may have been out of step since call {drift} of group "
-                f"{self.name!r}, which matched but has different tags or call sites:",
+                f"{self.name!r}, which matched but has different call sites:",
                 drift,
             )
 
@@ -137,15 +187,12 @@ class _Group:
         return next(iter(certain or (possible if has_silent_members else ())), None)
 
     def _clashes(self, calls: Calls) -> bool:
-        if _differ(calls, lambda call: (call["signature"], call["transport"])):
+        if _differ(calls, lambda call: (call["signature"], call["transport"], call["tag"])):
             return True
         balances = (int(call["balance"], 16) for call in calls.values())
         return len(calls) == len(self.members) and functools.reduce(operator.xor, balances) != 0
 
     def _first_drift(self, numbers: list[int]) -> int | None:
-        for number in numbers:
-            if _differ(self.calls[number], operator.itemgetter("tag")):
-                return number
         # Ranks often make one call from different lines, so only a difference that lasts counts.
         first = None
         for number in reversed(numbers):

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import json
 import threading
-from array import array
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from mpicoll._diagnosis import failures
+from mpicoll._diagnosis.failures import Failure
 from mpicoll._mpi import MPI
 from mpicoll._transports import tags
 
@@ -19,8 +21,9 @@ _NEAR_RANKS = 32
 
 class Farewell(NamedTuple):
     started: int  # how many of the group's operations the rank started
-    exiting: int  # if not, it freed the communicator
-    has_finished: int = True  # them all. If not, another farewell follows.
+    exiting: bool  # if not, it freed the communicator
+    has_finished: bool = True  # them all. If not, another farewell follows.
+    failure: Failure | None = None  # the first in the job that it knows of
 
 
 class Break(NamedTuple):
@@ -32,7 +35,7 @@ class Break(NamedTuple):
 
 
 class Farewells:
-    """Across nodes a rank tells only some peers. One of them raising is enough to end the job."""
+    """Across nodes a rank tells only some peers. Those that raise then tell theirs."""
 
     def __init__(self, comm: MPI.Intracomm, on_one_node: bool) -> None:
         size = comm.Get_size()
@@ -43,7 +46,7 @@ class Farewells:
         self._sending: list[MPI.Request] = []
         #: If so, the peers may be in MPI_Finalize, where a send to them can block for good.
         self.has_left = False
-        self._alarms: list[MPI.Request] = []
+        self._breaks: list[MPI.Request] = []
         self._lock = threading.Lock()
         self.received: dict[int, Farewell] = {}
         #: The earliest that `collect` has heard of.
@@ -52,40 +55,38 @@ class Farewells:
     def send(self, farewell: Farewell) -> None:
         """None counts after the first that `has_finished`."""
         if not self.has_left:
-            self.has_left = bool(farewell.has_finished)
-            self._sending += self._tell_peers(array("q", farewell), tags.FAREWELL)
-
-    def raise_alarm(self) -> None:
-        """Tell the peers that the job is about to be aborted. Nobody receives these messages."""
-        if not self.has_left:
-            self._alarms += self._tell_peers(b"", tags.ALARM)
+            self.has_left = farewell.has_finished
+            brief = farewell.failure and farewell.failure._replace(calls_started=None)
+            self._sending += self._tell_peers(farewell._replace(failure=brief), tags.FAREWELL)
 
     def spread(self, news: Break) -> None:
         if not self.has_left:
-            self._alarms += self._tell_peers(json.dumps(news).encode(), tags.BREAK)
-
-    def hears_alarm(self) -> bool:
-        return self._comm.Iprobe(MPI.ANY_SOURCE, tags.ALARM)
+            self._breaks += self._tell_peers(news, tags.BREAK)
 
     def collect(self) -> dict[int, Farewell]:
         """Those that have come so far, by group rank."""
-        status, message = MPI.Status(), array("q", Farewell(0, 0))
         with self._lock:
-            while self._comm.Iprobe(MPI.ANY_SOURCE, tags.FAREWELL, status):
-                self._comm.Recv(message, status.source, tags.FAREWELL)
-                self.received[status.source] = Farewell(*message)
-            while self._comm.Iprobe(MPI.ANY_SOURCE, tags.BREAK, status):
-                self._comm.Recv(text := bytearray(status.count), status.source, tags.BREAK)
-                news = Break(*json.loads(text))
+            for rank, (*fields, failure) in self._receive(tags.FAREWELL):
+                self.received[rank] = Farewell(*fields)
+                if failure:
+                    failures.note(Failure(*failure))
+            for _, fields in self._receive(tags.BREAK):
+                news = Break(*fields)
                 self.heard_break = min(self.heard_break or news, news, key=lambda x: x.started)
             return dict(self.received)
+
+    def _receive(self, tag: int) -> Iterator[tuple[int, list[Any]]]:
+        status = MPI.Status()
+        while self._comm.Iprobe(MPI.ANY_SOURCE, tag, status):
+            self._comm.Recv(text := bytearray(status.count), status.source, tag)
+            yield status.source, json.loads(text)
 
     def are_exchanged(self) -> bool:
         everyone = sum(x.has_finished for x in self.collect().values()) == len(self._distances)
         return everyone and self.has_left and MPI.Request.Testall(self._sending)
 
-    def _tell_peers(self, message: bytes | array[int], tag: int) -> list[MPI.Request]:
-        comm = self._comm
+    def _tell_peers(self, news: Farewell | Break, tag: int) -> list[MPI.Request]:
+        comm, message = self._comm, json.dumps(news).encode()
         return [
             comm.Isend(message, (comm.rank + step) % comm.size, tag) for step in self._distances
         ]

@@ -5,7 +5,6 @@ Any thread may do so at any time, since nothing here calls MPI once `start` has 
 
 from __future__ import annotations
 
-import functools
 import os
 import shlex
 import socket
@@ -15,22 +14,19 @@ import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import FrameType
 
-from mpicoll import _environment
 from mpicoll._diagnosis import history_file, job, reports
 from mpicoll._diagnosis.history_file import Call, Group, History, Reason, Wait
+from mpicoll._diagnosis.rank_lists import format_ranks
 from mpicoll._diagnosis.views import Channel, Operation, Subject
 from mpicoll._errors import CollectiveTimeout
 from mpicoll._mpi import MPI
 from mpicoll._tuning import HISTORY_LENGTH
 
-_DEFAULT_FOLDER = "mpicoll-history"
 _STACK_DEPTH = 30
 _ERROR_CHARACTERS = 4000
 # A program may poll with short timeouts, and all ranks of a node may fail at once.
-_SECONDS_BETWEEN_WRITES: dict[Reason, float] = {"timeout": 5.0, "peer": 5.0, "signal": 0.0}
+_SECONDS_BETWEEN_WRITES: dict[Reason, float] = {"timeout": 5.0, "peer": 1.0}
 
 
 @dataclass
@@ -38,7 +34,9 @@ class _Process:
     channels: Sequence[Channel] = ()
     rank: int = 0
     world_size: int = 0
-    error: BaseException | None = None
+    #: As text, since an exception would keep the program's frames, and its files, from being freed.
+    error: str = ""
+    error_stack: list[str] = field(default_factory=list)
     leaving: str = ""
     timed_out: Subject | None = None
     written: dict[Reason, tuple[float, str]] = field(default_factory=dict)  # when, and the note
@@ -51,26 +49,14 @@ _lock = threading.RLock()  # a signal handler may interrupt a write
 long_waits: list[Subject] = []
 
 
-@functools.cache
-def folder() -> Path | None:
-    """This job's, or None if the history is turned off."""
-    chosen = _environment.text("MPICOLL_HISTORY_DIR") or _DEFAULT_FOLDER
-    if chosen == os.devnull:
-        return None
-    try:
-        return Path(chosen).absolute() / job.name()  # the program may change directory
-    except FileNotFoundError:  # the working directory has been removed
-        return None
-
-
 def start(channels: Sequence[Channel]) -> None:
     _process.channels = channels
     _process.rank, _process.world_size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-    folder()
+    job.folder()
 
 
 def is_enabled() -> bool:
-    return _process.world_size > 1 and folder() is not None
+    return _process.world_size > 1 and job.folder() is not None
 
 
 def open_channels() -> list[Channel]:
@@ -88,16 +74,17 @@ def write_on_timeout(subject: Subject) -> str:
 
 def write(reason: Reason, error: BaseException | None = None) -> str:
     """Returns a line for the user, which is empty if the history is off. Never raises OSError."""
-    if not is_enabled() or not (target := folder()):
+    if not is_enabled() or not (target := job.folder()):
         return ""
     with _lock:
-        _process.error = _process.error or error
-        reason, now = "error" if _process.error else reason, time.monotonic()
+        if error and not _process.error:
+            _note_error(error)
+        now = time.monotonic()
         when, note = _process.written.get(reason, (now, ""))
-        if note and now - when < _SECONDS_BETWEEN_WRITES.get(reason, float("inf")):
+        if note and now - when < _SECONDS_BETWEEN_WRITES.get(reason, 0):
             return note
         try:
-            history_file.save(target, _snapshot(reason))
+            history_file.save(target, _snapshot("error" if _process.error else reason))
             note = f"call history: python -m mpicoll diagnose {shlex.quote(str(target))}"
         except OSError as problem:
             note = f"the call history could not be written ({problem}); set MPICOLL_HISTORY_DIR"
@@ -105,9 +92,17 @@ def write(reason: Reason, error: BaseException | None = None) -> str:
         return note
 
 
+def _note_error(error: BaseException) -> None:
+    text = "".join(traceback.format_exception_only(error)).strip()
+    _process.error = reports.abridged(text, _ERROR_CHARACTERS)
+    _process.error_stack = reports.callers_sites(traceback.walk_tb(error.__traceback__))
+    if not isinstance(error, CollectiveTimeout):
+        _process.timed_out = None
+
+
 def _snapshot(reason: Reason) -> History:
-    error, waits = _process.error, list(long_waits)
-    if isinstance(error, CollectiveTimeout) and _process.timed_out:
+    waits = list(long_waits)
+    if _process.error and _process.timed_out:
         waits.append(_process.timed_out)
     return History(
         version=history_file.VERSION,
@@ -118,9 +113,9 @@ def _snapshot(reason: Reason) -> History:
         pid=os.getpid(),
         time=time.time(),
         reason=reason,
-        error=_summary(error) if error else "",
+        error=_process.error,
         leaving=_process.leaving,
-        stack=_stack(error),
+        stack=(_process.error_stack if _process.error else _main_stack())[-_STACK_DEPTH:],
         waits=[
             Wait(subject=subject.headline(), not_arrived=subject.not_arrived()) for subject in waits
         ],
@@ -128,18 +123,9 @@ def _snapshot(reason: Reason) -> History:
     )
 
 
-def _summary(error: BaseException) -> str:
-    text = "".join(traceback.format_exception_only(error)).strip()
-    return reports.abridged(text, _ERROR_CHARACTERS)
-
-
-def _stack(error: BaseException | None) -> list[str]:
-    frames: list[tuple[FrameType, int]] = []
-    if error:
-        frames = list(traceback.walk_tb(error.__traceback__))
-    elif main := sys._current_frames().get(threading.main_thread().ident or 0):
-        frames = list(traceback.walk_stack(main))[::-1]
-    return reports.callers_sites(frames)[-_STACK_DEPTH:]
+def _main_stack() -> list[str]:
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    return reports.callers_sites(traceback.walk_stack(main))[::-1] if main else []
 
 
 def _group(channel: Channel) -> Group:
@@ -151,7 +137,7 @@ def _group(channel: Channel) -> Group:
     missing = (reports.PendingOperation(operation).not_arrived() for operation in pending)
     return Group(
         name=channel.name,
-        ranks=reports.format_ranks(channel.world_ranks),
+        ranks=format_ranks(channel.world_ranks),
         started=operations[-1].sequence + 1 if operations else 0,
         not_arrived=next(filter(None, missing), []),
         calls=[_call(operation) for operation in operations],

@@ -20,7 +20,7 @@ _MOST_RANKS = 2**24
 _LATEST_TIME = 2**37  # in the year 6325
 _RANKS = re.compile(r"-?[0-9]{1,8}(-[0-9]{1,8})?(,-?[0-9]{1,8}(-[0-9]{1,8})?)*")
 
-Reason = Literal["timeout", "error", "signal", "peer"]
+Reason = Literal["timeout", "error", "request", "signal", "peer"]
 
 
 class Call(TypedDict):

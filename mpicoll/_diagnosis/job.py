@@ -1,4 +1,4 @@
-"""What the launcher tells a process about its job. None of it needs MPI or the other ranks."""
+"""What the launcher tells a process about its job. None of it starts MPI or asks a peer."""
 
 from __future__ import annotations
 
@@ -8,13 +8,40 @@ import itertools
 import os
 import re
 import socket
+from pathlib import Path
 
-from mpicoll import _environment
+from mpicoll import _environment, _mpi
 from mpicoll._diagnosis import launcher
 
 _JOB_NAMES = ("PMIX_NAMESPACE", "PALS_APID", "FLUX_JOB_ID", "I_MPI_HYDRA_UUID")
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _LONGEST_NAME = 120
+
+_known_to_mpi: tuple[int, int] | None = None
+
+
+def rank_and_size() -> tuple[int, int]:
+    """In the world: as MPI has said, or else as the launcher does."""
+    global _known_to_mpi
+    if not _known_to_mpi and _mpi.is_running():
+        _known_to_mpi = _mpi.MPI.COMM_WORLD.rank, _mpi.MPI.COMM_WORLD.size
+    if _known_to_mpi:
+        return _known_to_mpi
+    return (started.task, started.tasks) if (started := launcher.find()) else (0, 1)
+
+
+def history_root() -> Path | None:
+    """The folder above the jobs' own, or None if the history is turned off."""
+    return _environment.path("MPICOLL_HISTORY_DIR", "mpicoll-history")
+
+
+@functools.cache
+def folder() -> Path | None:
+    """This job's, for its histories and its board."""
+    try:
+        return root.absolute() / name() if (root := history_root()) else None
+    except FileNotFoundError:  # the working directory has been removed
+        return None
 
 
 @functools.cache
@@ -25,6 +52,8 @@ def name() -> str:
 
 def _raw_name() -> str:
     allocation, step = _environment.text("SLURM_JOB_ID"), _environment.text("SLURM_STEP_ID")
+    if restarts := _environment.text("SLURM_RESTART_COUNT"):  # a requeued job keeps its number
+        allocation = f"{allocation}-restart{restarts}"
     prefix = f"slurm-{allocation}-" if allocation else ""
     if "MPI_LOCALNRANKS" in os.environ and (address := _hydra_address()):
         return f"{prefix}mpiexec-{address}"

@@ -16,6 +16,7 @@ class Launcher(NamedTuple):
     variable: str  # the one that holds `tasks`
     tasks: int
     task: int  # this process's number among them
+    task_variable: str = ""  # the one that holds `task`
 
     @property
     def is_srun(self) -> bool:
@@ -29,6 +30,21 @@ def find() -> Launcher | None:
         return None
     is_no_task = launcher.is_srun and (_is_typed_at_a_prompt() or _is_in_batch_script(launcher))
     return None if is_no_task else launcher
+
+
+def is_own_child() -> bool:
+    """Whether the launcher started this very process, and not a script that runs it."""
+    if not (launcher := _innermost()):
+        return False
+    if launcher.is_srun:
+        return _whole_number("SLURM_TASK_PID") == os.getpid()
+    setting = f"{launcher.task_variable}={launcher.task}".encode()
+    with contextlib.suppress(OSError):  # a launcher's daemon may belong to root
+        parent = Path(f"/proc/{os.getppid()}")
+        if (parent / "comm").read_text().startswith("hydra_"):  # under srun it has such variables
+            return True
+        return setting not in (parent / "environ").read_bytes().split(b"\0")
+    return True
 
 
 def srun_interface() -> str:
@@ -52,7 +68,7 @@ def _innermost() -> Launcher | None:
     candidates.append((srun, "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"))
     for name, count, number in candidates:
         if tasks := _whole_number(count):
-            return Launcher(name, count, tasks, _whole_number(number))
+            return Launcher(name, count, tasks, _whole_number(number), number)
     return None
 
 

@@ -18,8 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
-from mpicoll import _mpi
-from mpicoll._diagnosis import beacons, history, job, launcher, reports
+from mpicoll._diagnosis import beacons, job, reports
 
 #: Of texts that differ only in their numbers.
 _COPIES = 3
@@ -45,7 +44,7 @@ class Tickets(contextlib.ExitStack):
         if left is not None and (folder := _common_folder()):
             left = self._take_files(folder, form, kind)
         if left is not None:
-            reports.say(text + _LAST_COPY * (not left and _world_size() > _COPIES))
+            reports.say(text + _LAST_COPY * (not left and job.rank_and_size()[1] > _COPIES))
         return left is not None
 
     def _take_beacon(self, name: str) -> bool:
@@ -77,19 +76,13 @@ class Tickets(contextlib.ExitStack):
         try:
             path.touch(exist_ok=False)
         except FileExistsError:
-            return path.stat().st_mtime < _imported_at  # a requeued job has its old name
+            return path.stat().st_mtime < _imported_at  # an earlier job had the same name
         self.callback(_remove, path)
         return True
 
 
-def _world_size() -> int:
-    if _mpi.is_running():
-        return _mpi.MPI.COMM_WORLD.size
-    return started.tasks if (started := launcher.find()) else 1
-
-
 def _common_folder() -> Path | None:
-    folder = None if job.is_on_one_node(_world_size()) else history.folder()
+    folder = None if job.is_on_one_node(job.rank_and_size()[1]) else job.folder()
     return folder / "printed" if folder else None
 
 

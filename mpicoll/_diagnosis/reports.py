@@ -6,14 +6,18 @@ import contextlib
 import os
 import re
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 
-from mpicoll._diagnosis import threads
+from mpicoll._diagnosis import failures, threads
+from mpicoll._diagnosis.failures import Failure
+from mpicoll._diagnosis.rank_lists import name_world_ranks
 from mpicoll._diagnosis.views import Channel, Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch
+from mpicoll._model import advice
 from mpicoll._mpi import MPI
 from mpicoll._transports import tags
 from mpicoll._tuning import MAX_OUTSTANDING, NOTE_AFTER_SECONDS
@@ -51,28 +55,6 @@ def callers_sites(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
     ]
 
 
-def format_ranks(ranks: Iterable[int]) -> str:
-    """In the order given, with runs shortened: "0-3,7"."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and rank > 0 and rank == runs[-1][1] + 1:  # a dash is also a minus
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    return ",".join(
-        f"{first}-{last}" if last > first + 1 else ",".join(map(str, range(first, last + 1)))
-        for first, last in runs
-    )
-
-
-def name_world_ranks(ranks: Iterable[int]) -> str:
-    listed = list(ranks)
-    runs = format_ranks(listed).split(",")
-    if len(runs) > _MOST_NUMBERS:
-        return f"ranks {','.join(runs[:_MOST_NUMBERS])},... ({len(listed)} in all)"
-    return f"{'rank' if len(listed) == 1 else 'ranks'} {','.join(runs)}"
-
-
 def abridged(text: str, characters: int = _MOST_CHARACTERS) -> str:
     """Without the middle of long lists, or of the whole. Different texts stay different."""
     text = _LONG_LIST.sub(_abridged_list, text)
@@ -105,6 +87,21 @@ def name_ranks(channel: Channel, group_ranks: Iterable[int]) -> str:
 
 def headline(name: str, tag: str, channel: Channel) -> str:
     return f"{name} (tag {tag!r}) on group {channel.name!r}"
+
+
+def hopeless(subject: str, why: str, *details: str) -> CollectiveError:
+    """The error of a wait that can never end."""
+    if failures.first:
+        why = f"{why} ({failures.first})"
+    error = CollectiveError("\n  ".join((f"{subject} can never finish: {why}", *details)))
+    error._follows_failure = bool(failures.first)  # type: ignore[attr-defined]
+    return error
+
+
+def failure_to_heed() -> Failure | None:
+    """That of another rank, unless this one is in its exit handlers, where the two may yet meet."""
+    is_leaving = failures.has_failed or not threading.main_thread().is_alive()
+    return None if is_leaving else failures.first
 
 
 class _OnChannel:
@@ -141,6 +138,7 @@ class _OnChannel:
             self._channel.comm.Iprobe(MPI.ANY_SOURCE, tags.UNUSED)
 
     def check_peers(self) -> None:
+        self._check_for_failure()
         if not threads.may_call_mpi():
             return
         farewells = self._channel.farewells.collect()
@@ -153,9 +151,19 @@ class _OnChannel:
                 deed = "exited" if farewell.exiting else "freed the communicator"
                 raise self._hopeless(rank, f"{deed} without starting it")
 
+    def _check_for_failure(self) -> None:
+        """The failed rank's farewell comes only after its exit handlers, which may take long."""
+        failure, channel = failure_to_heed(), self._channel
+        if not failure or failure.calls_started is None or failure.rank not in channel.world_ranks:
+            return
+        if failure.calls_started.get(channel.name, 0) <= self._sequence:
+            raise self._hopeless(
+                channel.world_ranks.index(failure.rank), "exited without starting it"
+            )
+
     def _hopeless(self, rank: int, deed: str) -> CollectiveError:
-        line = f"{self.headline()} can never finish: {name_ranks(self._channel, [rank])} {deed}"
-        return CollectiveError("\n  ".join((line, *self.details())))
+        why = f"{name_ranks(self._channel, [rank])} {deed}"
+        return hopeless(self.headline(), why, *self.details())
 
 
 class PendingOperation(_OnChannel):
@@ -210,7 +218,7 @@ class Exit:
         return [
             "no other rank has reached its exit: if they wait for this one in an MPI call of "
             "their own, the job hangs",
-            "`python -m mpi4py script.py` ends the job when a rank exits with a non-zero status",
+            "to end the whole job, raise an exception or exit with a status other than 0",
         ]
 
     def not_arrived(self) -> list[int]:
@@ -228,7 +236,7 @@ def mismatch(
 ) -> CollectiveMismatch:
     lines = (f"{subject}: the ranks made calls that do not match", *_calls(channel, calls))
     here = f"{name_ranks(channel, [channel.rank])} made its call at {site}"
-    return CollectiveMismatch("\n  ".join((*lines, here)))
+    return advice.mismatch_error("\n  ".join((*lines, here)), calls.values())
 
 
 def _calls(channel: Channel, calls: Mapping[int, str]) -> list[str]:

@@ -23,8 +23,10 @@ now = functools.partial(time.clock_gettime_ns, time.CLOCK_MONOTONIC)
 
 @functools.cache
 def _path() -> Path | None:
-    chosen = _environment.text("MPICOLL_TRACE")
-    return Path(chosen).absolute() if chosen else None  # the program may change directory
+    if not _environment.text("MPICOLL_TRACE"):
+        return None
+    chosen = _environment.path("MPICOLL_TRACE", "mpicoll-trace.json")
+    return chosen and chosen.absolute()  # the program may change directory
 
 
 def is_enabled() -> bool:
@@ -63,8 +65,19 @@ def write() -> None:
     offset = _clock_offset(comm)
     ranks = comm.gather([event.shifted(offset) for event in _events])
     comm.Free()
-    if ranks is None:
-        return
+    if ranks is not None:
+        _save(path, ranks)
+
+
+def write_own_part() -> None:
+    """In a failed job, where the other ranks cannot be counted on, each writes a file."""
+    if (path := _path()) and _events:
+        rank = MPI.COMM_WORLD.rank
+        own = [event.shifted(0) for event in _events]
+        _save(path.with_stem(f"{path.stem}-rank-{rank}"), [*[[]] * rank, own], is_quiet=rank > 0)
+
+
+def _save(path: Path, ranks: list[list[Event]], is_quiet: bool = False) -> None:
     cut_short = any(len(events) == _MAX_EVENTS for events in ranks)
     note = [f"only each rank's first {_MAX_EVENTS:,} calls are included"] * cut_short
     summary = [*timeline.summary(ranks), *note]
@@ -73,7 +86,8 @@ def write() -> None:
         headline = f"mpicoll: trace written to {path}"
     except OSError as error:  # the run's own results matter more than its trace
         headline = f"mpicoll: the trace could not be written: {error}"
-    print(headline, *summary, sep="\n  ", file=sys.stderr, flush=True)
+    if not is_quiet:
+        print(headline, *summary, sep="\n  ", file=sys.stderr, flush=True)
 
 
 def _clock_offset(comm: MPI.Intracomm) -> int:

@@ -14,6 +14,7 @@ class Channel(Link, Protocol):
     name: str
     rank: int
     size: int
+    started: int
     world_ranks: tuple[int, ...]
     farewells: Farewells
     notes: Any

@@ -12,7 +12,7 @@ from typing import Any
 from mpicoll import _mpi
 from mpicoll._arguments import entries
 from mpicoll._config import default_config
-from mpicoll._diagnosis.reports import format_ranks
+from mpicoll._diagnosis.rank_lists import format_ranks
 from mpicoll._engine.channel import Channel
 from mpicoll._errors import CollectiveMismatch
 from mpicoll._groups import habits

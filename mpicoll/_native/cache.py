@@ -88,22 +88,25 @@ def folder() -> Path | None:
 
 def problem() -> str:
     """Why that is not where the user wants them, if it is not."""
-    chosen, used = _environment.text("MPICOLL_CACHE_DIR"), folder()
-    if used and (not chosen or used == Path(chosen)):
+    chosen, used = _chosen_root(), folder()
+    if used == chosen or (used and not _environment.text("MPICOLL_CACHE_DIR")):
         return ""
     return (
-        f"the kernel cache {chosen and chosen + ' '}is not writable, so jobs may compile their "
+        f"the kernel cache {chosen} is not writable, so jobs may compile their "
         "kernels anew; set MPICOLL_CACHE_DIR to a folder that all nodes can write"
     )
 
 
+def _chosen_root() -> Path | None:
+    caches = _environment.text("XDG_CACHE_HOME") or "~/.cache"
+    return _environment.path("MPICOLL_CACHE_DIR", os.path.join(caches, "mpicoll"))
+
+
 def _roots() -> Iterator[Path]:
-    if chosen := _environment.text("MPICOLL_CACHE_DIR"):
-        yield Path(chosen)
-    else:
-        home = Path(_environment.text("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        if home.is_absolute():
-            yield home / "mpicoll"
+    if (chosen := _chosen_root()) is None:
+        return
+    if chosen.is_absolute() or _environment.text("MPICOLL_CACHE_DIR"):  # a user may have no home
+        yield chosen
     # Compute nodes often mount home read-only. Code is loaded from here, so it must be ours alone.
     try:
         scratch = Path(tempfile.gettempdir(), f"mpicoll-cache-{os.getuid()}")

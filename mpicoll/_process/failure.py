@@ -1,126 +1,50 @@
-"""Ending the whole job when one rank cannot go on."""
+"""A rank that fails: it says why, tells its peers, and then ends as Python always does."""
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import io
 import os
 import signal
-import stat
 import sys
-import termios
-import time
+import threading
 import traceback
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from mpicoll import _environment, _mpi
-from mpicoll._diagnosis import history, history_requests, quota, reports
+from mpicoll._diagnosis import beacons, failures, history, job, launcher, quota
+from mpicoll._diagnosis.failures import Failure
+from mpicoll._model.quoting import clipped
 from mpicoll._mpi import MPI
-from mpicoll._process import early_abort
+from mpicoll._native import capi
+from mpicoll._process import after_python, exit_status, launch_guard, listener, open_files
+from mpicoll._watcher import orders, output
 
 _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
 
-_DRAIN_SECONDS = 2.0
-# Between a launcher's reading our output and its having passed it on.
-_FORWARD_SECONDS = 0.1
-# How long, and how often, a rank leaves it to others to print its error and abort.
-_DEFERENCE_SECONDS, _DEFERENCES = 10.0, 3
-
 is_forked_from_rank = False
-_hook_is_wanted = False
-_tickets = quota.Tickets()  # held until the process ends
-#: The status with which mpi4py will abort, in place of finalizing, once Python has exited.
-status_for_mpi4py = 0
+#: Whether a failure of this process is that of the whole job. MPICOLL_EXCEPTHOOK=0 says no.
+ends_job = True
+#: With which Python is about to exit, once that is known.
+status = 0
+
+#: With which this rank must exit if it has failed, even if the program ends well after that.
+_failed_status = 0
+#: The latest exception that a runner such as coverage.py has caught, and shown through the hook.
+_shown = ""
+_tickets = capi.keep_forever(quota.Tickets())  # held until the process ends
 
 
-def end_job(error: BaseException, report: str = "") -> NoReturn:
-    """Print `error` with this rank's number, and abort all ranks. `report` goes before it."""
-    try:
-        announce(error, report)
-    finally:  # even after a second Ctrl-C
-        MPI.COMM_WORLD.Abort(_status_of(error))
-        os._exit(_status_of(error))  # MPICH 5 returns once it has told the launcher
-
-
-def announce(error: BaseException, report: str = "") -> None:
-    """All that has to happen before the job is aborted."""
-    cause = _Cause(MPI.COMM_WORLD.rank, error, report)
-    cause.offer()
-    if (note := history.write("error", error)) and cause.is_printed:
-        _tickets.say(note, "history")
-    history_requests.ask_all_ranks()
-    cause.see_printed()
-
-
-class _Cause:
-    """The error of this rank, which many others may have too."""
-
-    def __init__(self, rank: int, error: BaseException, report: str) -> None:
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        headline = summary.partition("\n")[0] if report else summary
-        self._last_words = f"rank {rank} ends the job: {headline}"
-        self._text = self._last_words
-        if report:
-            self._text = f"rank {rank} failed:\n{report.rstrip()}\nmpicoll: {self._last_words}"
-        self._kind = type(error).__qualname__
-        # Ctrl-C finds each rank somewhere else.
-        self._gist = "" if isinstance(error, KeyboardInterrupt) else None
-        self.is_printed = False
-
-    def offer(self, turn: int = 0) -> None:
-        """Print it, unless enough others do."""
-        kind = f"{self._kind} {turn}"
-        self.is_printed = _tickets.say(self._text, kind, self._gist)
-        # Many programs silence all ranks but the first.
-        if self.is_printed and sys.stderr is not sys.__stderr__:
-            with contextlib.redirect_stderr(sys.__stderr__):
-                self.is_printed = _tickets.say(self._last_words, f"{kind} in short", self._gist)
-
-    def see_printed(self) -> None:
-        """Returns only once this rank has printed it: an abort could cut another's copy short."""
-        for turn in range(1, _DEFERENCES + 1):
-            if not self.is_printed:
-                _drain_output()
-                time.sleep(_DEFERENCE_SECONDS)  # the job normally ends here
-                self.offer(turn)
-        if not self.is_printed:
-            reports.say(self._text)
-        _drain_output()
-
-
-def _status_of(error: BaseException) -> int:
-    return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
-
-
-def _drain_output() -> None:
-    """A launcher that learns of an abort drops what is still in the ranks' pipes."""
-    for stream in (sys.stdout, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
-    deadline = time.monotonic() + _DRAIN_SECONDS
-    while any(map(_is_unread, (1, 2))) and time.monotonic() < deadline:
-        time.sleep(0.001)
-    time.sleep(_FORWARD_SECONDS)
-
-
-def _is_unread(descriptor: int) -> bool:
-    try:
-        is_pipe = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
-        return is_pipe and any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
-    except OSError:
-        return False
-
-
-def install_hook() -> None:
+def install_hooks() -> None:
     """Runs on import, since a rank may fail before its first collective. It starts no MPI."""
-    global _hook_is_wanted
+    global ends_job
     os.register_at_fork(after_in_child=_note_fork)
-    _hook_is_wanted = _environment.flag("MPICOLL_EXCEPTHOOK", True)
-    if _hook_is_wanted:
+    exit_status.watch(_on_exit)
+    ends_job = _environment.flag("MPICOLL_EXCEPTHOOK", True)
+    if ends_job:
         sys.excepthook = functools.partial(_on_uncaught, sys.excepthook)
 
 
@@ -134,11 +58,110 @@ def is_rank() -> bool:
     return not is_forked_from_rank and _mpi.is_running()
 
 
+def has_peers() -> bool:
+    """Whether other ranks may be waiting for this process."""
+    if is_rank():
+        return MPI.COMM_WORLD.size > 1
+    if (_mpi.is_imported() and MPI.Is_initialized()) or launch_guard.is_task_farm():
+        return False
+    # A process further down may be one step of a script, which starts the real rank later.
+    return listener.is_listening() and launcher.is_own_child()
+
+
+def fail(error: BaseException, report: str = "") -> None:
+    """Make `error` the end of this rank, and so of the job. `report` is printed before it."""
+    global _failed_status
+    if failures.has_failed:
+        return
+    failures.has_failed = True
+    listener.start()
+    rank, earlier = job.rank_and_size()[0], failures.first
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    headline = summary.partition("\n")[0]
+    if isinstance(error, SystemExit) and _shown:
+        headline = summary = f"{headline}, after {_shown}"
+    is_consequence = all(getattr(each, "_follows_failure", False) for each in _chain(error))
+    _failed_status = earlier.status if earlier and is_consequence else exit_status.status_of(error)
+    if is_consequence:
+        _tickets.say(f"rank {rank} stops: {headline}", "consequence")
+    else:
+        _print_cause(rank, error, report, headline if report else summary)
+    if (note := history.write("error", error)) and not is_consequence:
+        _tickets.say(note, "history")
+    started = {channel.name: channel.started for channel in history.open_channels()}
+    listener.hear_of(Failure(rank, clipped(headline), _failed_status, started))
+    if sum(isinstance(each, KeyboardInterrupt) for each in _chain(error)) > 1:
+        _abort()
+    if isinstance(error, KeyboardInterrupt):
+        with contextlib.suppress(ValueError):  # only the main thread may set it
+            signal.signal(signal.SIGINT, _abort)
+
+
+def end_job(error: BaseException, report: str) -> None:
+    """`fail` for code that cannot raise, such as a finaliser. Its caller exits at its next step."""
+    fail(error, report)
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("mpicoll."):
+        frame = frame.f_back
+    if frame:
+        frame.f_trace, frame.f_trace_opcodes = _exit_from_trace, True
+        sys.settrace(lambda *_: None)  # without a global one, no frame's trace function is called
+    elif threading.current_thread() is not threading.main_thread():
+        # Native code would go on with a wrong value. The watcher finds this thread stuck.
+        threading.Event().wait(None if has_peers() else 0)
+        _abort()
+
+
+def _exit_from_trace(*_: object) -> NoReturn:
+    raise SystemExit(_failed_status)
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    """It, and the errors during whose handling it arose."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is each for each in chain):
+        chain.append(error)
+        error = error.__context__
+    return chain
+
+
+def _print_cause(rank: int, error: BaseException, report: str, summary: str) -> None:
+    """Unless enough other ranks print the same."""
+    last_words, kind = f"rank {rank} ends the job: {summary}", type(error).__qualname__
+    text = (
+        f"rank {rank} failed:\n{report.rstrip()}\nmpicoll: {last_words}" if report else last_words
+    )
+    gist = "" if isinstance(error, KeyboardInterrupt) else None  # it finds each somewhere else
+    # Many programs silence all ranks but the first.
+    if _tickets.say(text, kind, gist) and sys.stderr is not sys.__stderr__:
+        with contextlib.redirect_stderr(sys.__stderr__):
+            _tickets.say(last_words, f"{kind} in short", gist)
+
+
+def _abort(*_: object) -> NoReturn:
+    try:
+        open_files.flush()
+        output.drain()
+    finally:
+        if is_rank():
+            MPI.COMM_WORLD.Abort(_failed_status)
+        os._exit(_failed_status)  # MPICH 5 returns once it has told the launcher
+
+
+def _on_exit(error: SystemExit) -> None:
+    global status
+    status = exit_status.status_of(error)
+    if status and ends_job and has_peers():
+        fail(error)
+
+
 def _on_uncaught(
     previous: _Hook, kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
+    global _shown
     # GUI toolkits and loggers call the hook for errors that the program survives.
-    if error is not _uncaught_error() or not (end := _way_to_end_job()):
+    if error is not _uncaught_error() or not (ends_job and has_peers()):
+        _shown = clipped(f"{kind.__name__}: {error}".partition("\n")[0])
         previous(kind, error, trace)
         return
     if isinstance(sys.stderr, io.StringIO):
@@ -156,13 +179,16 @@ def _on_uncaught(
     except BaseException as failure_of_hook:
         traceback.print_exception(error, file=report)
         traceback.print_exception(failure_of_hook, chain=False, file=report)
-    end(error, report.getvalue())
+    fail(error, report.getvalue())
 
 
-def end_job_if_hook_was_replaced() -> None:
+def note_uncaught_error() -> None:
     """For the exit: a hook that was set after ours may not have called it."""
-    if _hook_is_wanted and (error := _uncaught_error()) and (end := _way_to_end_job()):
-        end(error, "")
+    global status
+    if error := _uncaught_error():
+        status = status or exit_status.status_of(error)
+        if ends_job and has_peers():
+            fail(error)
 
 
 def _uncaught_error() -> BaseException | None:
@@ -178,40 +204,22 @@ def _uncaught_error() -> BaseException | None:
     return None
 
 
-def _way_to_end_job() -> Callable[[BaseException, str], None] | None:
-    """None if no other rank can be waiting for this process."""
-    if is_rank():
-        return end_job if MPI.COMM_WORLD.size > 1 else None
-    has_had_mpi = _mpi.is_imported() and MPI.Is_initialized()
-    if has_had_mpi or not (found := early_abort.find()):
-        return None
-    task, abort = found
-
-    def end_before_mpi(error: BaseException, report: str) -> None:
-        try:
-            cause = _Cause(task, error, report)
-            cause.offer()
-            cause.see_printed()
-        finally:
-            abort(_status_of(error))
-            os._exit(_status_of(error))
-
-    return end_before_mpi
-
-
-def watch_mpi4py_abort() -> None:
-    """`python -m mpi4py` turns a non-zero exit into an abort, but only after our exit handler.
-
-    That handler must then wait for nobody. mpi4py has no way to read the status back, so this
-    listens to its being set.
-    """
-    module: Any = sys.modules["mpi4py.MPI"]
-    if not (set_status := getattr(module, "_set_abort_status", None)):
-        return
-
-    def note_and_set(status: int) -> None:
-        global status_for_mpi4py
-        set_status(status)
-        status_for_mpi4py = status
-
-    module._set_abort_status = note_and_set
+def before_exit(may_finalize: bool) -> None:
+    """On a rank of a failed job: arrange that its exit takes no other rank along."""
+    assert failures.first is not None
+    listener.hear_of(failures.first)
+    watcher = beacons.connect(orders.AFTER_FAILURE)
+    if _mpi.is_imported():
+        # `python -m mpi4py` has told mpi4py to abort, which is only right if nobody else will.
+        sys.modules["mpi4py.MPI"]._set_abort_status(0 if watcher else failures.first.status)
+    # After Ctrl-C, Python would end by a signal, at which a launcher kills the other ranks.
+    leaves_early = not may_finalize or isinstance(_uncaught_error(), KeyboardInterrupt)
+    if leaves_early or _failed_status not in (0, status):
+        after_python.exit_with(_failed_status or status or failures.first.status)
+    if watcher and (cleaning := beacons.light(beacons.CLEANING)):
+        after_python.linger(cleaning, watcher)
+        capi.keep_forever(beacons.light(beacons.LINGERING))
+        if not (may_finalize and is_rank()):
+            capi.keep_forever(beacons.light(beacons.UNFINALIZED))
+    if leaves_early:
+        after_python.go_straight_to_exit(finalizes=may_finalize and is_rank())

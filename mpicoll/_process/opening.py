@@ -1,7 +1,7 @@
 """Making communicators, which MPI offers only as blocking calls.
 
 They run in a helper thread, so that this wait too can time out, warn, notice a peer that has
-exited, and answer Ctrl-C.
+exited, and answer Ctrl-C. Where only the caller's thread may use MPI, the two swap their parts.
 """
 
 from __future__ import annotations
@@ -13,16 +13,19 @@ import traceback
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 
-from mpicoll._diagnosis import beacons, job, reports, threads
+from mpicoll._diagnosis import beacons, board, job, reports, threads
+from mpicoll._diagnosis.rank_lists import format_ranks, name_world_ranks
 from mpicoll._engine import background, cuda_context, waiting
 from mpicoll._engine.channel import Channel
 from mpicoll._errors import CollectiveError
 from mpicoll._mpi import MPI
-from mpicoll._process import session
+from mpicoll._process import failure, session, state
 
 _NAP_SECONDS = 0.002
 # A peer may finish making the group, and exit, a moment before this rank finishes too.
 _EXIT_GRACE_SECONDS = 2.0
+#: A rank looks at the board once in so many seconds for each hundred members.
+_BOARD_SECONDS = 2.0
 
 
 class _Attempt:
@@ -32,8 +35,9 @@ class _Attempt:
         self._what, self._world_ranks, self._action, self._call = what, world_ranks, action, call
         self._site = reports.callers_sites(traceback.walk_stack(sys._getframe()))[:1]
         self._rank, self._on_one_node = MPI.COMM_WORLD.rank, job.is_on_one_node(MPI.COMM_WORLD.size)
-        self._arrival = f"making-{zlib.crc32(reports.format_ranks(sorted(world_ranks)).encode()):x}"
+        self._arrival = f"making-{zlib.crc32(format_ranks(sorted(world_ranks)).encode()):x}"
         self._exited: tuple[int, float] | None = None  # who, and since when we know
+        self._next_board_look = time.monotonic() + _BOARD_SECONDS
         self.error: BaseException | None = None
         self.over = threading.Event()
         self._context = cuda_context.of_rank()
@@ -51,21 +55,21 @@ class _Attempt:
         finally:
             if beacon:
                 beacon.close()
-            session.unfinished_openings.discard(self)
+            state.unfinished_openings.discard(self)
             self.over.set()
 
     def headline(self) -> str:
         return self._what
 
     def details(self) -> list[str]:
-        members, missing = reports.name_world_ranks(self._world_ranks), self.not_arrived()
+        members, missing = name_world_ranks(self._world_ranks), self.not_arrived()
         return [
             *[f"the group's first call: {self._call}"] * bool(self._call),
             *(f"started by rank {self._rank} at {site}" for site in self._site),
             f"{members} must all make the group, at its first use",
             "a rank that gives other members, another name, or a group or mesh that it has "
             "made before, does not join in",
-            *[f"not arrived: {reports.name_world_ranks(missing)}"] * bool(missing),
+            *[f"not arrived: {name_world_ranks(missing)}"] * bool(missing),
         ]
 
     def not_arrived(self) -> list[int]:
@@ -80,17 +84,38 @@ class _Attempt:
     def check_peers(self) -> None:
         self._exited = self._exited or self._find_exited()
         if self._exited and time.monotonic() - self._exited[1] > _EXIT_GRACE_SECONDS:
-            raise CollectiveError(
-                f"{self._what} can never finish: rank {self._exited[0]} exited without joining it"
-            )
+            raise reports.hopeless(self._what, f"rank {self._exited[0]} exited without joining it")
 
     def _find_exited(self) -> tuple[int, float] | None:
         # One that shares no group with us yet has had nowhere to send its farewell.
-        said, shown = session.exited_world_ranks(), beacons.lit(beacons.EXITED)
+        said = state.exited_world_ranks() if threads.may_call_mpi() else set()
+        said.update(self._departed_from_other_nodes())
+        if failed := reports.failure_to_heed():
+            if failed.calls_started == {} and failed.rank in self._world_ranks:
+                return failed.rank, -_EXIT_GRACE_SECONDS  # it has finished making no group at all
+            said.add(failed.rank)
+        shown = beacons.lit(beacons.EXITED)
         for rank in self._world_ranks:
-            if rank in said or (rank in shown and beacons.is_genuine(beacons.EXITED, rank)):
+            if rank in said or (rank in shown and beacons.owner(beacons.EXITED, rank) is not None):
                 return rank, time.monotonic()
         return None
+
+    def _departed_from_other_nodes(self) -> list[int]:
+        folder, now = job.folder(), time.monotonic()
+        if self._on_one_node or not folder or now < self._next_board_look:
+            return []
+        self._next_board_look = now + _BOARD_SECONDS * max(len(self._world_ranks) / 100, 1)
+        return [rank for ranks in board.read_all(folder, board.DEPARTED) for rank in ranks]
+
+    def wait(self, timeout: float | None) -> None:
+        waiting.block(lambda: self.over.wait(_NAP_SECONDS), self, timeout)
+
+    def wait_in_helper(self, timeout: float | None) -> None:
+        """Nothing can be raised in the thread that is inside MPI, so the rank fails from here."""
+        try:
+            self.wait(timeout)
+        except CollectiveError as error:
+            failure.fail(error)
 
 
 # An attempt outlives a wait that timed out, and the next use of the group takes it up again.
@@ -109,13 +134,16 @@ def run_collectively(
     session.close_freed_channels()
     attempt = _Attempt(what, world_ranks, action, call)
     if _attempts.setdefault(key, attempt) is attempt:
-        session.unfinished_openings.add(attempt)
+        state.unfinished_openings.add(attempt)
         if threads.any_thread_may_call_mpi() and not background.was_stopped():
             threading.Thread(target=attempt.run_in_helper, name="mpicoll-open", daemon=True).start()
         else:
+            threading.Thread(
+                target=attempt.wait_in_helper, args=(timeout,), name="mpicoll-open", daemon=True
+            ).start()
             attempt.run()
     attempt = _attempts.get(key, attempt)
-    waiting.block(lambda: attempt.over.wait(_NAP_SECONDS), attempt, timeout)
+    attempt.wait(timeout)
     _attempts.pop(key, None)
     if isinstance(attempt.error, MPI.Exception):
         raise CollectiveError(
@@ -128,7 +156,7 @@ def run_collectively(
 
 def connect(channel: Channel, comm: MPI.Intracomm) -> None:
     channel.connect(comm)
-    session.channels.append(channel)
+    state.channels.append(channel)
 
 
 def open_channel(

@@ -19,7 +19,7 @@ from mpicoll._engine import waiting
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._mpi import MPI
-from mpicoll._process import session
+from mpicoll._process import state
 from mpicoll._tensors.memory import NUMPY_DTYPES, check_tensor, finished, from_numpy, to_numpy
 from mpicoll._tuning import MAX_COUNT
 from mpicoll.torch._work import copy_into
@@ -219,4 +219,4 @@ class Message(dist.Work):
                 f"{self.headline()} can never finish: group rank {self._peer} has exited"
             )
         peer = self.mailbox.group._channel.world_ranks[self._peer]
-        self._peer_has_exited = peer in session.exited_world_ranks()
+        self._peer_has_exited = peer in state.exited_world_ranks()

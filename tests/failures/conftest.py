@@ -11,13 +11,15 @@ import pytest
 from tests.support import jobs
 
 _PRELUDE = """\
-import os, signal, sys, threading, time
+import os, signal, socket, sys, threading, time
+socket.gethostname = lambda: os.environ.get("PMI_HOSTNAME", "here")  # see `two_hosts`
 import numpy as np
 import mpicoll
 from mpicoll import *
 from tests.failures.in_job import *
 """
-_SECONDS_TO_END = 10
+#: Stuck ranks are aborted after 5 s, or twice that if a wait is ended first.
+_SECONDS_TO_END = 25
 _FILES_OF_MPI = ("mpich", "sm_segment", "vader_segment", "ucx_", "psm", "open_mpi", "pmix")
 
 
@@ -52,9 +54,11 @@ class Scene:
         (number,) = (n for n, line in enumerate(self._lines, 1) if text in line)
         return f"job.py:{number} in"
 
-    def diagnose(self, folder="mpicoll-history"):
-        command = [sys.executable, "-m", "mpicoll", "diagnose", folder]
-        return jobs.run(command, cwd=self.folder).succeeded().stdout
+    def diagnose(self, *arguments):
+        command = [sys.executable, "-m", "mpicoll", "diagnose", *arguments]
+        return (
+            jobs.run(command, env={"MPICOLL_HISTORY_DIR": ""}, cwd=self.folder).succeeded().stdout
+        )
 
     def _check_processes(self, mark):
         deadline = time.monotonic() + 5  # a launcher may return while its ranks are still dying
@@ -91,3 +95,17 @@ def two_nodes():
     if not jobs.is_mpich():
         pytest.skip("Open MPI cannot take one machine for two nodes without root")
     return {"MPIR_CVAR_NUM_CLIQUES": "2", "MPIR_CVAR_CLIQUES_BY_BLOCK": "1"}
+
+
+@pytest.fixture
+def two_hosts(two_nodes, tmp_path_factory):
+    """Here they are two nodes to the launcher too, which share only TCP and their files."""
+    (hosts := tmp_path_factory.mktemp("launcher") / "hosts").write_text("a:2\nb:2\n")
+    return {
+        "HYDRA_HOST_FILE": str(hosts),
+        "HYDRA_LAUNCHER": "fork",
+        "HYDRA_IFACE": "lo",
+        "MPIR_CVAR_CH4_NETMOD": "ofi",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
+    }

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import time
 from pathlib import Path
 
@@ -44,6 +45,18 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def rounds_in(seconds, work):
+    """For so many rounds, `work(rounds)` keeps a core busy for about that time."""
+    began = time.perf_counter()
+    work(10**6)
+    return int(10**6 * seconds / (time.perf_counter() - began))
+
+
+def in_thread(function, *arguments):
+    (thread := threading.Thread(target=function, args=arguments)).start()
+    thread.join()
 
 
 def main_thread_is_in_long_wait():

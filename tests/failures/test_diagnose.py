@@ -54,7 +54,7 @@ def write(tmp_path):
 @pytest.fixture
 def run(tmp_path, capsys):
     def run(status=0):
-        assert diagnose.run(argparse.Namespace(folder=tmp_path)) == status
+        assert diagnose.run(argparse.Namespace(folder=tmp_path, ask=False)) == status
         return "".join(capsys.readouterr())
 
     return run

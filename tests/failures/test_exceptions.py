@@ -131,9 +131,7 @@ def test_opting_out_lets_the_others_finish(scene):
 def test_errors_that_the_program_survives(scene):
     job = scene.run(
         """
-        import atexit, code, os, subprocess, sys, threading, warnings
-        # After mpicoll's exit handler, and before mpi4py would finalize the parent's MPI.
-        atexit.register(lambda pid=os.getpid(): os.getpid() == pid or os._exit(0))
+        import code, os, subprocess, sys, threading, warnings
         from tests.failures.in_job import *
         warm_up()
         warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads

@@ -22,7 +22,10 @@ def test_exit_while_peers_wait(scene, transport, status):
     ) in job.stderr
     report = scene.diagnose()
     assert "Missing from call 2 of group 'world': rank 2." in report
-    assert "rank 2: reached the end of the program or sys.exit()" in report
+    state = (
+        "failed with SystemExit: 3" if status else "reached the end of the program or sys.exit()"
+    )
+    assert f"rank 2: {state}" in report
 
 
 def test_exit_on_another_node(scene, two_nodes):
@@ -138,20 +141,94 @@ def test_results_outlive_finalize_and_calls_do_not(scene):
     assert job.stderr == ""
 
 
-def test_finalize_in_a_finally_block_does_not_hide_the_cause(scene):
-    job = scene.fail("""
+@pytest.mark.parametrize("peer", ["total().wait()", "comm.Barrier()"])
+def test_finalize_in_a_finally_block_does_not_hide_the_cause(scene, peer):
+    job = scene.fail(f"""
         warm_up()
         try:
             if rank == 1:
                 fault()
                 raise KeyError("k")
-            total().wait()
+            {peer}
         finally:
-            if rank == 1:
-                MPI.Finalize()
+            MPI.Finalize()
     """)
-    assert "rank 1 exited without starting it" in job.stderr
-    assert "rank 1: called MPI.Finalize() while handling KeyError('k')" in scene.diagnose()
+    assert "rank 1 ends the job: KeyError: 'k'" in job.stderr
+
+
+def test_finalize_beside_an_error_that_is_handled(scene):
+    job = scene.run(
+        """
+        import mpi4py
+        mpi4py.rc.finalize = False
+        from tests.failures.in_job import *
+        warm_up()
+        try:
+            assert rank
+        except AssertionError:
+            MPI.Finalize()
+        else:
+            MPI.Finalize()
+        """,
+        prelude=False,
+    )
+    assert job.succeeded().stderr == ""
+
+
+@pytest.mark.parametrize("ending", ["", "MPI.Finalize()", "Finalize()"])
+def test_calls_on_two_groups_that_only_the_root_awaits(scene, two_hosts, ending):
+    """A leader must go on with the second group's call while it waits for the first's."""
+    source = f"""
+        from mpi4py.MPI import Finalize
+        from tests.failures.in_job import *
+        warm_up()
+        output = mpicoll.new_group(range(4), name="output")
+        mpicoll.reduce(x, "sum", 0, output).wait()
+        time.sleep(rank == 3)
+        for group in (output, WORLD):
+            result = mpicoll.reduce(x, "sum", 0, group)
+            assert rank or result.tolist() == [4] * 4
+        {ending}
+    """
+    scene.run(source, ranks=4, env=two_hosts, prelude=False).succeeded()
+
+
+def test_exit_without_a_group_is_seen_from_another_host(scene, two_hosts):
+    job = scene.fail(
+        "fault()\nif rank < 2: total()\nif rank == 2: comm.recv()", ranks=4, env=two_hosts
+    )
+    assert "exited without joining it" in job.stderr
+
+
+def test_rank_that_leaves_without_a_group_warns_too(scene):
+    job = scene.run("time.sleep(2 * rank)", env={"MPICOLL_WARN_AFTER": "0.2"}).succeeded()
+    assert "warning: rank 0 exited 0.2 s ago with status 0" in job.stderr
+
+
+def test_making_a_group_times_out_where_only_one_thread_may_call_mpi(scene):
+    job = scene.fail(
+        "fault()\ncomm.recv() if rank else total()",
+        env={"MPI4PY_RC_THREAD_LEVEL": "funneled", "MPICOLL_TIMEOUT": "0.5"},
+    )
+    assert "while making group 'world', timed out after 0.5 s" in job.stderr
+
+
+def test_making_a_group_leaves_the_programs_receives_alone(scene):
+    job = scene.run(
+        """
+        if MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,):
+            sys.exit(say("no way"))
+        request = comm.irecv(source=MPI.ANY_SOURCE, tag=MPI.ANY_TAG)
+        if rank < 2:
+            assert all_reduce(1, "sum", [0, 1]) == all_reduce(1, "sum", new_group([1, 0], "a")) == 2
+        comm.Barrier()
+        comm.send(rank, (rank + 1) % 3)
+        assert request.wait() == (rank - 1) % 3
+        """,
+        ranks=3,
+    )
+    if "no way" in job.succeeded().stdout:
+        pytest.skip("Open MPI 4 makes a subgroup only through messages on its parent")
 
 
 def test_exit_handlers(scene):

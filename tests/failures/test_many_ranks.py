@@ -5,15 +5,16 @@ import threading
 
 import pytest
 
-from mpicoll._diagnosis import history, job, quota
-from tests.support import jobs
+from mpicoll._diagnosis import job, quota
 
 pytestmark = pytest.mark.slow
 
 RANKS = 6
-#: Each rank has beacons of its own, so that only the folder connects them.
+#: Each rank has a node's tickets to itself, so that only the folder connects them.
 _AS_NODES = """
-        mpicoll._diagnosis.beacons._prefix = lambda: f"{os.environ['TEST_JOB']}-{rank}"
+        beacons = mpicoll._diagnosis.beacons
+        claim = lambda name: beacons.claim(f"{name}-{rank}")
+        mpicoll._diagnosis.quota.beacons = type("Own", (), {"claim": claim})
         mpicoll._diagnosis.job.is_on_one_node = lambda size: False"""
 _each_layout = pytest.mark.parametrize("layout", ["", _AS_NODES], ids=["one-node", "nodes"])
 
@@ -22,7 +23,6 @@ _each_layout = pytest.mark.parametrize("layout", ["", _AS_NODES], ids=["one-node
 def test_one_bug_everywhere_and_another_on_one_rank(scene, layout):
     failed = scene.fail(
         f"""{layout}
-        mpicoll._process.failure._FORWARD_SECONDS = 2  # all get to fail, even on a loaded machine
         warm_up()
         fault()
         if rank == 4:
@@ -39,20 +39,17 @@ def test_one_bug_everywhere_and_another_on_one_rank(scene, layout):
 
 
 def test_the_same_error_before_mpi_has_started(scene):
-    if not jobs.is_mpich():
-        pytest.skip("Open MPI's launcher ends such a job by itself")
     failed = scene.fail(
         "import pathlib, mpicoll; pathlib.Path('fault').touch(); open('deck')",
         ranks=RANKS,
         prelude=False,
     )
-    assert 1 <= failed.stderr.count("ends the job: FileNotFoundError") <= 3
+    assert failed.stderr.count("ends the job: FileNotFoundError") == 3
 
 
 def test_silenced_ranks_do_not_speak_for_the_others(scene):
     failed = scene.fail(
         """
-        mpicoll._process.failure._FORWARD_SECONDS = 2
         if rank in (1, 2, 3, 4):
             sys.stderr = open(os.devnull, "w")
         if rank == 5:
@@ -66,22 +63,6 @@ def test_silenced_ranks_do_not_speak_for_the_others(scene):
     )
     assert "rank 0 failed:\nTraceback" in failed.stderr
     assert failed.stderr.count("ends the job") == 1 + 3
-
-
-@pytest.mark.parametrize("turns", [1, 99], ids=["once", "always"])
-def test_a_rank_prints_after_all_if_those_with_the_tickets_do_not(scene, turns):
-    failed = scene.fail(f"""
-        mpicoll._process.failure._DEFERENCE_SECONDS = 0.1
-        beacons, refusals = mpicoll._diagnosis.beacons, iter(range(3 * {turns}))
-        beacons.claim = lambda name, inner=beacons.claim: (
-            inner(name) if next(refusals, None) is None else None
-        )
-        if rank == 1:
-            fault()
-            raise KeyError("k")
-        comm.Barrier()
-    """)
-    assert failed.stderr.count("rank 1 ends the job: KeyError") == 1
 
 
 @_each_layout
@@ -104,7 +85,7 @@ def test_each_long_wait_warns_a_few_times(scene, layout):
 def test_sigterm_for_all(scene):
     failed = scene.fail(
         """
-        mpicoll._diagnosis.history_requests._LINGER_SECONDS = 2
+        mpicoll._diagnosis.signals._LINGER_SECONDS = 2
         warm_up()
         pids = comm.allgather(os.getpid())
         def report():
@@ -127,7 +108,7 @@ def test_sigterm_for_all(scene):
 @pytest.fixture
 def say(tmp_path, monkeypatch):
     """Each call is a rank on a node of its own."""
-    monkeypatch.setattr(history, "folder", lambda: tmp_path / "job")
+    monkeypatch.setattr(job, "folder", lambda: tmp_path / "job")
     monkeypatch.setattr(job, "is_on_one_node", lambda size: False)
     monkeypatch.setattr(quota, "_shared_stream", lambda stream: "launcher")
     monkeypatch.setattr(quota.Tickets, "_take_beacon", lambda self, name: True)

@@ -1,8 +1,11 @@
 """A rank that is late, stuck or has skipped a call, in a whole job."""
 
 import json
+import sys
 
 import pytest
+
+from tests.support import jobs
 
 
 @pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on-{}".format)
@@ -43,12 +46,9 @@ def test_rank_stalled_before_the_first_collective(scene):
     assert "while making group 'world': rank 1." in scene.diagnose()
 
 
-def test_stalled_rank_on_another_node(scene, two_nodes):
-    """Each half has beacons of its own, so the request for the history must cross by MPI."""
+def test_stalled_rank_on_another_node(scene, two_hosts):
     scene.fail(
         """
-        mpicoll._diagnosis.beacons._prefix = lambda: f"{os.environ['TEST_JOB']}-{rank // 2}"
-        mpicoll._diagnosis.history_requests._RELAY_SECONDS = 2.5  # for a loaded machine
         warm_up()
         fault()
         if rank == 3:
@@ -56,7 +56,7 @@ def test_stalled_rank_on_another_node(scene, two_nodes):
         total().wait(timeout=1 if rank == 0 else None)
         """,
         ranks=4,
-        env=two_nodes,
+        env=two_hosts,
     )
     report = scene.diagnose()
     assert "4 of 4 ranks wrote" in report
@@ -70,17 +70,46 @@ def test_skipped_collective(scene):
         fault()
         for step in range(3):
             if (rank, step) != (1, 1):
-                all_reduce(x, "sum", WORLD, tag=f"mass {step}").wait()
-            all_reduce(x, "sum", WORLD, tag=f"energy {step}").wait()
+                mass = all_reduce(x, "sum", WORLD).wait()
+            energy = all_reduce(x, "sum", WORLD).wait()
         barrier(WORLD)
     """)
     assert "CollectiveMismatch" in job.stderr
     report = scene.diagnose()
     assert "The ranks diverged at call 8 of group 'world'" in report
     drift = report.partition("out of step since call 5 of group 'world'")[2].splitlines()
-    assert "rank 0: all_reduce(" in drift[1]
-    assert "tag 'mass 1'" in drift[1]
-    assert "tag 'energy 1'" in drift[2]
+    assert scene.site("mass =") in drift[1]
+    assert scene.site("energy =") in drift[2]
+
+
+def test_diagnose_asks_a_running_job(scene):
+    job = scene.run(
+        """
+        import subprocess
+        warm_up()
+        if rank == 1:
+            comm.recv(source=2)  # Python runs no handler in here
+        if rank == 2:
+            wait_until(lambda: os.path.exists("waiting"))
+            subprocess.run([sys.executable, "-m", "mpicoll", "diagnose", "--ask"], check=True)
+            comm.send(None, 1)
+        result = total(tag="flux")
+        open("waiting", "w").close()
+        assert result.tolist() == [3] * 4
+        """,
+        ranks=3,
+    ).succeeded()
+    assert "3 of 3 ranks wrote" in job.stdout
+    assert "Missing from call 2 of group 'world': ranks 1,2." in job.stdout
+    assert scene.site("comm.recv") in job.stdout.partition("rank 1: running, or blocked")[2]
+    assert [path.is_dir() for path in (scene.folder / "mpicoll-history").iterdir()] == [True]
+
+
+def test_diagnose_says_that_no_job_answers(tmp_path):
+    command = [sys.executable, "-m", "mpicoll", "diagnose", "--ask", "--timeout", "0.1", tmp_path]
+    job = jobs.run(command)
+    assert job.status == 2
+    assert "answered within 0.1 s" in job.stderr
 
 
 def test_long_wait_warns_once(scene):
@@ -130,8 +159,9 @@ def test_folder_that_cannot_be_written(scene):
     assert "the call history could not be written" in job.stdout
 
 
-def test_history_turned_off(scene):
-    job = scene.run(_CAUGHT_TIMEOUT, env={"MPICOLL_HISTORY_DIR": "/dev/null"}).succeeded()
+@pytest.mark.parametrize("off", ["/dev/null", " Off "])
+def test_history_turned_off(scene, off):
+    job = scene.run(_CAUGHT_TIMEOUT, env={"MPICOLL_HISTORY_DIR": off}).succeeded()
     assert "timed out" in job.stdout
     assert "history" not in job.stdout
     assert not list(scene.folder.rglob("*.json"))

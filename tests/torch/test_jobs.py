@@ -120,3 +120,29 @@ def test_one_ranks_exception_is_shown_and_ends_the_job():
     job = jobs.run_script(script, timeout=300)
     assert job.status != 0
     assert "KeyError: 'no such shard'" in job.stderr
+
+
+def test_a_store_is_opened_only_when_another_backend_needs_one():
+    script = """
+        import os, pathlib, re, torch, torch.distributed as dist
+        import mpicoll.torch
+        from mpi4py import MPI
+
+        def listening():
+            links = {os.path.realpath(x) for x in pathlib.Path("/proc/self/fd").iterdir()}
+            rows = [row.split() for row in pathlib.Path("/proc/net/tcp").read_text().splitlines()]
+            own = re.findall(r"socket:.([0-9]+)", str(links))
+            return {row[1] for row in rows if row[3] == "0A" and row[9] in own}
+
+        before = listening()
+        dist.init_process_group("mpicoll")
+        dist.all_reduce(torch.ones(1), group=dist.new_group())
+        assert listening() == before
+        dist.barrier()
+        if dist.get_rank():  # rank 0, which serves the store, is busy elsewhere
+            gloo = dist.new_group([1], backend="gloo", use_local_synchronization=True)
+            gloo.get_group_store().set("key", "value")
+        MPI.COMM_WORLD.Barrier()
+        assert listening() > before
+    """
+    jobs.run_script(script, timeout=300, env={"GLOO_SOCKET_IFNAME": "lo"}).succeeded()

@@ -57,7 +57,7 @@ def beside_a_sound_one(tmp_path, capsys):
     def run(content):
         (tmp_path / "rank-0.json").write_text(json.dumps(history(0)))
         (tmp_path / "rank-1.json").write_bytes(content)
-        assert diagnose.run(argparse.Namespace(folder=tmp_path)) == 0
+        assert diagnose.run(argparse.Namespace(folder=tmp_path, ask=False)) == 0
         return capsys.readouterr()
 
     return run

@@ -1,10 +1,12 @@
-"""A misspelt variable warns, with the nearest name."""
+"""Settings mean what people mean by them, and a misspelt one warns with the nearest name."""
 
 import re
+from pathlib import Path
 
 import pytest
 
-from mpicoll import _environment
+from mpicoll import Config, _environment
+from mpicoll._native import cache
 from tests.support import jobs
 
 
@@ -29,3 +31,30 @@ def test_the_known_names_are_those_of_the_source_and_the_docs():
 
     assert names_in(*(jobs.ROOT / "mpicoll").rglob("*.py")) == set(_environment.KNOWN)
     assert names_in(jobs.ROOT / "docs/configuration.md") == set(_environment.KNOWN)
+
+
+@pytest.mark.parametrize("off", ["0", "off", " OFF\r", "None", "no", "False"])
+def test_ways_to_say_off(off, monkeypatch):
+    for name in ("CHECK", "TIMEOUT", "POOL_MB", "HISTORY_DIR", "CACHE_DIR"):
+        monkeypatch.setenv(f"MPICOLL_{name}", off)
+    assert (Config().check, Config().timeout) == (False, None)
+    assert _environment.amount("MPICOLL_POOL_MB", "mebibytes") == 0
+    assert _environment.path("MPICOLL_HISTORY_DIR", "usual") is None
+    assert (cache.folder(), cache.problem()) == (None, "")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("~/runs", "/home/a/runs"), (" ~ ", "/home/a"), ("On", "usual"), ("./off", "off")],
+)
+def test_ways_to_name_a_path(typed, meant, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/a")
+    monkeypatch.setenv("MPICOLL_TRACE", typed)
+    assert _environment.path("MPICOLL_TRACE", "usual") == Path(meant)
+
+
+@pytest.mark.parametrize(("typed", "files"), [("0", []), ("1", ["mpicoll-trace.json"])])
+def test_a_switch_for_the_trace_names_no_file(typed, files, tmp_path):
+    script = "from mpicoll import *; barrier(WORLD)"
+    jobs.run_script(script, ranks=1, env={"MPICOLL_TRACE": typed}, cwd=tmp_path).succeeded()
+    assert [path.name for path in tmp_path.iterdir()] == files

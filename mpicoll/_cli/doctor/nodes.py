@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import mpicoll
 from mpicoll._cli.doctor.report import counted
-from mpicoll._diagnosis.reports import format_ranks
+from mpicoll._diagnosis.rank_lists import format_ranks
 from mpicoll._process import launch_guard
 from mpicoll._transports.window import TURNED_OFF
 from mpicoll._tuning import MIB

@@ -29,7 +29,7 @@ def size_class(nbytes: int) -> int:
 
 @functools.cache
 def cap_bytes() -> int:
-    chosen = _environment.positive_number("MPICOLL_POOL_MB", "mebibytes")
+    chosen = _environment.amount("MPICOLL_POOL_MB", "mebibytes")
     if chosen is not None:
         return int(min(chosen * _tuning.MIB, 2**62))
     own = share.bytes_per_rank()

@@ -1,7 +1,7 @@
-"""Writing the history when something outside asks for it: a signal, or a peer that is failing.
+"""Writing the history on SIGUSR1, and on SIGTERM during a long wait.
 
 The rank that matters most is the stuck one, whose main thread may never run Python again. So a
-thread, which otherwise sleeps, answers SIGUSR1 and the peers on its node.
+thread, which otherwise sleeps, answers SIGUSR1.
 """
 
 from __future__ import annotations
@@ -9,37 +9,24 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import selectors
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 from mpicoll import _mpi
-from mpicoll._diagnosis import beacons, history, launcher, quota, reports, threads
-from mpicoll._diagnosis.farewell import Farewells
+from mpicoll._diagnosis import history, launcher, quota, reports
 from mpicoll._mpi import MPI
-from mpicoll._native.memory import handover
 
-_LISTENING = "listening"
-#: How long a failing rank lets those on its node write. They answer at once, unless one holds
-#: the GIL or the file system is slow.
-_ANSWER_SECONDS = 3.0
-#: The same for other nodes, which do not answer.
-_RELAY_SECONDS = 1.0
 #: After SIGTERM, since the first rank to die may take along those that are to print.
 _LINGER_SECONDS = 0.5
 _ECHO_SECONDS = 0.2  # on a busy node, the second notice of one signal may come so much later
-_NAP_SECONDS = 0.01
 
 # Python's own view misses the handlers that C libraries and faulthandler have set.
 _get_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 _set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
     ("PyOS_setsig", ctypes.pythonapi)
 )
-
-_alarm_raised = threading.Event()
 
 
 def _is_main_thread() -> bool:
@@ -61,12 +48,11 @@ def _handler_of_mpi(signum: int) -> Callable[[int], object] | None:
     return ctypes.CFUNCTYPE(None, ctypes.c_int)(address) if is_mpi else None
 
 
-class _Listener:
+class _Sigusr1:
     _answered_at = -_ECHO_SECONDS
 
     def __init__(self) -> None:
         self._rank = MPI.COMM_WORLD.rank
-        self._beacon = beacons.light(_LISTENING)
         self._signals, self._wakeup = os.pipe()
         self._owns_wakeup = False
         os.set_blocking(self._wakeup, False)
@@ -77,7 +63,7 @@ class _Listener:
             # Only mpiexec means failed ranks by it. Intel MPI would ask Slurm for them, and fail.
             self._mpi_handler = None
         os.register_at_fork(after_in_child=self._withdraw)
-        threading.Thread(target=self._run, name="mpicoll-history", daemon=True).start()
+        threading.Thread(target=self._run, name="mpicoll-signal", daemon=True).start()
 
     def _take_sigusr1(self) -> None:
         signal.signal(signal.SIGUSR1, self._on_sigusr1)
@@ -98,8 +84,6 @@ class _Listener:
 
     def _withdraw(self) -> None:
         """A forked child is no rank."""
-        if self._beacon:
-            self._beacon.close()
         if self._has_sigusr1():
             signal.signal(signal.SIGUSR1, signal.SIG_DFL)
         if self._owns_wakeup and (current := signal.set_wakeup_fd(-1)) != self._wakeup:
@@ -109,36 +93,24 @@ class _Listener:
         # A signal delivered here would not interrupt whatever the main thread is blocked in.
         faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-        selector = selectors.PollSelector()
-        selector.register(self._signals, selectors.EVENT_READ, self._answer_signal)
-        if self._beacon:
-            selector.register(self._beacon, selectors.EVENT_READ, self._answer_peer)
         with contextlib.suppress(OSError):  # the program has closed our descriptors
-            while True:
-                for key, _ in selector.select():
-                    key.data()
+            while signals := os.read(self._signals, 4096):
+                if signal.SIGUSR1 in signals and self._has_sigusr1():
+                    self._answer()
 
-    def _answer_signal(self) -> None:
-        time.sleep(_NAP_SECONDS)  # so that both notices of one signal are read together
-        if signal.SIGUSR1 in os.read(self._signals, 4096) and self._has_sigusr1():
-            if time.monotonic() - self._answered_at < _ECHO_SECONDS:
-                return
-            note, self._answered_at = history.write("signal"), time.monotonic()
-            if self._rank == 0:
-                reports.say(f"rank 0 received SIGUSR1 and goes on\n  {note}")
-            if self._mpi_handler:
-                self._mpi_handler(signal.SIGUSR1)
-
-    def _answer_peer(self) -> None:
-        assert self._beacon is not None
-        with self._beacon.accept()[0] as peer:  # closing it is the answer
-            if handover.is_own_user(peer):
-                history.write("peer")
+    def _answer(self) -> None:
+        if time.monotonic() - self._answered_at < _ECHO_SECONDS:
+            return
+        note, self._answered_at = history.write("signal"), time.monotonic()
+        if self._rank == 0:
+            reports.say(f"rank 0 received SIGUSR1 and goes on\n  {note}")
+        if self._mpi_handler:
+            self._mpi_handler(signal.SIGUSR1)
 
 
 def start() -> None:
     if history.is_enabled():
-        _Listener()
+        _Sigusr1()
 
 
 @contextlib.contextmanager
@@ -173,49 +145,3 @@ def answering_sigterm() -> Iterator[None]:
         if signal.getsignal(signal.SIGTERM) is write_and_end:
             _set_handler(signal.SIGTERM, None)  # Python drops a signal that comes while it switches
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def ask_all_ranks() -> None:
-    """Let the other ranks write their histories, since the job is about to be aborted."""
-    if not history.is_enabled():
-        return
-    start = time.monotonic()
-    reaches_other_nodes = _raise_alarm()
-    for peer in _ask_this_node():
-        with contextlib.suppress(OSError), peer:
-            peer.settimeout(max(start + _ANSWER_SECONDS - time.monotonic(), 0))
-            peer.recv(1)
-    while reaches_other_nodes and time.monotonic() < start + _RELAY_SECONDS:
-        _hears_alarm()  # which keeps MPI moving
-        time.sleep(_NAP_SECONDS)
-
-
-def relay_alarm() -> None:
-    """Waiting ranks call this, and so carry a failing rank's request from node to node."""
-    if history.is_enabled() and not _alarm_raised.is_set() and _hears_alarm():
-        _raise_alarm()
-        for peer in _ask_this_node():
-            peer.close()
-        history.write("peer")
-
-
-def _ask_this_node() -> list[socket.socket]:
-    others = beacons.lit(_LISTENING) - {MPI.COMM_WORLD.rank}
-    return [peer for rank in others if (peer := beacons.connect(_LISTENING, rank))]
-
-
-def _links_between_nodes() -> list[Farewells]:
-    channels = history.open_channels() if threads.may_call_mpi() else []
-    return [channel.farewells for channel in channels if not channel.window and channel.size > 1]
-
-
-def _raise_alarm() -> bool:
-    _alarm_raised.set()
-    links = _links_between_nodes()
-    for link in links:
-        link.raise_alarm()
-    return bool(links)
-
-
-def _hears_alarm() -> bool:
-    return any(link.hears_alarm() for link in _links_between_nodes())
