@@ -79,11 +79,12 @@ class Buckets(dict[object, "Bucket"]):
         """What it does on one group must not depend on another, whose ranks may be others."""
         mismatches: dict[Channel, CollectiveMismatch] = {}
         for bucket in unsent:
-            if bucket.operations and (channel := bucket.operations[0].channel) not in mismatches:
-                try:
-                    bucket.send()
-                except CollectiveMismatch as error:  # in check mode, where all its ranks stop here
-                    mismatches[channel] = error
+            if mismatches and bucket.operations and bucket.operations[0].channel in mismatches:
+                continue
+            try:
+                bucket.send()
+            except CollectiveMismatch as error:  # in check mode, where all its ranks stop here
+                mismatches[bucket.operations[0].channel] = error
         if len(self.started) > 1:
             for channel, count in collections.Counter(self.started).items():
                 if channel in self.fused and channel not in mismatches:
@@ -156,7 +157,7 @@ def _joined_tags(tags: list[str]) -> str:
     if tags.count(tags[0]) == len(tags):
         del tags[1:]
     # Quotes keep the tags ("a, b", "c") apart from ("a", "b, c").
-    quoted = [repr(str(tag)) if "," in tag or tag.startswith(("'", '"')) else tag for tag in tags]
+    quoted = [str.__repr__(x) if "," in x or x.startswith(("'", '"')) else x for x in tags]
     return reports.abridged(", ".join(quoted))
 
 

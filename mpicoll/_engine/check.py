@@ -59,7 +59,8 @@ def precede_with_check(plan: Plan) -> None:
 
     def compare(operation: Operation) -> None:
         calls = np.empty(*everyone)
-        own["tag"] = reports.abridged(ascii(operation.tag), _TAG_CHARACTERS)
+        tag = str.__str__(operation.tag)  # a subclass, such as an enum, has texts of its own
+        own["tag"] = reports.abridged(ascii(tag), _TAG_CHARACTERS)
         comparison = round_plan.bind([own], [calls], operation.tag).launch()
         comparison.wait()
         one_transport = (calls["transport"] == own["transport"]).all()

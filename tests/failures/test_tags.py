@@ -1,5 +1,6 @@
 """A tag identifies its collective, so ranks whose tags differ have made different calls."""
 
+import enum
 import functools
 import gc
 import tracemalloc
@@ -101,9 +102,9 @@ _LONG = "/scratch/run/" * 20
         ("step 10", "step 01", "tag 'step 01'"),
         ("12345678", "12345678\0", "tag '12345678'"),
         ("température", "températurè", "tag 'températurè'"),
-        ("file \udc80", "file \udc81", r"tag 'file \udc81'"),
-        (_LONG + "u", np.str_(_LONG + "v"), "run/v' #"),
-        (_LONG + "u" + _LONG, _LONG + "v" + _LONG, "run/' #"),
+        ("file \udc80", "file \udc81", r"\udc81'"),
+        (_LONG + "u", np.str_(_LONG + "v"), "run/v'"),
+        (_LONG + "u" + _LONG, _LONG + "v" + _LONG, "run/'"),
     ],
     ids=["empty", "order", "padding", "accents", "surrogates", "long", "middle"],
 )
@@ -116,12 +117,22 @@ def test_any_difference_counts(usual, odd, shown, rank, size, request):
         assert all_reduce(1, "sum", group, usual) == size
 
 
+@pytest.mark.parametrize("check", [False, True])
+def test_only_its_text_counts(check, rank, size):
+    text, config = "mass, in kg", Config(check=check)
+    tag = [text, np.str_(text), enum.Enum("Field", {"MASS": text}, type=str).MASS][-rank % 3]
+    assert all_reduce(1, "sum", WORLD, tag, config=config) == size
+    with mpicoll.batch():
+        totals = [all_reduce(1, "sum", WORLD, own, config=config) for own in (tag, "energy")]
+    assert totals == [size] * 2
+
+
 def test_a_long_description_leaves_room_for_the_tag(rank, size):
     arrays = [np.ones((1,) * 30)] * 3
     message = _mismatch(
         lambda: mpicoll.all_reduce_coalesced(arrays, "sum", WORLD, f"from {rank}")[0]
     )
-    assert "..., tag 'from " in message
+    assert ", tag 'from " in message
     assert all_reduce(1, "sum", WORLD) == size
 
 

@@ -35,8 +35,8 @@ def _copy_of(template_address: int) -> int:
     operation.table, operation.memory = py.retained(template.table), py.retained(template.memory)
     operation.inputs = py.retained(template.inputs)
     operation.outputs = py.retained(template.outputs)
-    operation.operands = template.operands and py.retained(template.operands)
-    operation.scratch = template.scratch and py.retained(template.scratch)
+    operation.operands = py.retained(template.operands)
+    operation.scratch = py.retained(template.scratch)
     operation.bases, operation.step = template.bases, template.step
     operation.sequence = _NOT_STARTED
     frame = py.current_frame()

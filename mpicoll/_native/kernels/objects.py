@@ -5,6 +5,7 @@ Only the stable parts of CPython's and NumPy's interfaces are used.
 
 from __future__ import annotations
 
+import sys
 import sysconfig
 from typing import Any
 
@@ -64,6 +65,9 @@ plan_at, operation_at = record_at(records.PlanRecord), record_at(records.Operati
 
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
 _IS_FREE_THREADED_BUILD = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
+#: Whether references are counted here as `Py_INCREF` counts them, which spares a small call some
+#: thirty calls into Python. The low half of an immortal object's count is negative.
+_COUNTS_IN_PLACE = not (_IS_FREE_THREADED_BUILD or hasattr(sys, "gettotalrefcount"))
 _HEAD_BYTES, _TUPLE_BYTES, _BYTES_BYTES = (
     object.__basicsize__,
     tuple.__basicsize__,
@@ -112,13 +116,18 @@ def content_of(string: int) -> int:
 
 @helper
 def retained(value: int) -> int:
-    _retain(value)
+    if _COUNTS_IN_PLACE and value and c_ints(value)[0] > 0:
+        words(value)[0] += 1
+    elif value:
+        _retain(value)
     return value
 
 
 @helper
 def release(value: int) -> None:
-    if value:
+    if _COUNTS_IN_PLACE and value and c_ints(value)[0] > 1:
+        words(value)[0] -= 1
+    elif value:
         _release(value)
 
 
