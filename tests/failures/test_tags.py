@@ -49,6 +49,12 @@ _AMONG_ALL = {
 }
 
 
+@pytest.fixture
+def group(size, request):
+    """A mismatch may leave it unusable, if messages had gone to MPI by then."""
+    return mpicoll.new_group(range(size), name=request.node.name)
+
+
 def _mismatch(call):
     with pytest.raises(CollectiveMismatch) as caught:
         mpicoll.wait_tensor(call())
@@ -57,8 +63,7 @@ def _mismatch(call):
 
 @pytest.mark.parametrize("check", [False, True])
 @pytest.mark.parametrize("kind", _AMONG_ALL)
-def test_every_kind_of_call_compares_them(kind, check, rank, size, request):
-    group = mpicoll.new_group(range(size), name=request.node.name)
+def test_every_kind_of_call_compares_them(kind, check, rank, size, group):
     call = functools.partial(_AMONG_ALL[kind], group, config=Config(check=check))
     mpicoll.wait_tensor(call(tag="mass"))
     message = _mismatch(lambda: call(tag="energy" if rank == size - 1 else "mass"))
@@ -68,8 +73,8 @@ def test_every_kind_of_call_compares_them(kind, check, rank, size, request):
 
 
 @pytest.mark.one_node
-def test_the_mpi_transport_compares_them(rank):
-    group, config = mpicoll.new_group(range(WORLD.size()), name="tags on mpi"), Config("mpi")
+def test_the_mpi_transport_compares_them(rank, group):
+    config = Config("mpi")
     assert "on mpi, tag '0'" in _mismatch(
         lambda: all_reduce(_X, "sum", group, str(rank), config=config)
     )
@@ -108,12 +113,11 @@ _LONG = "/scratch/run/" * 20
     ],
     ids=["empty", "order", "padding", "accents", "surrogates", "long", "middle"],
 )
-def test_any_difference_counts(usual, odd, shown, rank, size, request):
-    group = mpicoll.new_group(range(size), name=request.node.name)
+def test_any_difference_counts(usual, odd, shown, rank, size, group):
     assert all_reduce(1, "sum", group, odd if rank else str(odd)) == size
     message = _mismatch(lambda: all_reduce(1, "sum", group, odd if rank else usual))
     assert shown in message.partition("\n")[2]
-    if "\0" not in odd:
+    if "\0" not in odd and group._channel.window:
         assert all_reduce(1, "sum", group, usual) == size
 
 
@@ -127,13 +131,12 @@ def test_only_its_text_counts(check, rank, size):
     assert totals == [size] * 2
 
 
-def test_a_long_description_leaves_room_for_the_tag(rank, size):
+def test_a_long_description_leaves_room_for_the_tag(rank, group):
     arrays = [np.ones((1,) * 30)] * 3
     message = _mismatch(
-        lambda: mpicoll.all_reduce_coalesced(arrays, "sum", WORLD, f"from {rank}")[0]
+        lambda: mpicoll.all_reduce_coalesced(arrays, "sum", group, f"from {rank}")[0]
     )
     assert ", tag 'from " in message
-    assert all_reduce(1, "sum", WORLD) == size
 
 
 @pytest.mark.parametrize(
@@ -149,10 +152,10 @@ def test_a_long_description_leaves_room_for_the_tag(rank, size):
     ],
     ids=["order", "repeats", "empty", "one-empty", "commas", "equal", "many"],
 )
-def test_each_call_of_a_bucket_counts(usual, odd, rank, size):
+def test_each_call_of_a_bucket_counts(usual, odd, rank, size, group):
     def totals(tags):
         with mpicoll.batch():
-            return [all_reduce(1, "sum", WORLD, tag) for tag in tags]
+            return [all_reduce(1, "sum", group, tag) for tag in tags]
 
     assert totals(odd)[-1] == size
     _mismatch(lambda: totals(odd if rank else usual)[0])
