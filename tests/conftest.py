@@ -26,6 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*counts): run only in worlds of these sizes")
     config.addinivalue_line("markers", "one_node: needs a world that can share memory")
     config.addinivalue_line("markers", "several_nodes: needs a world that cannot")
+    config.addinivalue_line("markers", "every_world: is in every world's sample")
     config.addinivalue_line("markers", "slow: a plain test that runs last, if there is time")
 
 
@@ -49,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("several_nodes" if one_node else "one_node"):
             return False
         is_first_chance = one_node and counts and 2 not in counts.args and size == counts.args[0]
-        return is_first_chance or item.path.name == "test_nodes.py" or _is_sampled(item)
+        return is_first_chance or item.get_closest_marker("every_world") or _is_sampled(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
     items[:] = filter(fits, items)

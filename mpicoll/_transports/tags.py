@@ -10,7 +10,6 @@ from mpicoll._native.layout import TAGGED_CALLS
 LABELLED = 0
 FAREWELL = 1
 UNUSED = 2  # for probes, since one that finds a message returns without making progress
-ALARM = 3
 NOTE = 4
 BREAK = 5
 

@@ -96,7 +96,7 @@ class _Watcher:
             time.sleep(min((time.monotonic() - self._began) / 4 + 0.02, _LOOK_SECONDS))
 
     def _states_that_need_no_lingering(self) -> set[State | None]:
-        """A node that is still silent by now has most likely ended without hearing of the failure."""
+        """A node that stays silent has most likely ended before it heard of the failure."""
         may_yet_answer = self._order.board and time.monotonic() - self._began < _ANSWER_SECONDS
         return {State.ENDED, State.FINALIZING, *([] if may_yet_answer else [None])}
 

@@ -10,7 +10,7 @@ from mpicoll import WORLD, CollectiveMismatch, all_reduce
 from tests.collectives.definitions import DEFINITIONS, Ranks
 from tests.support.arrays import assert_same
 
-pytestmark = [pytest.mark.mpi, pytest.mark.several_nodes]
+pytestmark = [pytest.mark.mpi, pytest.mark.several_nodes, pytest.mark.every_world]
 
 
 def test_leaders_are_used_just_when_all_ranks_have_a_thread():

@@ -30,6 +30,12 @@ class Trial(NamedTuple):
     expected: np.ndarray
 
 
+def made(function, *arguments, bound=False, **options):
+    return (
+        mpicoll.bind(function, *arguments, **options) if bound else function(*arguments, **options)
+    )
+
+
 def _trial(rng, ranks, inputs, call, expected):
     return Trial(arrays.in_some_layout(rng, inputs[ranks.rank], ranks.rank), call, expected)
 
@@ -66,7 +72,7 @@ def all_reduce(rng, ranks):
     op, inputs = _reduction(rng, ranks, _shape(rng, ranks))
 
     def call(x, group, **options):
-        return mpicoll.all_reduce(x, op, group, **options)
+        return made(mpicoll.all_reduce, x, op, group, **options)
 
     return _trial(rng, ranks, inputs, call, reduced(op, inputs))
 
@@ -76,7 +82,7 @@ def reduce_scatter_single(rng, ranks):
     op, inputs = _reduction(rng, ranks, with_length(shape, axis, sum(lengths)))
 
     def call(x, group, **options):
-        return mpicoll.reduce_scatter_single(x, op, axis, group, sizes=sizes, **options)
+        return made(mpicoll.reduce_scatter_single, x, op, axis, group, sizes=sizes, **options)
 
     return _trial(rng, ranks, inputs, call, split(reduced(op, inputs), lengths, axis)[ranks.rank])
 
@@ -85,7 +91,7 @@ def reduce(rng, ranks):
     (op, inputs), dst = _reduction(rng, ranks, _shape(rng, ranks)), rng.integers(ranks.size)
 
     def call(x, group, **options):
-        return mpicoll.reduce(x, op, dst, group, **options)
+        return made(mpicoll.reduce, x, op, dst, group, **options)
 
     expected = reduced(op, inputs) if ranks.rank == dst else _nothing(inputs[0])
     return _trial(rng, ranks, inputs, call, expected)
@@ -96,7 +102,7 @@ def scan(rng, ranks):
     exclusive = op in ("sum", "bxor") and rng.random() < 0.5
 
     def call(x, group, **options):
-        return mpicoll.scan(x, op, group, exclusive=exclusive, **options)
+        return made(mpicoll.scan, x, op, group, exclusive=exclusive, **options)
 
     earlier = inputs[: ranks.rank + (not exclusive)] or [np.zeros_like(inputs[0])]
     return _trial(rng, ranks, inputs, call, reduced(op, earlier))
@@ -113,7 +119,7 @@ def all_gather_single(rng, ranks):
     inputs, axis, sizes = _pieces_to_gather(rng, ranks)
 
     def call(x, group, **options):
-        return mpicoll.all_gather_single(x, axis, group, sizes=sizes, **options)
+        return made(mpicoll.all_gather_single, x, axis, group, sizes=sizes, **options)
 
     return _trial(rng, ranks, inputs, call, joined(inputs, axis))
 
@@ -122,7 +128,7 @@ def gather(rng, ranks):
     (inputs, axis, sizes), dst = _pieces_to_gather(rng, ranks), rng.integers(ranks.size)
 
     def call(x, group, **options):
-        return mpicoll.gather(x, axis, dst, group, sizes=sizes, **options)
+        return made(mpicoll.gather, x, axis, dst, group, sizes=sizes, **options)
 
     expected = joined(inputs, axis) if ranks.rank == dst else _nothing(inputs[0])
     return _trial(rng, ranks, inputs, call, expected)
@@ -136,7 +142,7 @@ def broadcast(rng, ranks):
     inputs, src = _movable(rng, ranks, _shape(rng, ranks)), rng.integers(ranks.size)
 
     def call(x, group, **options):
-        return mpicoll.broadcast(x, src, group, **options)
+        return made(mpicoll.broadcast, x, src, group, **options)
 
     return _trial(rng, ranks, inputs, call, inputs[src])
 
@@ -147,7 +153,7 @@ def scatter(rng, ranks):
     src = rng.integers(ranks.size)
 
     def call(x, group, **options):
-        return mpicoll.scatter(x, axis, src, group, sizes=sizes, **options)
+        return made(mpicoll.scatter, x, axis, src, group, sizes=sizes, **options)
 
     return _trial(rng, ranks, inputs, call, split(inputs[src], lengths, axis)[ranks.rank])
 
@@ -162,7 +168,7 @@ def all_to_all_single(rng, ranks):
     lists = (None, None) if even else (counts[:, rank], counts[rank].tolist())
 
     def call(x, group, **options):
-        return mpicoll.all_to_all_single(x, *lists, group, **options)
+        return made(mpicoll.all_to_all_single, x, *lists, group, **options)
 
     received = [split(x, sent, 0)[rank] for x, sent in zip(inputs, counts, strict=True)]
     return _trial(rng, ranks, inputs, call, joined(received))
@@ -179,7 +185,7 @@ def all_to_all(rng, ranks):
 
     def call(x, group, **options):
         sizes = {"split_sizes": split_sizes, "concat_sizes": concat_sizes}
-        return mpicoll.all_to_all(x, split_axis, concat_axis, group, **sizes, **options)
+        return made(mpicoll.all_to_all, x, split_axis, concat_axis, group, **sizes, **options)
 
     received = [split(x, sent, split_axis)[ranks.rank] for x in inputs]
     return _trial(rng, ranks, inputs, call, joined(received, concat_axis))
@@ -189,7 +195,7 @@ def permute_tensor(rng, ranks):
     inputs, src_dst = _movable(rng, ranks, _shape(rng, ranks)), rng.permutation(ranks.size).tolist()
 
     def call(x, group, **options):
-        return mpicoll.permute_tensor(x, src_dst, group, **options)
+        return made(mpicoll.permute_tensor, x, src_dst, group, **options)
 
     return _trial(rng, ranks, inputs, call, inputs[src_dst.index(ranks.rank)])
 
@@ -198,7 +204,7 @@ def shift(rng, ranks):
     inputs, offset = _movable(rng, ranks, _shape(rng, ranks)), rng.integers(-3, 4)
 
     def call(x, group, **options):
-        return mpicoll.shift(x, offset, group, **options)
+        return made(mpicoll.shift, x, offset, group, **options)
 
     inside = 0 <= ranks.rank - offset < ranks.size
     expected = inputs[ranks.rank - offset] if inside else np.zeros_like(inputs[0])
@@ -211,7 +217,7 @@ def exchange(rng, ranks):
     inputs = [arrays.values(rng, (len(dest), *row), dtype) for dest in dests]
 
     def call(x, group, **options):
-        return mpicoll.exchange(x, dests[ranks.rank], group, **options)[0]
+        return made(mpicoll.exchange, x, dests[ranks.rank], group, **options)[0]
 
     received = [x[dest == ranks.rank] for x, dest in zip(inputs, dests, strict=True)]
     return _trial(rng, ranks, inputs, call, joined(received))
