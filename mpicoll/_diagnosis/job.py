@@ -79,9 +79,14 @@ def _hydra_address() -> str:
     return ""
 
 
+def local_size() -> int:
+    """How many ranks were started on this node, or 0 if the launcher does not say."""
+    for variable in _LOCAL_SIZES:
+        if (count := _environment.text(variable)).isdecimal():
+            return int(count)
+    return len(re.findall(r"\d+", _environment.text("SLURM_GTIDS")))
+
+
 def is_on_one_node(world_size: int) -> bool:
     """False also when the launcher does not say."""
-    for variable in _LOCAL_SIZES:
-        if local_size := _environment.text(variable):
-            return local_size == str(world_size)
-    return _environment.text("SLURM_STEP_NUM_NODES") == "1"
+    return local_size() == world_size

@@ -107,13 +107,17 @@ def _let_go_of_tracebacks() -> None:
 
 def _show_exit() -> None:
     """For the peers that share no group with this rank."""
-    capi.keep_forever(beacons.light(beacons.EXITED))  # MPI_Finalize outlasts the interpreter
+    if not (beacon := beacons.light(beacons.EXITED)):
+        return
+    capi.keep_forever(beacon)  # MPI_Finalize outlasts the interpreter
     rank, size = job.rank_and_size()
     has_world = any(channel.size >= size for channel in channels)
     if failure.ends_job and listener.is_listening() and not (has_world or failures.first):
         lapse = Failure(rank, "an exit before it had started MPI", 1)
         with contextlib.suppress(OSError, ValueError):
-            orders.start_watcher(orders.AFTER_DEPARTURE, lapse, waiting.warn_after_seconds())
+            orders.start_watcher(
+                orders.AFTER_DEPARTURE, lapse, waiting.warn_after_seconds(), beacon
+            )
 
 
 def _leave(how: str, why_refused: str) -> None:

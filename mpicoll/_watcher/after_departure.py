@@ -27,7 +27,7 @@ def watch(order: orders.Order) -> None:
             processes.find_ranks(order, children, ranks)
             if not (alive := [process for process in ranks.values() if process.is_alive()]):
                 return
-            waited = time.monotonic() - began
+            waited, exited = time.monotonic() - began, sorted({rank, *beacons.lit(beacons.EXITED)})
             if waited > _PATIENCE_SECONDS and not order.has_mpi:
                 if any(_waits_in_mpi(process, children) for process in alive):
                     return after_failure.watch(
@@ -35,9 +35,9 @@ def watch(order: orders.Order) -> None:
                     )
             elif waited > _PATIENCE_SECONDS and order.board:
                 with contextlib.suppress(OSError):
-                    board.post(note, sorted(beacons.lit(beacons.EXITED)))
+                    board.post(note, exited)
             if waited > warn_after:
-                _warn(order, {rank, *beacons.lit(beacons.EXITED)})
+                _warn(order, exited)
                 warn_after = float("inf")
             time.sleep(min(waited / 8 + 0.01, _LOOK_SECONDS))
 
@@ -48,9 +48,9 @@ def _waits_in_mpi(process: processes.RankProcess, children: processes.Children) 
     return process.is_in_mpi and time.monotonic() - process.moved_at > after_failure.STUCK_SECONDS
 
 
-def _warn(order: orders.Order, exited: set[int]) -> None:
+def _warn(order: orders.Order, exited: list[int]) -> None:
     output.say(
-        f"warning: {name_world_ranks(sorted(exited))} exited {order.seconds:g} s ago "
+        f"warning: {name_world_ranks(exited)} exited {order.seconds:g} s ago "
         "with status 0, and the job is still running",
         "if other ranks wait for that in an MPI call of their own, the job hangs",
         "to end the whole job, raise an exception or exit with another status",

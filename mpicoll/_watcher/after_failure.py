@@ -71,8 +71,11 @@ class _Watcher:
     def __init__(self, order: orders.Order) -> None:
         self._order, self._began = order, time.monotonic()
         self._ranks: dict[int, processes.RankProcess] = {}
+        self._told: set[int] = set()
         self._local: dict[int, State] = {}
         self._remote: dict[int, State] = {}
+        #: For each node, by its lowest rank: how many had ended before its watcher could see them.
+        self._vanished: dict[int, int] = {}
         self._flushed_at: dict[int, float] = {}
         self._first_failed = order.failure.rank  # the lowest that any node knows of
         self._posted: tuple[float, dict[int, State]] = (0.0, {})
@@ -106,6 +109,8 @@ class _Watcher:
         is_late = time.monotonic() - self._began > STUCK_SECONDS
         silent = State.STUCK if is_late and not self._order.has_mpi else None
         known = self._remote | self._local
+        if len(known) + sum(self._vanished.values()) >= self._order.world_size:
+            silent = State.ENDED
         return {rank: known.get(rank, silent) for rank in range(self._order.world_size)}
 
     def _judge(self, states: set[State | None]) -> str:
@@ -127,7 +132,8 @@ class _Watcher:
     def _look_at_node(self) -> None:
         children = processes.children_by_parent()
         listeners = processes.find_ranks(self._order, children, self._ranks)
-        self._ask(listeners, orders.NOTE_FAILURE, self._order.failure, seconds=0)
+        self._ask(listeners - self._told, orders.NOTE_FAILURE, self._order.failure)
+        self._told |= listeners
         # In this order, since a rank lights CLEANING first and puts it out last.
         ended = beacons.lit(beacons.LINGERING) - beacons.lit(beacons.CLEANING)
         unfinalized, exited, waiting = map(
@@ -145,6 +151,9 @@ class _Watcher:
                 self._local[rank] = State.FINALIZING
             else:
                 self._local[rank] = State.WORKING
+        if self._local:
+            found = len(self._told.union(self._local))
+            self._vanished[min(self._local)] = max(self._order.local_size - found, 0)
         # Another node's watcher may abort as soon as it reads that these are stuck.
         self._flush(
             r for r, state in self._local.items() if state is State.STUCK and r not in exited
@@ -174,14 +183,16 @@ class _Watcher:
         ):
             self._posted = now, dict(self._local)
             with contextlib.suppress(OSError):
-                own = folder / board.STATES.replace("*", str(min(self._local)))
-                board.post(own, [failure.rank, list(self._local.items())])
+                node, states = min(self._local), list(self._local.items())
+                own = folder / board.STATES.replace("*", str(node))
+                board.post(own, [node, failure.rank, self._vanished[node], states])
                 if failure.rank in self._local:
                     board.post(folder / board.FAILURE, failure)
         if now >= self._next_read:
             notes = list(board.read_all(folder, board.STATES))
             self._next_read = now + len(notes) / _NOTES_PER_SECOND
-            for first_failed, states in notes:
+            for node, first_failed, vanished, states in notes:
+                self._vanished[node] = vanished
                 self._first_failed = min(self._first_failed, first_failed)
                 self._remote |= {rank: State(state) for rank, state in states}
 

@@ -33,12 +33,13 @@ class Order(NamedTuple):
     beacon_prefix: str
     parent: int  # the rank's, whose other children may be ranks that never import mpicoll
     rank_variable: str  # by which those are known
+    local_size: int  # how many of those it has started, or 0 if that is not known
     beacon_descriptor: int  # the ranks that linger wait for it to be closed
     pmi_descriptor: int | None
 
 
-def start_watcher(kind: str, failure: Failure, seconds: float) -> None:
-    """Unless this node has one of the kind already. Raises OSError."""
+def start_watcher(kind: str, failure: Failure, seconds: float, *kept: socket.socket) -> None:
+    """Unless this node has one of the kind already. It keeps those beacons lit. Raises OSError."""
     import subprocess  # a job that ends well never needs it
 
     if not (beacon := beacons.claim(kind)):
@@ -56,6 +57,7 @@ def start_watcher(kind: str, failure: Failure, seconds: float) -> None:
         beacon_prefix=beacons.prefix(),
         parent=os.getppid(),
         rank_variable=started.task_variable if started else "",
+        local_size=job.local_size() if has_mpi and launcher.is_own_child() else 0,
         beacon_descriptor=beacon.fileno(),
         pmi_descriptor=pmi.fileno() if pmi else None,
     )
@@ -65,7 +67,7 @@ def start_watcher(kind: str, failure: Failure, seconds: float) -> None:
             [sys.executable, "-P", Path(__file__).with_name("main.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            pass_fds=[each.fileno() for each in inherited],
+            pass_fds=[each.fileno() for each in (*inherited, *kept)],
         )
     finally:
         for each in inherited:

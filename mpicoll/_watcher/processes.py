@@ -50,18 +50,18 @@ def children_by_parent() -> Children:
     return children
 
 
-def find_ranks(order: orders.Order, children: Children, known: dict[int, RankProcess]) -> list[int]:
-    """Add to `known` the ranks that have appeared. Returns those that have begun to listen."""
+def find_ranks(order: orders.Order, children: Children, known: dict[int, RankProcess]) -> set[int]:
+    """Add to `known` the ranks that have appeared. Returns those that listen, even if unseen."""
     for pid in children.get(order.parent, ()):
         with contextlib.suppress(OSError):
             settings = Path(f"/proc/{pid}/environ").read_text(errors="replace")
             if found := re.search(rf"(?:^|\0){order.rank_variable}=(\d+)", settings):
                 known.setdefault(int(found[1]), RankProcess(pid))
-    new = [r for r in beacons.lit(beacons.LISTENING) if r not in known or not known[r].listens]
-    for rank in new:
-        if pid := beacons.owner(beacons.LISTENING, rank) or 0:
+    listening = beacons.lit(beacons.LISTENING)
+    for rank in listening - {rank for rank, process in known.items() if process.listens}:
+        if pid := beacons.owner(beacons.LISTENING, rank):
             known[rank] = RankProcess(pid, listens=True)
-    return new
+    return listening
 
 
 class RankProcess:

@@ -200,6 +200,12 @@ def test_exit_without_a_group_is_seen_from_another_host(scene, two_hosts):
     assert "exited without joining it" in job.stderr
 
 
+def test_exit_without_a_group_is_seen_when_the_process_has_gone(scene, two_hosts):
+    """With these settings MPI_Finalize waits for nobody."""
+    source = "time.sleep(2 * (rank == 0))\nfault()\nif rank == 0: total()"
+    assert "rank 1 exited without joining it" in scene.fail(source, env=two_hosts).stderr
+
+
 def test_rank_that_leaves_without_a_group_warns_too(scene):
     job = scene.run("time.sleep(2 * rank)", env={"MPICOLL_WARN_AFTER": "0.2"}).succeeded()
     assert "warning: rank 0 exited 0.2 s ago with status 0" in job.stderr
