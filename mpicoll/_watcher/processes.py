@@ -59,8 +59,8 @@ def find_ranks(order: orders.Order, children: Children, known: dict[int, RankPro
                 known.setdefault(int(found[1]), RankProcess(pid))
     listening = beacons.lit(beacons.LISTENING)
     for rank in listening - {rank for rank, process in known.items() if process.listens}:
-        if pid := beacons.owner(beacons.LISTENING, rank):
-            known[rank] = RankProcess(pid, listens=True)
+        if owner := beacons.owner(beacons.LISTENING, rank):
+            known[rank] = RankProcess(owner, listens=True)
     return listening
 
 
