@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from numba import types
 
+from mpicoll._model.arithmetic import OVERFLOWED
 from mpicoll._native import layout, records
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels import tagging, window
@@ -153,7 +154,8 @@ def start(address: int, arguments: int, count: int) -> int:
     if thread:
         py.take_gil(thread)
 
-    if status < 0:
+    # If its peers were early it may have ended already, and then its wait reports an overflow.
+    if status < 0 and status != OVERFLOWED:
         return py.call_with(runtime.fail_to_start, 1, address, 0)
     # While this thread was without the GIL, another may have finished and retired the operation.
     if plan.has_errand and status == PENDING and not operation.is_over:
