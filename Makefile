@@ -8,13 +8,16 @@ BIN := $(VENV)/bin
 export OMPI_ALLOW_RUN_AS_ROOT = 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
-.PHONY: demo test lint bench env clean
+.PHONY: demo test suite lint bench env clean
 
 demo: env
 	$(BIN)/mpiexec -n 2 $(BIN)/python examples/nas_ft.py
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m mpicoll bench --cases programs.lattice_boltzmann --seconds 0.1
 
 test: env
+	$(BIN)/python -m tests.run $(or $(ARGS),--quick)
+
+suite: env
 	$(BIN)/python -m tests.run $(ARGS)
 
 lint: env

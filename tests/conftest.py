@@ -3,20 +3,22 @@
 No test module may start MPI when it is imported: a process that has cannot launch a job.
 """
 
-import hashlib
 import os
 import shutil
 import tempfile
-import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import mpicoll
+from mpicoll._diagnosis import job
+from tests import worlds
 
 os.environ.setdefault("MPICOLL_HISTORY_DIR", os.devnull)
-_TOO_LATE = "the time is up"
+# These come from `tests.run`. They are taken out, so that a job which a test launches has none.
+_sample, _progress = os.environ.pop("TEST_SAMPLE", ""), os.environ.pop("TEST_PROGRESS", "")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -27,7 +29,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "one_node: needs a world that can share memory")
     config.addinivalue_line("markers", "several_nodes: needs a world that cannot")
     config.addinivalue_line("markers", "every_world: is in every world's sample")
-    config.addinivalue_line("markers", "slow: a plain test that runs last, if there is time")
 
 
 def pytest_sessionfinish(session):
@@ -37,44 +38,38 @@ def pytest_sessionfinish(session):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not (config.getoption("--with-mpi") or config.getoption("--only-mpi")):
-        items[:] = sorted(filter(_is_sampled, items), key=_is_slow)
-        return
-    mpicoll.barrier(mpicoll.WORLD)  # the first use of a group waits for peers
-    size, one_node = mpicoll.WORLD.size(), _on_one_node()
+    chosen = items
+    if config.getoption("--with-mpi") or config.getoption("--only-mpi"):
+        _refuse_homeless(items)
+        mpicoll.barrier(mpicoll.WORLD)  # the first use of a group waits for peers
+        layout = mpicoll.WORLD.size(), _on_one_node()
+        chosen = [item for item in items if worlds.fits(item, *layout)]
+    chosen = list(filter(_is_chosen, chosen))
+    config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+    items[:] = chosen
 
-    def fits(item):
-        counts = item.get_closest_marker("ranks")
-        if counts and size not in counts.args:
-            return False
-        if item.get_closest_marker("several_nodes" if one_node else "one_node"):
-            return False
-        is_first_chance = one_node and counts and 2 not in counts.args and size == counts.args[0]
-        return is_first_chance or item.get_closest_marker("every_world") or _is_sampled(item)
 
-    config.hook.pytest_deselected(items=[item for item in items if not fits(item)])
-    items[:] = filter(fits, items)
+def _refuse_homeless(items):
+    """A variant may have none, as that for several nodes of a test for one rank has."""
+    items = [item for item in items if item.get_closest_marker("mpi")]
+    tests = {item.nodeid.partition("[")[0] for item in items}
+    housed = {item.nodeid.partition("[")[0] for item in items if worlds.home_of(item)}
+    if tests - housed:
+        raise pytest.UsageError(f"no world of tests/worlds.py would run {sorted(tests - housed)}")
+
+
+def _is_chosen(item):
+    if not _sample:
+        return True
+    world, thin, period, seed = _sample.split(" ", 3)
+    is_due = worlds.home_of(item) == world or item.get_closest_marker("every_world")
+    return worlds.is_in_sample(item, f"{seed} {world}", int(thin) * (1 if is_due else int(period)))
 
 
 def pytest_runtest_setup(item):
-    if _is_slow(item) and time.monotonic() > float(os.environ.get("TEST_DEADLINE", "inf")):
-        pytest.skip(_TOO_LATE)
-
-
-def pytest_terminal_summary(terminalreporter):
-    for report in terminalreporter.stats.get("skipped", ()):
-        if _TOO_LATE in report.longreprtext:
-            terminalreporter.line(f"NOT RUN, since {_TOO_LATE}: {report.nodeid}")
-
-
-def _is_slow(item):
-    return item.get_closest_marker("slow") is not None
-
-
-def _is_sampled(item):
-    """`tests.run` gives each world a seed, and says that one test in so many is to run."""
-    seed, _, period = os.environ.get("TEST_SAMPLE", ":1").rpartition(":")
-    return hashlib.sha256(f"{seed} {item.nodeid}".encode()).digest()[0] % int(period) == 0
+    if _progress and job.rank_and_size()[0] == 0:
+        items = item.session.items
+        Path(_progress).write_text(f"test {items.index(item) + 1} of {len(items)}")
 
 
 def _on_one_node():

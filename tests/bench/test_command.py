@@ -7,8 +7,6 @@ import pytest
 from mpicoll._bench import registry
 from tests.support import jobs
 
-pytestmark = pytest.mark.slow
-
 NAMES = (*registry.PART_NAMES, *registry.CPU_NAMES)
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.run import MPICH_OVER_TCP
 from tests.support import jobs
+from tests.worlds import MPICH_OVER_TCP
 
 
 @pytest.fixture

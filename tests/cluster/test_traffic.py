@@ -8,8 +8,6 @@ import pytest
 
 from tests.support import jobs
 
-pytestmark = pytest.mark.slow
-
 LINK = jobs.ROOT / "tests/cluster/link"
 LARGE = ("sum", "max", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 SMALL = ("sum_512", "all_to_all_512")

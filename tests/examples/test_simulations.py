@@ -8,8 +8,6 @@ import pytest
 
 from tests.support import jobs
 
-pytestmark = pytest.mark.slow
-
 EXAMPLES = jobs.ROOT / "examples"
 RANK_COUNTS = (1, 2, 3, 4, 6)
 DRAWN_ON = (1, 6)

@@ -7,8 +7,6 @@ import pytest
 
 from mpicoll._diagnosis import job, quota
 
-pytestmark = pytest.mark.slow
-
 RANKS = 6
 #: Each rank has a node's tickets to itself, so that only the folder connects them.
 _AS_NODES = """

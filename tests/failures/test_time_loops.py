@@ -4,8 +4,6 @@ import textwrap
 
 import pytest
 
-pytestmark = pytest.mark.slow
-
 _LOOP = """
     import numba
 

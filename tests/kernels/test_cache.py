@@ -8,8 +8,6 @@ import pytest
 from mpicoll._native import cache
 from tests.support import jobs
 
-pytestmark = pytest.mark.slow
-
 ONE_COLLECTIVE = """
     import sys
     import numpy as np

@@ -50,7 +50,6 @@ def test_the_catalogue_has_all_that_an_op_needs(op, dtype, config, size, monkeyp
     assert {(name, *kind) for name, kind in asked} <= set(command.entries([op], [x.dtype]))
 
 
-@pytest.mark.slow
 def test_a_job_after_it_compiles_nothing():
     arguments = ["--ops", " MAX,", "--dtypes", "Float64"]
     first = jobs.run([*COMPILE, *arguments], timeout=600).succeeded()

@@ -4,8 +4,6 @@ import pytest
 
 from tests.support import jobs
 
-pytestmark = pytest.mark.slow
-
 PRELUDE = """
         import ctypes
         import numpy as np

@@ -44,7 +44,7 @@ def test_on_the_stand_in(tmp_path):
     preload = f"LD_PRELOAD={extra}:{tmp_path / 'libcuda.so.1'}"
     command = [jobs.mpiexec(), "-n", 2, "env", preload, sys.executable, "-m", "mpi4py", "-m"]
     command += ["pytest", "-qx", "-p", "no:cacheprovider", "--with-mpi", "-m", "mpi", __file__]
-    job = jobs.run(command, env=settings | {"TEST_SAMPLE": ":1"}, timeout=900, cwd=jobs.ROOT)
+    job = jobs.run(command, env=settings, timeout=900, cwd=jobs.ROOT)
     assert re.search(r"\b9 passed, 1 deselected", job.succeeded().stdout)
 
 

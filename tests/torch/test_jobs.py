@@ -8,10 +8,7 @@ import pytest
 
 from tests.support import jobs
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch"),
-]
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
 
 def test_the_examples_learn_alike_on_one_rank_and_on_two():

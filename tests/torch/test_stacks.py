@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.run import _MPICH_OVER_TCP, WORLDS
 from tests.support import jobs
+from tests.worlds import MPICH_OVER_TCP, WORLDS
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
@@ -21,7 +21,6 @@ def test_the_stacks_equal_gloo(torch, monkeypatch):
     assert importlib.import_module("tests.torch.stacks").assert_same_on_both_backends() == 22
 
 
-@pytest.mark.slow
 def test_the_stacks_and_gradients_on_a_2x2_mesh_of_two_nodes():
     if not jobs.is_mpich():
         pytest.skip("only MPICH takes one machine for two nodes")
@@ -34,7 +33,7 @@ def test_the_stacks_and_gradients_on_a_2x2_mesh_of_two_nodes():
         rules.check(torch, np.random.default_rng(0), rules.all_rules(torch, 4))
         print(f"{count} stacks on {mpicoll.WORLD._channel.history[-1].transport}")
     """
-    settings = _MPICH_OVER_TCP | WORLDS["two-nodes"].nodes
+    settings = MPICH_OVER_TCP | WORLDS["two-nodes"].nodes
     job = jobs.run_script(script, ranks=4, env=settings, timeout=600).succeeded()
     assert job.stdout.count("22 stacks on nodes") == 4
 

@@ -4,8 +4,6 @@ import pytest
 
 from tests.support import jobs
 
-pytestmark = pytest.mark.slow
-
 TRANSPORTS = pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on {}".format)
 
 PRELUDE = """
