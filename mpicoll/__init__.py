@@ -38,6 +38,7 @@ from mpicoll._groups import habits as _habits
 from mpicoll._groups.mesh import DeviceMesh, init_device_mesh
 from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group
 from mpicoll._process.session import progress
+from mpicoll._torch import gates as _gates
 
 __version__ = "0.1.0"
 
@@ -111,4 +112,7 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
         raise _habits.missing("module 'mpicoll'", name, _habits.ON_THE_PACKAGE)
 
 
-_libraries.register([globals()[name] for name in __all__])
+_gates.register(
+    [globals()[name] for name in __all__]
+)  # a CUDA tensor is PyTorch's, so this is first
+_libraries.register()

@@ -87,7 +87,7 @@ import sys
 import torch, torch.distributed as dist
 import mpicoll
 
-mpicoll._torch_private._PATHS["comptime"] += "_is_gone"
+mpicoll._torch.private._PATHS["comptime"] += "_is_gone"
 import mpicoll.torch
 assert "mpi4py.MPI" not in sys.modules
 

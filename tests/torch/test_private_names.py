@@ -19,10 +19,8 @@ def _dotted_names(path):
 
 
 def test_no_other_module_reaches_into_pytorch():
-    paths = [
-        path for name in ("torch", "_tensors", "_graphs") for path in (PACKAGE / name).iterdir()
-    ]
-    names = {name for path in paths if path.suffix == ".py" for name in _dotted_names(path)}
+    paths = [path for path in (PACKAGE / "_torch").rglob("*.py") if path.name != "private.py"]
+    names = {name for path in paths for name in _dotted_names(path)}
     assert "torch.from_numpy" in names
     theirs = ("torch.", "dist.", "distributed_c10d.", "forward_ad.", "fx.", "_aten.", "tensor.")
     assert {name for name in names if name.startswith(theirs) and PRIVATE.search(name)} == set()

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from mpicoll import _torch_private as private
 from mpicoll._arrays.lazy import wait_tensor
 from mpicoll._calls.batch import outside_batch
-from mpicoll._tensors import gradients
-from mpicoll._tensors.call import Call
-from mpicoll._tensors.lazy import LazyTensor, Started
+from mpicoll._torch import private
+from mpicoll._torch.tensors import gradients
+from mpicoll._torch.tensors.call import Call
+from mpicoll._torch.tensors.lazy import LazyTensor, Started
 
 
 def needs_gradient(call: str, values: Sequence[Any]) -> bool:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from mpicoll._torch_private import TheirLazyTensor, is_transformed, is_zero_tensor
+from mpicoll._torch.private import TheirLazyTensor, is_transformed, is_zero_tensor
 
 _NUMPY_NAMES = (
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mpicoll import _torch_private as private
 from mpicoll._groups.process_group import WORLD
-from mpicoll._tensors.conversions import check_world
-from mpicoll._torch_private import allows_calls_in_flight, count_modes, is_profiling
-from mpicoll.torch import _observers, _registry
-from mpicoll.torch._backend import NAME, Backend
-from mpicoll.torch._communicators import Communicators
+from mpicoll._torch import private
+from mpicoll._torch.backend import observers, registry
+from mpicoll._torch.backend.calls import NAME, Backend
+from mpicoll._torch.backend.communicators import Communicators
+from mpicoll._torch.private import allows_calls_in_flight, count_modes, is_profiling
+from mpicoll._torch.tensors.conversions import check_world
 
 _Type = dist.ProcessGroup.BackendType
 _communicators = Communicators()
@@ -135,7 +135,7 @@ def _routed(name: str, own_name: str, title: str) -> Callable[..., Any]:
         if backend.backlog.unfinished and title != "barrier" and _blocks(arguments, options):
             backend.backlog.finish()  # on gloo and NCCL too, it finds their outputs written
         if count_modes() or is_profiling():
-            work = _observers.show(
+            work = observers.show(
                 title,
                 arguments,
                 lambda: own(backend, *arguments, **options),
@@ -144,7 +144,7 @@ def _routed(name: str, own_name: str, title: str) -> Callable[..., Any]:
         else:
             work = own(backend, *arguments, **options)
         if allows_calls_in_flight():
-            _registry.enter(work)
+            registry.enter(work)
         return work
 
     return method
@@ -155,7 +155,7 @@ def _blocks(arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
 
 
 def _device_of(arguments: list[Any]) -> str:
-    for tensor in _observers.tensors_in(arguments):
+    for tensor in observers.tensors_in(arguments):
         return tensor.device.type
     device = getattr(arguments[0], "device", None) if arguments else None  # a barrier's options
     return device.type if device else "cpu"

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from mpicoll._torch_private import CHECKPOINT_CONTEXTS, IGNORED_BY_DDP, FakeTensor
+from mpicoll._torch.private import CHECKPOINT_CONTEXTS, IGNORED_BY_DDP, FakeTensor
 
 
 def finish_graph(root: fx.GraphModule) -> None:

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from mpicoll import _torch_private as private
-from mpicoll.torch._backend import NAME
-from mpicoll.torch._group import Group
+from mpicoll._torch import private
+from mpicoll._torch.backend.calls import NAME
+from mpicoll._torch.backend.group import Group
 
 
 def _ours_last(original: Callable[..., Any], config: Any) -> Any:

@@ -19,7 +19,7 @@ from mpicoll._calls.collective import Shared, by_name
 from mpicoll._calls.fill import Fill
 from mpicoll._config import Config, default_config
 from mpicoll._groups.resolve import resolve_group
-from mpicoll._tensors.call import Call, Part
+from mpicoll._torch.tensors.call import Call, Part
 from mpicoll._tuning import MAX_PLANS
 
 _INTEGER = "#"

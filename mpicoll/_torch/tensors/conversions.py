@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from mpicoll import _torch_private as private
 from mpicoll._calls import reduce_op
 from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._groups import resolve
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group, rank_text
-from mpicoll._tensors.call import before_call
+from mpicoll._torch import private
+from mpicoll._torch.tensors.call import before_call
 
 _OPS = {
     getattr(dist.ReduceOp, name): getattr(ReduceOp, name)

@@ -13,7 +13,7 @@ import torch
 
 from mpicoll._calls.collective import Adjoint, by_name
 from mpicoll._model.arithmetic import Custom
-from mpicoll._tensors.call import Call, Part
+from mpicoll._torch.tensors.call import Call, Part
 
 #: Makes a call on tensors, and returns its finished results.
 Run = Callable[[Call, Sequence[torch.Tensor]], Sequence[torch.Tensor]]

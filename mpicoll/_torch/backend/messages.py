@@ -12,7 +12,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from mpicoll import _torch_private as private
 from mpicoll._arguments import check_group_rank
 from mpicoll._config import Config, default_config
 from mpicoll._engine import waiting
@@ -20,9 +19,10 @@ from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._mpi import MPI
 from mpicoll._process import state
-from mpicoll._tensors.memory import NUMPY_DTYPES, check_tensor, finished, from_numpy, to_numpy
+from mpicoll._torch import private
+from mpicoll._torch.backend.work import copy_into
+from mpicoll._torch.tensors.memory import NUMPY_DTYPES, check_tensor, finished, from_numpy, to_numpy
 from mpicoll._tuning import MAX_COUNT
-from mpicoll.torch._work import copy_into
 
 #: The caller's tag follows the data, since MPI may have fewer tags than PyTorch.
 _TRAILER = np.dtype(np.int64)

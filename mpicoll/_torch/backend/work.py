@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from mpicoll._diagnosis import threads
 from mpicoll._errors import CollectiveError, CollectiveTimeout
-from mpicoll._tensors import profiling
-from mpicoll._torch_private import is_profiling
+from mpicoll._torch.private import is_profiling
+from mpicoll._torch.tensors import profiling
 from mpicoll._tuning import REAP_BACKLOG
 
 _TIMEOUT_ADVICE = "if the peers are only slow, give init_process_group a longer timeout than this"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from mpicoll import _torch_private as private
+from mpicoll._torch import private
 
 
 @contextlib.contextmanager

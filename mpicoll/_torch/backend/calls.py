@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mpicoll import _torch_private as private
 from mpicoll._calls import entry
 from mpicoll._calls.batch import outside_batch
 from mpicoll._calls.collective import Collective
@@ -31,13 +30,14 @@ from mpicoll._collectives.scatter import SCATTER
 from mpicoll._config import Config, default_config
 from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._tensors.call import Call, Part, before_call
-from mpicoll._tensors.conversions import convert_op
-from mpicoll._tensors.memory import finished, is_literal, to_numpy, with_values
+from mpicoll._torch import private
+from mpicoll._torch.backend import sparse
+from mpicoll._torch.backend.messages import Mailbox, Message
+from mpicoll._torch.backend.work import Backlog, Work, copy_into, on_stream_of_call
+from mpicoll._torch.tensors.call import Call, Part, before_call
+from mpicoll._torch.tensors.conversions import convert_op
+from mpicoll._torch.tensors.memory import finished, is_literal, to_numpy, with_values
 from mpicoll._tuning import STREAMING_BYTES
-from mpicoll.torch import _sparse
-from mpicoll.torch._messages import Mailbox, Message
-from mpicoll.torch._work import Backlog, Work, copy_into, on_stream_of_call
 
 NAME = "mpicoll"
 _TAG = "torch.distributed"
@@ -98,7 +98,7 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
         tensor, own = _only(tensors), _op(opts if op is None else op)
         if tensor.is_sparse:
             self.backlog.settle()
-            pending, write = _sparse.start_sum(tensor, own._name, self.group, self.config)
+            pending, write = sparse.start_sum(tensor, own._name, self.group, self.config)
             return Work(self.backlog, [tensor], pending, on_stream_of_call(tensor, write))
         return self._into(tensor, ALL_REDUCE, tensor, (own._name,), own)
 

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
-from mpicoll import _torch_private as private
 from mpicoll._calls.batch import current_scope
-from mpicoll._torch_private import make_wrapper, refuse_data_pointer
+from mpicoll._torch import private
+from mpicoll._torch.private import make_wrapper, refuse_data_pointer
 
 _aten = torch.ops.aten
 _ALIAS = _aten.alias.default

@@ -11,8 +11,8 @@ import torch
 from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs, Part
-from mpicoll._tensors.lazy import LazyOutTensor, LazyTensor, Started
-from mpicoll._tensors.memory import (
+from mpicoll._torch.tensors.lazy import LazyOutTensor, LazyTensor, Started
+from mpicoll._torch.tensors.memory import (
     FOREIGN_TO_NUMPY,
     NUMPY_DTYPES,
     TORCH_DTYPES,

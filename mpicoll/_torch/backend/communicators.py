@@ -9,7 +9,7 @@ import numpy as np
 from mpicoll._calls.batch import outside_batch
 from mpicoll._collectives.all_reduce import all_reduce
 from mpicoll._groups.process_group import WORLD, ProcessGroup, Ranks, new_group, rank_text
-from mpicoll.torch._backend import Backend
+from mpicoll._torch.backend.calls import Backend
 
 #: Members with this many groups look for a destroyed one. Agreeing takes a group of its own.
 _REUSE_FROM = 4

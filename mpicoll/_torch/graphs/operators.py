@@ -17,14 +17,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpicoll import _torch_private as private
 from mpicoll._calls.batch import outside_batch
-from mpicoll._graphs import encoding
 from mpicoll._model.pattern import Spec
-from mpicoll._tensors import gradients
-from mpicoll._tensors.call import Call
-from mpicoll._tensors.lazy import Started
-from mpicoll._tensors.memory import NUMPY_DTYPES, check_tensor
+from mpicoll._torch import private
+from mpicoll._torch.graphs import encoding
+from mpicoll._torch.tensors import gradients
+from mpicoll._torch.tensors.call import Call
+from mpicoll._torch.tensors.lazy import Started
+from mpicoll._torch.tensors.memory import NUMPY_DTYPES, check_tensor
 
 _library = torch.library.Library("mpicoll", "DEF")
 # Without the first tag, a call on constants would be run once, while it is traced.

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch.autograd import forward_ad
 
-from mpicoll import _torch_private as private
 from mpicoll._arrays import adapters
 from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import collective, entry, outs
@@ -21,12 +20,13 @@ from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._model.arithmetic import Custom
-from mpicoll._tensors import conversions, eager, profiling
-from mpicoll._tensors.call import Call, before_call, on_cuda, shaped
-from mpicoll._tensors.gradients import no_gradient
-from mpicoll._tensors.lazy import LazyOutTensor, LazyTensor, of_new_result
-from mpicoll._tensors.memory import check_tensor, from_numpy, has_memory, is_literal, to_numpy
-from mpicoll._torch_private import count_modes, is_jit_tracing, is_profiling
+from mpicoll._torch import private
+from mpicoll._torch.private import count_modes, is_jit_tracing, is_profiling
+from mpicoll._torch.tensors import conversions, eager, profiling
+from mpicoll._torch.tensors.call import Call, before_call, on_cuda, shaped
+from mpicoll._torch.tensors.gradients import no_gradient
+from mpicoll._torch.tensors.lazy import LazyOutTensor, LazyTensor, of_new_result
+from mpicoll._torch.tensors.memory import check_tensor, from_numpy, has_memory, is_literal, to_numpy
 
 _OPS_WITH_A_FACTOR = frozenset((Premultiplier, dist.ReduceOp))
 
@@ -105,7 +105,7 @@ def launch(
             raise TypeError(
                 f"{name}: a custom op cannot be traced; call it outside the traced code"
             )
-        return importlib.import_module("mpicoll._graphs.operators").run(call, tensors, factor)
+        return importlib.import_module("mpicoll._torch.graphs.operators").run(call, tensors, factor)
     if is_profiling():
         with profiling.event(name, tensors):
             return eager.start(call, tensors, factor)

@@ -14,7 +14,6 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 import mpicoll
-from mpicoll import _torch_private as private
 from mpicoll._arguments import check_width
 from mpicoll._arrays.adapters import on_host
 from mpicoll._arrays.lazy import lazy_tensor
@@ -25,14 +24,15 @@ from mpicoll._calls.planning import check_options, without_factor
 from mpicoll._calls.reduce_op import CustomOp, Premultiplier, ReduceOp, resolve_op
 from mpicoll._collectives.all_gather import with_found_sizes
 from mpicoll._collectives.shape_round import announced
-from mpicoll._graphs import encoding, operators
-from mpicoll._graphs.passes import finish_graph
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
-from mpicoll._tensors import library
-from mpicoll._tensors.call import shaped
-from mpicoll._tensors.lazy import LazyTensor
-from mpicoll._torch_private import comptime, graph_break, wait_operator
+from mpicoll._torch import private
+from mpicoll._torch.graphs import encoding, operators
+from mpicoll._torch.graphs.passes import finish_graph
+from mpicoll._torch.private import comptime, graph_break, wait_operator
+from mpicoll._torch.tensors import library
+from mpicoll._torch.tensors.call import shaped
+from mpicoll._torch.tensors.lazy import LazyTensor
 
 
 def _launch(

@@ -13,8 +13,8 @@ from mpicoll._calls import collective, entry
 from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._tensors.lazy import Started
-from mpicoll._tensors.memory import from_numpy, to_numpy
+from mpicoll._torch.tensors.lazy import Started
+from mpicoll._torch.tensors.memory import from_numpy, to_numpy
 
 #: For the groups of the backend: what must be over before their next call starts.
 before_call: dict[ProcessGroup, Callable[[], None]] = {}
@@ -23,7 +23,7 @@ before_call: dict[ProcessGroup, Callable[[], None]] = {}
 @functools.cache
 def on_cuda() -> Any:
     """It imports CuPy."""
-    return importlib.import_module("mpicoll._tensors.cuda")
+    return importlib.import_module("mpicoll._torch.tensors.cuda")
 
 
 class Part(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from mpicoll import _torch_private as private
-from mpicoll._tensors import profiling
+from mpicoll._torch import private
+from mpicoll._torch.tensors import profiling
 
 
 def tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from mpicoll import _torch_private as private
+from mpicoll._torch import private
 
 _running: collections.Counter[int] = collections.Counter()  # by the address of a storage
 

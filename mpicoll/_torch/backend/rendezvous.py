@@ -11,9 +11,9 @@ from urllib.parse import parse_qsl, urlparse
 import torch.distributed as dist
 
 from mpicoll._groups.process_group import WORLD
-from mpicoll._tensors.conversions import check_world
-from mpicoll._torch_private import rendezvous_handlers
-from mpicoll.torch._store import shared_store
+from mpicoll._torch.backend.store import shared_store
+from mpicoll._torch.private import rendezvous_handlers
+from mpicoll._torch.tensors.conversions import check_world
 
 _TAG = "init_process_group"
 
