@@ -13,6 +13,9 @@ __all__ = ["MPI", "NoLibrary", "function_address", "is_imported", "is_running", 
 
 _NOT_NEWS = re.compile(r"cannot load MPI library|(.*/)?libmpi\.so[.\d]*: cannot open shared object")
 
+#: Of the functions that have been looked up, by address.
+function_names: dict[int, str] = {}
+
 
 class NoLibrary(RuntimeError, ImportError):
     """It is both of the errors that mpi4py gives for that."""
@@ -75,4 +78,6 @@ def library() -> ctypes.CDLL:
 def function_address(name: str) -> int:
     """As the loader finds it for mpi4py, where a profiler that is preloaded comes first."""
     own = getattr(library(), name)
-    return ctypes.cast(getattr(ctypes.CDLL(None), name, own), ctypes.c_void_p).value or 0
+    address = ctypes.cast(getattr(ctypes.CDLL(None), name, own), ctypes.c_void_p).value or 0
+    function_names[address] = name
+    return address

@@ -13,7 +13,7 @@ from mpicoll._engine import background
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.runtime import launcher
-from mpicoll._model.lengths import Formulas, Length, Operator, wrapped
+from mpicoll._model.lengths import Formulas, Length, Operator, resolved, wrapped
 from mpicoll._model.pattern import Pattern, Sorting
 from mpicoll._native.layout import Words
 from mpicoll._native.records import PlanRecord, runtime
@@ -121,6 +121,18 @@ class Plan(PlanRecord):
         self.values, self.lines, self.patches = (table.address for table in self._tables)
         self.line_count, self.patch_count = len(lines), len(places) // 2
         return self
+
+    def __str__(self) -> str:
+        """Its steps. Lengths that are operands are those of the call that it was made for."""
+        from mpicoll._transports.listing import Listing  # only a developer asks for this
+
+        values = self.formulas.values
+        headline = (
+            f"{resolved(self.pattern.description, values)} for rank {self.channel.rank} "
+            f"of {self.channel.size}, on transport {self.transport!r}"
+        )
+        steps = [(kind, [resolved(x, values) for x in own]) for kind, own in self._steps.in_order()]
+        return "\n".join((headline, *Listing(len(self.pattern.inputs)).lines(steps)))
 
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], tag: str) -> Operation:
         """An operation that is yet to be launched. The plan must have no operands."""

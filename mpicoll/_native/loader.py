@@ -11,7 +11,11 @@ from typing import Any, NamedTuple
 from mpicoll._model.arithmetic import Custom
 from mpicoll._native import cache, capi, catalogue, records
 
+_NUMBA_THAT_WORKS = ("0.62", "0.68")
+
 _lock = threading.RLock()
+#: Of the kernels that are loaded, by address.
+names: dict[int, str] = {}
 
 
 class Kernel(NamedTuple):
@@ -48,7 +52,9 @@ def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = engine.get_function_address(f"{symbol}_python")
-    return Kernel(engine.get_function_address(symbol), capi.builtin(symbol, entry))
+    address = engine.get_function_address(symbol)
+    names[address] = f"{name}[{', '.join(parameters)}]" if parameters else name
+    return Kernel(address, capi.builtin(symbol, entry))
 
 
 def _help_with(awaited: str) -> None:
@@ -68,6 +74,27 @@ def _symbol(name: str, parameters: tuple[str, ...]) -> str:
 
 
 def _build(name: str, parameters: tuple[str, ...]) -> bytes:
+    try:
+        return _compile(name, parameters)
+    except Exception as error:
+        if _is_custom(parameters) or isinstance(error, MemoryError | OSError):
+            raise
+        raise RuntimeError(_advice_on_versions(name)) from error
+
+
+def _advice_on_versions(kernel: str) -> str:
+    """The kernels use parts of Numba and llvmlite that a new release may change."""
+    from importlib.metadata import version
+
+    (oldest, newest), llvmlite = _NUMBA_THAT_WORKS, version("llvmlite")
+    return (
+        f"mpicoll cannot compile its kernel {kernel} with Numba {version('numba')} and llvmlite "
+        f"{llvmlite}; Numba {oldest} to {newest} work, each with its own llvmlite, so try "
+        f"`pip install 'numba=={newest}.*'`"
+    )
+
+
+def _compile(name: str, parameters: tuple[str, ...]) -> bytes:
     from mpicoll._native import compiler
 
     _engine()  # Numba links what it compiles, and needs our symbols for that

@@ -175,6 +175,10 @@ class Steps:
                 shape, dtype = self.pattern.outputs[index]
                 self._copy(formed[index], result, shape, dtype.itemsize)
 
+    def in_order(self) -> list[tuple[int, Sequence[int]]]:
+        """The kind and the fields of each step."""
+        return [*self._steps, *self._final_steps]
+
     def table(self, likes: Sequence[int]) -> list[int]:
         """`likes` gives, for each result, the input whose dtype it has, or -1."""
         outputs: list[int] = []
@@ -188,7 +192,7 @@ class Steps:
             *(first_output, first_output + len(outputs) * WORD),
         )
         words = [*needs, *self._constants, *outputs]
-        for kind, fields in (*self._steps, *self._final_steps, (layout.END, ())):
+        for kind, fields in (*self.in_order(), (layout.END, ())):
             words += (*layout.Step(kind, layout.size_of(layout.Step) + len(fields) * WORD), *fields)
         return words
 

@@ -76,8 +76,7 @@ def _shortcut(
 
 
 adapters.shortcuts[cupy.ndarray] = _shortcut
-_patches.let_raw_kernels_wait()
-_patches.let_array_module_see_results()
+_patches.apply()
 
 
 def launch_on_device(

@@ -8,6 +8,7 @@ import types
 from typing import Any
 
 from mpicoll._arrays.lazy import wait_tensor
+from mpicoll._diagnosis import reports
 from mpicoll._native.layout import WORD
 from mpicoll.cuda._device import cupy
 from mpicoll.cuda._tensor import AsyncCudaTensor
@@ -15,7 +16,22 @@ from mpicoll.cuda._tensor import AsyncCudaTensor
 _IMMUTABLE_TYPE = 1 << 8  # among the flags of a type
 
 
-def let_raw_kernels_wait() -> None:
+def apply() -> None:
+    """A release of CuPy that one of them does not fit loses only that convenience."""
+    for patch, name in (
+        (_let_raw_kernels_wait, "RawKernel"),
+        (_let_array_module_see_results, "get_array_module"),
+    ):
+        try:
+            patch()
+        except Exception as error:
+            reports.say(
+                f"warning: with CuPy {cupy.__version__}, cupy.{name} takes no lazy results "
+                f"({error!r}); pass it result.wait()"
+            )
+
+
+def _let_raw_kernels_wait() -> None:
     kind, launch = cupy.RawKernel, cupy.RawKernel.__call__
 
     @functools.wraps(launch)
@@ -31,11 +47,13 @@ def let_raw_kernels_wait() -> None:
     words = (ctypes.c_ulong * (type.__basicsize__ // WORD)).from_address(id(kind))
     place, immutable = list(words).index(kind.__flags__), kind.__flags__ & _IMMUTABLE_TYPE
     words[place] &= ~immutable
-    kind.__call__ = launch_with_results
-    words[place] |= immutable
+    try:
+        kind.__call__ = launch_with_results
+    finally:
+        words[place] |= immutable
 
 
-def let_array_module_see_results() -> None:
+def _let_array_module_see_results() -> None:
     """The function is changed in place, since programs may have imported it by name."""
     function = cupy.get_array_module
     original = types.FunctionType(function.__code__, function.__globals__)
@@ -43,5 +61,5 @@ def let_array_module_see_results() -> None:
     def get_array_module(*args: Any, _original: Any, _lazy: Any) -> Any:
         return _original(*[x._array if isinstance(x, _lazy) else x for x in args])
 
+    function.__code__ = get_array_module.__code__  # which fails, if at all, before any change
     function.__kwdefaults__ = {"_original": original, "_lazy": AsyncCudaTensor}
-    function.__code__ = get_array_module.__code__

@@ -243,3 +243,16 @@ def test_one_call_takes_arrays_of_one_gpu(cupy):
         _into(cupy.empty((2,)), other)
     with pytest.raises(ValueError, match="several GPUs"):
         _coalesced([cupy.empty((2,)), other], "sum")
+
+
+def test_a_patch_that_does_not_fit_cupy_loses_only_its_convenience(cupy, size, monkeypatch, capsys):
+    from mpicoll.cuda import _patches
+
+    with monkeypatch.context() as changed:
+        changed.delattr(cupy, "RawKernel")
+        changed.setattr(cupy, "get_array_module", len)
+        _patches.apply()
+    assert capsys.readouterr().err.count("takes no lazy results") == 2
+    assert_equal(
+        mpicoll.all_reduce(cupy.asarray(np.ones(2)), "sum", WORLD), np.full(2, float(size))
+    )

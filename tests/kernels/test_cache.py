@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from mpicoll._native import cache
+from mpicoll._native import cache, loader
 from tests.support import jobs
 
 ONE_COLLECTIVE = """
@@ -85,3 +85,15 @@ def test_a_kernel_that_is_being_built_holds_up_only_those_who_need_it(builds):
     assert cache.fetch("other", "this processor", lambda: b"other") == b"other"
     assert cache.fetch("slow", "this processor", lambda: b"again", may_end.set) == b"slow"
     builder.join()
+
+
+def test_a_numba_that_cannot_build_a_kernel_is_told_which_releases_can(monkeypatch):
+    def fail(*_):
+        raise AttributeError("module 'numba.core' has no attribute 'cgutils'")
+
+    monkeypatch.setattr(loader, "_compile", fail)
+    with pytest.raises(
+        RuntimeError, match=r"steps.advance with Numba .* 0.62 to .* work"
+    ) as caught:
+        loader._build("steps.advance", ())
+    assert "cgutils" in str(caught.value.__cause__)

@@ -13,6 +13,8 @@ from tests.collectives.definitions import Ranks, made
 from tests.support import arrays
 from tests.support.arrays import for_each_rank, joined, pick, reduced
 
+_HALO_ROWS = 2
+
 
 class Place(NamedTuple):
     """A group in the form that calls get it, and this rank's place in it."""
@@ -29,6 +31,17 @@ class Call(NamedTuple):
     is_list: bool = False  # whether it gives its results, and takes its outs, as a sequence
     takes_out: bool = True
 
+    def on(self, inputs):
+        """`make`, with other arrays in the place of its inputs."""
+        others = {id(own): other for own, other in zip(self.inputs, inputs, strict=True)}
+
+        def swapped(value):
+            return (
+                list(map(swapped, value)) if type(value) is list else others.get(id(value), value)
+            )
+
+        return functools.partial(self.make.func, *map(swapped, self.make.args))
+
 
 def _from_definition(definition, rng, place, scale):
     may_block = definition is definitions.exchange or rng.random() < 0.2
@@ -37,8 +50,7 @@ def _from_definition(definition, rng, place, scale):
     return Call(make, [trial.own], [trial.expected], takes_out=not may_block)
 
 
-def _coalesced(rng, place, scale):
-    function = pick(rng, ["all_reduce", "all_gather_single", "reduce_scatter_single"])
+def _coalesced(function, rng, place, scale):
     own, expected = [], []
     for _ in range(rng.integers(1, 4)):
         shape = (place.size, pick(rng, [1, 3, scale]))
@@ -78,23 +90,23 @@ def _barrier(rng, place, scale):
     return Call(make, [], [], True, takes_out=False)
 
 
-def halo(rng, mesh, scale):
-    """On a one-dimensional mesh: the exchange, or its adjoint."""
-    rank, size, rows = mesh.get_local_rank(), mesh.size(), 2
-    if rng.random() < 0.5:
-        whole = arrays.values(rng, (size * rows, scale), "f8")
-        padded = np.pad(whole, [(1, 1), (0, 0)], "wrap" if mesh.periodic[0] else "constant")
-        own, expected = whole[rank * rows :][:rows].copy(), padded[rank * rows :][: rows + 2]
-        return Call(functools.partial(made, mpicoll.halo_exchange, own, 1, mesh), [own], [expected])
-    blocks, whole = (
-        for_each_rank(rng, size, (rows + 2, scale), "f8"),
-        np.zeros((size * rows, scale)),
-    )
+def halo_exchange(rng, mesh, scale):
+    """On a one-dimensional mesh."""
+    first = mesh.get_local_rank() * _HALO_ROWS
+    whole = arrays.values(rng, (mesh.size() * _HALO_ROWS, scale), "f8")
+    padded = np.pad(whole, [(1, 1), (0, 0)], "wrap" if mesh.periodic[0] else "constant")
+    own, expected = whole[first:][:_HALO_ROWS].copy(), padded[first:][: _HALO_ROWS + 2]
+    return Call(functools.partial(made, mpicoll.halo_exchange, own, 1, mesh), [own], [expected])
+
+
+def halo_reduce(rng, mesh, scale):
+    blocks = for_each_rank(rng, mesh.size(), (_HALO_ROWS + 2, scale), "f8")
+    whole, rank = np.zeros((mesh.size() * _HALO_ROWS, scale)), mesh.get_local_rank()
     for owner, block in enumerate(blocks):
-        for row, values in enumerate(block, owner * rows - 1):
+        for row, values in enumerate(block, owner * _HALO_ROWS - 1):
             if mesh.periodic[0] or 0 <= row < len(whole):
                 whole[row % len(whole)] += values
-    own, expected = blocks[rank], whole[rank * rows :][:rows]
+    own, expected = blocks[rank], whole[rank * _HALO_ROWS :][:_HALO_ROWS]
     return Call(functools.partial(made, mpicoll.halo_reduce, own, 1, mesh), [own], [expected])
 
 
@@ -108,21 +120,44 @@ class Ghosts:
         self._ghosts = [rng.integers(self.ROWS * place.size, size=4) for _ in range(place.size)]
         self._map = mpicoll.IndexMap(self.ROWS, self._ghosts[place.rank], place.group)
 
-    def draw(self, rng, scale):
-        rank, size = self._place.rank, self._place.size
-        whole = arrays.values(rng, (self.ROWS * size, scale), "f8")
-        own = whole[rank * self.ROWS :][: self.ROWS].copy()
-        if rng.random() < 0.5:
-            make = functools.partial(made, mpicoll.ghost_gather, own, self._map)
-            return Call(make, [own], [whole[self._ghosts[rank]]])
-        rows = for_each_rank(rng, size, (4, scale), "f8")
+    def ghost_gather(self, rng, scale):
+        whole, own = self._draw_rows(rng, scale)
+        make = functools.partial(made, mpicoll.ghost_gather, own, self._map)
+        return Call(make, [own], [whole[self._ghosts[self._place.rank]]])
+
+    def ghost_reduce(self, rng, scale):
+        (whole, own), rank = self._draw_rows(rng, scale), self._place.rank
+        rows = for_each_rank(rng, self._place.size, (4, scale), "f8")
         np.add.at(whole, joined(self._ghosts), joined(rows))
         make = functools.partial(made, mpicoll.ghost_reduce, own, rows[rank], "sum", self._map)
         return Call(make, [own, rows[rank]], [whole[rank * self.ROWS :][: self.ROWS]])
 
+    def _draw_rows(self, rng, scale):
+        whole = arrays.values(rng, (self.ROWS * self._place.size, scale), "f8")
+        return whole, whole[self._place.rank * self.ROWS :][: self.ROWS].copy()
+
 
 #: Each takes a generator, a Place and the length of one dimension.
-ON_ANY_GROUP = [
-    *(functools.partial(_from_definition, each) for each in definitions.DEFINITIONS),
-    *(_coalesced, _exact_sum, _all_reduce_loc, _barrier),
-]
+ON_ANY_GROUP = {
+    **{x.__name__: functools.partial(_from_definition, x) for x in definitions.DEFINITIONS},
+    **{
+        f"{name}_coalesced": functools.partial(_coalesced, name)
+        for name in ("all_reduce", "all_gather_single", "reduce_scatter_single")
+    },
+    "exact_sum": _exact_sum,
+    "all_reduce_loc": _all_reduce_loc,
+    "barrier": _barrier,
+}
+ON_A_MESH = {"halo_exchange": halo_exchange, "halo_reduce": halo_reduce}
+ON_GHOSTS = {"ghost_gather": Ghosts.ghost_gather, "ghost_reduce": Ghosts.ghost_reduce}
+NAMES = [*ON_ANY_GROUP, *ON_A_MESH, *ON_GHOSTS]
+
+
+def on_world(name, rng, scale):
+    world = Place(mpicoll.WORLD, mpicoll.WORLD.rank(), mpicoll.WORLD.size())
+    if name in ON_A_MESH:
+        ring = mpicoll.init_device_mesh("cpu", (world.size,), periodic=True)
+        return ON_A_MESH[name](rng, ring, scale)
+    if name in ON_GHOSTS:
+        return ON_GHOSTS[name](Ghosts(rng, world), rng, scale)
+    return ON_ANY_GROUP[name](rng, world, scale)

@@ -55,12 +55,12 @@ class Groups:
 
     def draw_call(self, rng):
         # Groups of different sizes draw different amounts, so each call has its own generator.
-        scale, kind, own_rng = _draw_scale(rng), rng.random(), rng.spawn(1)[0]
-        if kind < 0.12:
-            return calls.halo(own_rng, pick(rng, [self.ring, self.line]), scale)
-        if kind < 0.2:
-            return self.ghosts.draw(own_rng, scale)
-        return pick(rng, calls.ON_ANY_GROUP)(own_rng, pick(rng, self.places), scale)
+        scale, name, own_rng = _draw_scale(rng), pick(rng, calls.NAMES), rng.spawn(1)[0]
+        if name in calls.ON_A_MESH:
+            return calls.ON_A_MESH[name](own_rng, pick(rng, [self.ring, self.line]), scale)
+        if name in calls.ON_GHOSTS:
+            return calls.ON_GHOSTS[name](self.ghosts, own_rng, scale)
+        return calls.ON_ANY_GROUP[name](own_rng, pick(rng, self.places), scale)
 
 
 @functools.cache
