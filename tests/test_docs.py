@@ -7,7 +7,11 @@ import pytest
 import mpicoll
 from tests.support import jobs
 
-PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
+PAGES = [
+    jobs.ROOT / "README.md",
+    jobs.ROOT / "CHANGELOG.md",
+    *sorted((jobs.ROOT / "docs").glob("*.md")),
+]
 
 
 def test_every_public_name_is_documented():
@@ -34,3 +38,16 @@ def test_links_lead_somewhere(page):
 def test_the_readme_example_runs():
     example = re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)[1]
     assert jobs.run_script(example).succeeded().stdout == "peak temperature 0.0736\n"
+
+
+def test_the_printed_plan_is_the_real_one():
+    page = (jobs.ROOT / "docs/architecture.md").read_text()
+    script = """
+        import numpy as np
+        from mpicoll import WORLD, all_reduce
+
+        all_reduce(np.ones(1000), "sum", WORLD).wait()
+        if WORLD.rank() == 0:
+            print(WORLD._channel.history[-1].plan)
+    """
+    assert f"```text\n{jobs.run_script(script).succeeded().stdout}```" in page
