@@ -7,12 +7,15 @@ import functools
 import importlib
 import re
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 __all__ = ["MPI", "NoLibrary", "function_address", "is_imported", "is_running", "library"]
 
 _NOT_NEWS = re.compile(r"cannot load MPI library|(.*/)?libmpi\.so[.\d]*: cannot open shared object")
 
+#: Each is called before mpicoll imports mpi4py.MPI.
+before_start: list[Callable[[], None]] = []
 #: Of the functions that have been looked up, by address.
 function_names: dict[int, str] = {}
 
@@ -22,6 +25,8 @@ class NoLibrary(RuntimeError, ImportError):
 
 
 def _module() -> Any:
+    for prepare in () if is_imported() else before_start:
+        prepare()
     try:
         return importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:

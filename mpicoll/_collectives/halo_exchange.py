@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,10 +47,9 @@ def halo_exchange(
     [13, 1, 2, 3, 11]
     """
     if type(self) in (list, tuple) and self and all(getattr(x, "ndim", 0) for x in self):
-        warnings.warn(
-            f"{_CALL}: the list of arrays is stacked, and the mesh splits that new axis; "
-            "for a list of fields, use halo_exchange_coalesced",
-            stacklevel=2,
+        raise TypeError(
+            f"{_CALL}: the input is a list of arrays; use halo_exchange_coalesced for a list of "
+            "fields, or np.stack(...) if the mesh is to split the list itself"
         )
     return entry.launch(_HALO, self, out, mesh, tag, config, width, mesh, axes, mode, corners, fill)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mpicoll._diagnosis import failures
@@ -23,7 +23,6 @@ class Farewell(NamedTuple):
     started: int  # how many of the group's operations the rank started
     exiting: bool  # if not, it freed the communicator
     has_finished: bool = True  # them all. If not, another farewell follows.
-    failure: Failure | None = None  # the first in the job that it knows of
 
 
 class Break(NamedTuple):
@@ -49,6 +48,10 @@ class Farewells:
         self._breaks: list[MPI.Request] = []
         self._lock = threading.Lock()
         self.received: dict[int, Farewell] = {}
+        #: The peers that have failed, with how many calls they had started then, and those that are
+        #: in their exit handlers without having failed, with None.
+        self.clean_ups: dict[int, int | None] = {}
+        self._has_announced = False
         #: The earliest that `collect` has heard of.
         self.heard_break: Break | None = None
 
@@ -56,8 +59,13 @@ class Farewells:
         """None counts after the first that `has_finished`."""
         if not self.has_left:
             self.has_left = farewell.has_finished
-            brief = farewell.failure and farewell.failure._replace(calls_started=None)
-            self._sending += self._tell_peers(farewell._replace(failure=brief), tags.FAREWELL)
+            self._sending += self._tell_peers([*farewell, _brief_failure()], tags.FAREWELL)
+
+    def announce_clean_up(self, started: int | None) -> None:
+        """Only the first counts."""
+        if not (self.has_left or self._has_announced):
+            self._has_announced = True
+            self._sending += self._tell_peers([started, _brief_failure()], tags.CLEAN_UP)
 
     def spread(self, news: Break) -> None:
         if not self.has_left:
@@ -68,8 +76,10 @@ class Farewells:
         with self._lock:
             for rank, (*fields, failure) in self._receive(tags.FAREWELL):
                 self.received[rank] = Farewell(*fields)
-                if failure:
-                    failures.note(Failure(*failure))
+                _note(failure)
+            for rank, (started, failure) in self._receive(tags.CLEAN_UP):
+                self.clean_ups[rank] = started
+                _note(failure)
             for _, fields in self._receive(tags.BREAK):
                 news = Break(*fields)
                 self.heard_break = min(self.heard_break or news, news, key=lambda x: x.started)
@@ -81,12 +91,25 @@ class Farewells:
             self._comm.Recv(text := bytearray(status.count), status.source, tag)
             yield status.source, json.loads(text)
 
+    def are_all_leaving(self) -> bool:
+        return len(self.clean_ups.keys() | self.received.keys()) == len(self._distances)
+
     def are_exchanged(self) -> bool:
         everyone = sum(x.has_finished for x in self.collect().values()) == len(self._distances)
         return everyone and self.has_left and MPI.Request.Testall(self._sending)
 
-    def _tell_peers(self, news: Farewell | Break, tag: int) -> list[MPI.Request]:
+    def _tell_peers(self, news: Sequence[Any], tag: int) -> list[MPI.Request]:
         comm, message = self._comm, json.dumps(news).encode()
         return [
             comm.Isend(message, (comm.rank + step) % comm.size, tag) for step in self._distances
         ]
+
+
+def _brief_failure() -> Failure | None:
+    """The first in the job that this rank knows of. It travels with its other news."""
+    return failures.first and failures.first._replace(calls_started=None)
+
+
+def _note(failure: list[Any] | None) -> None:
+    if failure:
+        failures.note(Failure(*failure))

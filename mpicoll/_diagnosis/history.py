@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from mpicoll._diagnosis import history_file, job, reports
 from mpicoll._diagnosis.history_file import Call, Group, History, Reason, Wait
@@ -114,13 +115,20 @@ def _snapshot(reason: Reason) -> History:
         time=time.time(),
         reason=reason,
         error=_process.error,
-        leaving=_process.leaving,
+        leaving=_process.leaving or _handled_error(),
         stack=(_process.error_stack if _process.error else _main_stack())[-_STACK_DEPTH:],
         waits=[
             Wait(subject=subject.headline(), not_arrived=subject.not_arrived()) for subject in waits
         ],
         groups=[_group(channel) for channel in open_channels()],
     )
+
+
+def _handled_error() -> str:
+    """A rank that is stuck in a `finally` block has not yet been able to say what led there."""
+    error: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = error[1] if isinstance(error, tuple) else error  # as Python 3.11 gives it
+    return reports.abridged(f"is handling {error!r}") if error else ""
 
 
 def _main_stack() -> list[str]:

@@ -57,7 +57,7 @@ class History(TypedDict):
     time: float
     reason: Reason
     error: str  # the one that ends the job, if it arose on this rank
-    leaving: str  # how, if the rank has begun its exit
+    leaving: str  # how, if the rank has begun its exit, or else the exception that it is handling
     stack: list[str]  # of the main thread or the error, innermost last, without mpicoll's frames
     waits: list[Wait]
     groups: list[Group]

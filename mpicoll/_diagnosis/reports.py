@@ -98,10 +98,13 @@ def hopeless(subject: str, why: str, *details: str) -> CollectiveError:
     return error
 
 
+def is_past_main() -> bool:
+    return not threading.main_thread().is_alive()
+
+
 def failure_to_heed() -> Failure | None:
     """That of another rank, unless this one is in its exit handlers, where the two may yet meet."""
-    is_leaving = failures.has_failed or not threading.main_thread().is_alive()
-    return None if is_leaving else failures.first
+    return None if failures.has_failed or is_past_main() else failures.first
 
 
 class _OnChannel:
@@ -150,6 +153,9 @@ class _OnChannel:
             if farewell.started <= self._sequence:
                 deed = "exited" if farewell.exiting else "freed the communicator"
                 raise self._hopeless(rank, f"{deed} without starting it")
+        for rank, started in self._channel.farewells.clean_ups.items() if failure_to_heed() else ():
+            if started is not None and started <= self._sequence:
+                raise self._hopeless(rank, "exited without starting it")
 
     def _check_for_failure(self) -> None:
         """The failed rank's farewell comes only after its exit handlers, which may take long."""
@@ -162,6 +168,8 @@ class _OnChannel:
             )
 
     def _hopeless(self, rank: int, deed: str) -> CollectiveError:
+        if failures.first and threads.may_call_mpi():  # no clean-up call may meet this one
+            self._channel.farewells.announce_clean_up(self._channel.started)
         why = f"{name_ranks(self._channel, [rank])} {deed}"
         return hopeless(self.headline(), why, *self.details())
 
@@ -218,7 +226,8 @@ class Exit:
         return [
             "no other rank has reached its exit: if they wait for this one in an MPI call of "
             "their own, the job hangs",
-            "to end the whole job, raise an exception or exit with a status other than 0",
+            "to end the whole job, raise an exception or exit with a status other than 0, "
+            "without calling MPI.Finalize() first",
         ]
 
     def not_arrived(self) -> list[int]:

@@ -17,10 +17,18 @@ from typing import Any, NoReturn
 from mpicoll import _environment, _mpi
 from mpicoll._diagnosis import beacons, failures, history, job, launcher, quota
 from mpicoll._diagnosis.failures import Failure
+from mpicoll._errors import CollectiveError
 from mpicoll._model.quoting import clipped
 from mpicoll._mpi import MPI
 from mpicoll._native import capi
-from mpicoll._process import after_python, exit_status, launch_guard, listener, open_files
+from mpicoll._process import (
+    after_python,
+    clean_up_calls,
+    exit_status,
+    launch_guard,
+    listener,
+    open_files,
+)
 from mpicoll._watcher import orders, output
 
 _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
@@ -80,6 +88,11 @@ def fail(error: BaseException, report: str = "") -> None:
     headline = summary.partition("\n")[0]
     if isinstance(error, SystemExit) and _shown:
         headline = summary = f"{headline}, after {_shown}"
+    if isinstance(error, CollectiveError) and not isinstance(
+        root := _chain(error)[-1], CollectiveError
+    ):
+        # A call in a `finally` block has failed, which matters less than what led there.
+        headline = summary = f"{_one_line(root)}, and then {type(error).__name__}"
     is_consequence = all(getattr(each, "_follows_failure", False) for each in _chain(error))
     _failed_status = earlier.status if earlier and is_consequence else exit_status.status_of(error)
     if is_consequence:
@@ -90,6 +103,8 @@ def fail(error: BaseException, report: str = "") -> None:
         _tickets.say(note, "history")
     started = {channel.name: channel.started for channel in history.open_channels()}
     listener.hear_of(Failure(rank, clipped(headline), _failed_status, started))
+    if is_rank():
+        clean_up_calls.guard()
     if sum(isinstance(each, KeyboardInterrupt) for each in _chain(error)) > 1:
         _abort()
     if isinstance(error, KeyboardInterrupt):
@@ -114,6 +129,10 @@ def end_job(error: BaseException, report: str) -> None:
 
 def _exit_from_trace(*_: object) -> NoReturn:
     raise SystemExit(_failed_status)
+
+
+def _one_line(error: BaseException) -> str:
+    return clipped(traceback.format_exception_only(error)[0].strip().partition("\n")[0])
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
@@ -161,7 +180,7 @@ def _on_uncaught(
     global _shown
     # GUI toolkits and loggers call the hook for errors that the program survives.
     if error is not _uncaught_error() or not (ends_job and has_peers()):
-        _shown = clipped(f"{kind.__name__}: {error}".partition("\n")[0])
+        _shown = _one_line(error)
         previous(kind, error, trace)
         return
     if isinstance(sys.stderr, io.StringIO):

@@ -154,7 +154,7 @@ def _is_job_failing() -> bool:
 def _send_farewells(is_last: bool) -> None:
     for channel in channels:
         has_finished = is_last or not channel.pending
-        channel.farewells.send(Farewell(channel.started, True, has_finished, failures.first))
+        channel.farewells.send(Farewell(channel.started, True, has_finished))
 
 
 def _finish_calls() -> None:

@@ -40,7 +40,8 @@ _listener: _Listener | None = None
 
 def grace_seconds() -> float:
     chosen = _environment.amount("MPICOLL_GRACE", "seconds")
-    return _GRACE_SECONDS if chosen is None else chosen
+    is_word = _environment.text("MPICOLL_GRACE").isalpha()  # `off` lifts the limit, and 0 does not
+    return _GRACE_SECONDS if chosen is None else float("inf") if is_word else chosen
 
 
 def start() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from mpicoll import _environment
+from mpicoll import _environment, _mpi
 from mpicoll._config import default_config
 from mpicoll._diagnosis import compiling, history, signals, trace
 from mpicoll._diagnosis.farewell import Farewell
@@ -14,7 +14,16 @@ from mpicoll._errors import CollectiveError
 from mpicoll._mpi import MPI
 from mpicoll._native import cache
 from mpicoll._native.memory import free_list
-from mpicoll._process import failure, fork, launch_guard, leaving, listener, state
+from mpicoll._process import (
+    clean_up_calls,
+    failure,
+    fork,
+    launch_guard,
+    leaving,
+    listener,
+    open_files,
+    state,
+)
 from mpicoll._process.state import channels
 from mpicoll._transports import window
 
@@ -48,7 +57,7 @@ def start() -> None:
         background.is_enabled(), window.is_enabled(), listener.grace_seconds()
         _environment.warn_of_unknown()
         trace.start()
-        waiting.lookouts.append(_check_notes)
+        waiting.lookouts += _check_notes, clean_up_calls.answer
         history.start(channels)
         signals.start()
         listener.start()
@@ -69,6 +78,12 @@ def progress() -> None:
     for channel in list(channels):
         for operation in channel.pending:
             operation.test()
+
+
+def _flush_if_peers_may_fail() -> None:
+    """MPI_Init holds the GIL, so a rank that is aborted in there cannot be asked to do this."""
+    if listener.is_listening():
+        open_files.flush()
 
 
 def _check_notes() -> None:
@@ -96,5 +111,6 @@ failure.install_hooks()
 leaving.install_hooks()
 if not launch_guard.is_task_farm():
     listener.start()
+_mpi.before_start.append(_flush_if_peers_may_fail)
 cache.listeners.append(compiling.announce)
 os.register_at_fork(after_in_child=lambda: fork.disown(channels))

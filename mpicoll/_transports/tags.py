@@ -10,6 +10,7 @@ from mpicoll._native.layout import TAGGED_CALLS
 LABELLED = 0
 FAREWELL = 1
 UNUSED = 2  # for probes, since one that finds a message returns without making progress
+CLEAN_UP = 3
 NOTE = 4
 BREAK = 5
 

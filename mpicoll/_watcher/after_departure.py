@@ -53,7 +53,8 @@ def _warn(order: orders.Order, exited: list[int]) -> None:
         f"warning: {name_world_ranks(exited)} exited {order.seconds:g} s ago "
         "with status 0, and the job is still running",
         "if other ranks wait for that in an MPI call of their own, the job hangs",
-        "to end the whole job, raise an exception or exit with another status",
+        "to end the whole job, raise an exception or exit with another status, "
+        "without calling MPI.Finalize() first",
     )
 
 

@@ -214,8 +214,8 @@ class _Watcher:
             return
         lines = [
             str(self._order.failure),
-            f"waiting for {name_world_ranks(awaited)} to finish or get stuck, "
-            f"for {left:.0f} s at most (MPICOLL_GRACE)",
+            f"waiting for {name_world_ranks(awaited)} to finish or get stuck"
+            + f", for {left:.0f} s at most (MPICOLL_GRACE)" * (left < _LONGEST_ALARM),
         ]
         if unseen and self._order.has_mpi:
             lines.append(

@@ -16,6 +16,9 @@ from mpicoll._watcher import orders, stack
 
 #: A thread that uses fewer clock ticks between two looks only polls, as a progress bar's does.
 _BUSY_TICKS = 2
+#: MPI waits by spinning, in one blocking call, or in more naps than this. A program's loop that
+#: sleeps takes fewer, and its stack would mislead, with addresses left over from earlier MPI calls.
+_MPI_NAPS_PER_SECOND = 300
 
 Children = Mapping[int, list[int]]
 
@@ -69,7 +72,7 @@ class RankProcess:
 
     def __init__(self, pid: int, listens: bool = False) -> None:
         self.pid, self.listens = pid, listens
-        self.moved_at = time.monotonic()
+        self.moved_at = self._looked_at = time.monotonic()
         #: Whether its main thread has been seen there since it last moved.
         self.is_in_mpi = False
         self._counters: dict[tuple[int, str], int] = {}
@@ -83,12 +86,16 @@ class RankProcess:
     def look(self, children: Children, waits_in_mpicoll: bool = False) -> None:
         """Bring `moved_at` up to date."""
         family = list(self._family(self.pid, children))
-        has_written = self.has_written(family)
         threads = [thread for pid in family for thread in _threads_of(pid)]
+        has_moved = self.has_written(family)
         active = [thread for thread in threads if self._is_active(thread)]
-        if waits_in_mpicoll and self.pid in active:
-            active.remove(self.pid)
-        if has_written or not all(map(stack.is_in_mpi, active)):
+        naps_per_second = self._naps_per_second()
+        if waits_in_mpicoll:
+            active = [thread for thread in active if thread != self.pid]
+        elif self.pid not in active and naps_per_second:
+            has_moved |= naps_per_second < _MPI_NAPS_PER_SECOND
+            active.append(self.pid)
+        if has_moved or not all(map(stack.is_in_mpi, active)):
             self.moved_at, self.is_in_mpi = time.monotonic(), False
         elif not self.is_in_mpi:
             self.is_in_mpi = self.pid in active or stack.is_in_mpi(self.pid)
@@ -111,11 +118,16 @@ class RankProcess:
         except OSError:
             return False
         ticks = self._growth(thread, "ticks", stat.ticks)
-        if thread != self.pid:
-            is_busy = stat.state == "D" or ticks >= _BUSY_TICKS
-            return is_busy and not stat.name.startswith(orders.OWN_THREADS)
-        naps = self._growth(thread, "naps", _counter(folder / "status", "voluntary_ctxt_switches"))
-        return stat.state in "RD" or bool(ticks or naps)
+        is_busy = stat.state == "D" or ticks >= _BUSY_TICKS
+        if thread == self.pid:
+            return is_busy or stat.state == "R"
+        return is_busy and not stat.name.startswith(orders.OWN_THREADS)
+
+    def _naps_per_second(self) -> float:
+        """Of the main thread, since this was last asked."""
+        total = _counter(Path(f"/proc/{self.pid}/status"), "voluntary_ctxt_switches")
+        since, self._looked_at = self._looked_at, time.monotonic()
+        return self._growth(self.pid, "naps", total) / (self._looked_at - since)
 
     def _growth(self, pid: int, counter: str, value: int) -> int:
         growth = value - self._counters.get((pid, counter), value)

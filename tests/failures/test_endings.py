@@ -119,6 +119,7 @@ def test_peers_that_are_at_work_are_left_to_finish(scene):
         source = f"""
             import hashlib, subprocess
             stretch = lambda n: hashlib.pbkdf2_hmac("sha256", b"", b"", n)
+            comm.Barrier()  # which leaves MPI's addresses on the stack
             if rank == 0:
                 raise KeyError("k")
             {_LONG_WORK[work]}
@@ -298,12 +299,13 @@ def test_an_exit_before_mpi_has_started(scene, status):
             pathlib.Path("fault").touch()
             sys.exit({status})
         time.sleep(1)
-        pathlib.Path("prepared").touch()
+        log = open("log", "w")
+        log.write("buffered")
         mpicoll.barrier(mpicoll.WORLD)
         """,
         prelude=False,
     )
-    assert (scene.folder / "prepared").exists()
+    assert (scene.folder / "log").read_text() == "buffered"
     # Open MPI's launcher finds the second by itself.
     assert "rank 1 failed with" in job.stderr or not (status or jobs.is_mpich())
 
@@ -379,3 +381,45 @@ def test_an_error_that_was_caught_keeps_no_file_from_being_closed(scene):
             pass
     """).succeeded()
     assert [path.read_text() for path in scene.folder.glob("log-*")] == ["buffered"] * 2
+
+
+@pytest.mark.parametrize("ending", ["raise KeyError('k')", "sys.exit(2)"])
+def test_a_failed_ranks_exit_handler_meets_no_call_of_the_time_loop(scene, ending):
+    job = scene.fail(f"""
+        import atexit
+        warm_up()
+        atexit.register(lambda: say("timer", all_reduce(1000 * x, "sum", WORLD).tolist()))
+        for step in range(3):
+            if (rank, step) == (1, 1):
+                fault()
+                {ending}
+            time.sleep(0.3)
+            say("energy", total().tolist())
+    """)
+    assert job.stdout == "energy [2.0, 2.0, 2.0, 2.0]\n" * 2
+    assert "had stopped at another call" in job.stderr
+
+
+def test_exit_handlers_communicate_when_all_ranks_fail(scene):
+    job = scene.fail("""
+        import atexit
+        warm_up()
+        atexit.register(lambda: say("saved", total().tolist()))
+        fault()
+        time.sleep(0.3 * rank)
+        raise KeyError("k")
+    """)
+    assert job.stdout == "saved [2.0, 2.0, 2.0, 2.0]\n" * 2
+
+
+def test_a_call_in_a_finally_block_does_not_hide_the_cause(scene):
+    job = scene.fail("""
+        warm_up()
+        fault()
+        try:
+            assert rank, "bad mesh"
+            total().wait()
+        finally:
+            barrier(WORLD)
+    """)
+    assert "rank 0 ends the job: AssertionError: bad mesh, and then CollectiveMis" in job.stderr

@@ -88,7 +88,10 @@ def test_diagnose_asks_a_running_job(scene):
         import subprocess
         warm_up()
         if rank == 1:
-            comm.recv(source=2)  # Python runs no handler in here
+            try:
+                raise KeyError("k")
+            except KeyError:
+                comm.recv(source=2)  # Python runs no handler in here
         if rank == 2:
             wait_until(lambda: os.path.exists("waiting"))
             subprocess.run([sys.executable, "-m", "mpicoll", "diagnose", "--ask"], check=True)
@@ -101,7 +104,7 @@ def test_diagnose_asks_a_running_job(scene):
     ).succeeded()
     assert "3 of 3 ranks wrote" in job.stdout
     assert "Missing from call 2 of group 'world': ranks 1,2." in job.stdout
-    assert scene.site("comm.recv") in job.stdout.partition("rank 1: running, or blocked")[2]
+    assert scene.site("comm.recv") in job.stdout.partition("rank 1: is handling KeyError('k')")[2]
     assert [path.is_dir() for path in (scene.folder / "mpicoll-history").iterdir()] == [True]
 
 

@@ -212,5 +212,4 @@ def test_bad_arguments(size):
         mpicoll.halo_reduce(x, 1, mesh)
     with pytest.raises(ValueError, match="use 'sum', and scale it"):
         mpicoll.halo_reduce(x, 0, mesh, reduceOp="avg")
-    with pytest.warns(UserWarning, match="halo_exchange_coalesced"):
-        assert mpicoll.halo_exchange([x[0], x[1]], 1, mesh, mode=" Edge").wait().shape == (4, 4)
+    assert mpicoll.halo_exchange(x[:2], 1, mesh, mode=" Edge").wait().shape == (4, 4)

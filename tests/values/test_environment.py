@@ -7,6 +7,7 @@ import pytest
 
 from mpicoll import Config, _environment
 from mpicoll._native import cache
+from mpicoll._process import listener
 from tests.support import jobs
 
 
@@ -35,11 +36,12 @@ def test_the_known_names_are_those_of_the_source_and_the_docs():
 
 @pytest.mark.parametrize("off", ["0", "off", " OFF\r", "None", "no", "False"])
 def test_ways_to_say_off(off, monkeypatch):
-    for name in ("CHECK", "TIMEOUT", "POOL_MB", "HISTORY_DIR", "CACHE_DIR"):
+    for name in ("CHECK", "TIMEOUT", "POOL_MB", "HISTORY_DIR", "CACHE_DIR", "GRACE"):
         monkeypatch.setenv(f"MPICOLL_{name}", off)
     assert (Config().check, Config().timeout) == (False, None)
     assert _environment.amount("MPICOLL_POOL_MB", "mebibytes") == 0
     assert _environment.path("MPICOLL_HISTORY_DIR", "usual") is None
+    assert listener.grace_seconds() == (0 if off == "0" else float("inf"))
     assert (cache.folder(), cache.problem()) == (None, "")
 
 

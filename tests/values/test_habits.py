@@ -122,3 +122,9 @@ def test_maxloc(rank, size):
 def test_the_usual_mismatches_name_the_fix(call, fix, rank):
     with pytest.raises(CollectiveMismatch, match=fix):
         call(rank).wait()
+
+
+def test_a_list_of_fields_for_one_halo_names_the_coalesced_call(size):
+    mesh = mpicoll.init_device_mesh("cpu", (size,))
+    with pytest.raises(TypeError, match="use halo_exchange_coalesced"):
+        mpicoll.halo_exchange([np.ones(3), np.ones(3)], 1, mesh)
