@@ -112,7 +112,6 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
         raise _habits.missing("module 'mpicoll'", name, _habits.ON_THE_PACKAGE)
 
 
-_gates.register(
-    [globals()[name] for name in __all__]
-)  # a CUDA tensor is PyTorch's, so this is first
+# PyTorch comes first, since its CUDA tensors would also pass for CuPy's inputs.
+_gates.register([globals()[name] for name in __all__])
 _libraries.register()
