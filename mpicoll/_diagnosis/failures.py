@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import NamedTuple
 
 
@@ -18,6 +19,8 @@ class Failure(NamedTuple):
 
 #: The first that this rank had or heard of.
 first: Failure | None = None
+#: When that was.
+known_since = 0.0
 #: Whether this rank has failed too, be it first or later.
 has_failed = False
 #: How often the watcher has found every rank stuck. The waits that go on at that time end.
@@ -25,6 +28,7 @@ deadlocks = 0
 
 
 def note(failure: Failure) -> None:
-    global first
+    global first, known_since
+    known_since = known_since or time.monotonic()
     if first is None or (first.rank == failure.rank and first.calls_started is None):
         first = failure

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ from mpicoll._diagnosis.failures import Failure
 from mpicoll._mpi import MPI
 from mpicoll._transports import tags
 
-_NEAR_RANKS = 32
+_NEAR_RANKS = 16  # on each side
+#: In a failed job a rank waits this long for its peers' farewells, and then finalizes MPI.
+HASTE_SECONDS = 0.5
 
 
 class Farewell(NamedTuple):
@@ -40,7 +43,7 @@ class Farewells:
         size = comm.Get_size()
         near = range(1, size if on_one_node else min(size, _NEAR_RANKS))
         far = (1 << power for power in range((size - 1).bit_length()))
-        self._distances = sorted({*near, *far})
+        self._distances = sorted({way for step in (*near, *far) for way in (step, size - step)})
         self._comm = comm
         self._sending: list[MPI.Request] = []
         #: If so, the peers may be in MPI_Finalize, where a send to them can block for good.
@@ -48,10 +51,12 @@ class Farewells:
         self._breaks: list[MPI.Request] = []
         self._lock = threading.Lock()
         self.received: dict[int, Farewell] = {}
-        #: The peers that have failed, with how many calls they had started then, and those that are
-        #: in their exit handlers without having failed, with None.
+        #: How many calls this rank had started when a failure stopped it, if one has.
+        self.stopped_at: int | None = None
+        #: The same of the peers that are cleaning up or have left.
         self.clean_ups: dict[int, int | None] = {}
         self._has_announced = False
+        self._left_in_haste: set[int] = set()
         #: The earliest that `collect` has heard of.
         self.heard_break: Break | None = None
 
@@ -59,13 +64,17 @@ class Farewells:
         """None counts after the first that `has_finished`."""
         if not self.has_left:
             self.has_left = farewell.has_finished
-            self._sending += self._tell_peers([*farewell, _brief_failure()], tags.FAREWELL)
+            news = [*farewell, self.stopped_at, _brief_failure()]
+            self._sending += self._tell_peers(news, tags.FAREWELL)
 
-    def announce_clean_up(self, started: int | None) -> None:
+    def note_stop(self, started: int) -> None:
         """Only the first counts."""
+        self.stopped_at = started if self.stopped_at is None else self.stopped_at
+
+    def announce_clean_up(self) -> None:
         if not (self.has_left or self._has_announced):
             self._has_announced = True
-            self._sending += self._tell_peers([started, _brief_failure()], tags.CLEAN_UP)
+            self._sending += self._tell_peers([self.stopped_at, _brief_failure()], tags.CLEAN_UP)
 
     def spread(self, news: Break) -> None:
         if not self.has_left:
@@ -74,11 +83,14 @@ class Farewells:
     def collect(self) -> dict[int, Farewell]:
         """Those that have come so far, by group rank."""
         with self._lock:
-            for rank, (*fields, failure) in self._receive(tags.FAREWELL):
+            for rank, (*fields, stopped_at, failure) in self._receive(tags.FAREWELL):
                 self.received[rank] = Farewell(*fields)
+                if failure:
+                    self.clean_ups[rank] = stopped_at
+                    self._left_in_haste.add(rank)
                 _note(failure)
-            for rank, (started, failure) in self._receive(tags.CLEAN_UP):
-                self.clean_ups[rank] = started
+            for rank, (stopped_at, failure) in self._receive(tags.CLEAN_UP):
+                self.clean_ups[rank] = stopped_at
                 _note(failure)
             for _, fields in self._receive(tags.BREAK):
                 news = Break(*fields)
@@ -99,10 +111,17 @@ class Farewells:
         return everyone and self.has_left and MPI.Request.Testall(self._sending)
 
     def _tell_peers(self, news: Sequence[Any], tag: int) -> list[MPI.Request]:
-        comm, message = self._comm, json.dumps(news).encode()
-        return [
-            comm.Isend(message, (comm.rank + step) % comm.size, tag) for step in self._distances
-        ]
+        comm, message, gone = self._comm, json.dumps(news).encode(), self._may_have_finalized()
+        peers = ((comm.rank + step) % comm.size for step in self._distances)
+        return [comm.Isend(message, peer, tag) for peer in peers if peer not in gone]
+
+    def _may_have_finalized(self) -> set[int]:
+        """Only in a failed job does a peer go on without waiting for this rank's farewell."""
+        if not failures.first:
+            return set()
+        left = {rank for rank, farewell in self.collect().items() if farewell.has_finished}
+        is_old_news = time.monotonic() - failures.known_since > HASTE_SECONDS / 2
+        return left if is_old_news else left & self._left_in_haste
 
 
 def _brief_failure() -> Failure | None:

@@ -168,8 +168,8 @@ class _OnChannel:
             )
 
     def _hopeless(self, rank: int, deed: str) -> CollectiveError:
-        if failures.first and threads.may_call_mpi():  # no clean-up call may meet this one
-            self._channel.farewells.announce_clean_up(self._channel.started)
+        if failures.first:  # no call of a peer's clean-up may meet one that is given up here
+            self._channel.farewells.note_stop(self._channel.started)
         why = f"{name_ranks(self._channel, [rank])} {deed}"
         return hopeless(self.headline(), why, *self.details())
 
@@ -214,6 +214,22 @@ class BackPressure(_OnChannel):
     def keep_mpi_moving(self) -> None:
         super().keep_mpi_moving()
         os.sched_yield()
+
+
+class LateCall(_OnChannel):
+    """The next call, in a job of which a rank has failed."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel, channel.started, range(channel.size))
+
+    def headline(self) -> str:
+        return f"a call on group {self._channel.name!r}"
+
+    def details(self) -> list[str]:
+        return []
+
+    def keep_mpi_moving(self) -> None:
+        time.sleep(_EXIT_NAP_SECONDS)
 
 
 class Exit:

@@ -65,11 +65,12 @@ class Channel(ChannelRecord):
         self.is_open = False
         self.window: Window | None = None
         self.why_no_window = ""
-        self.next_checkpoint = CHECKPOINT_INTERVAL
+        self.next_checkpoint = self._checkpoint = CHECKPOINT_INTERVAL
         self.next_peer_check = 0.0
         self.buckets: dict[Hashable, object] = {}
         self._why_unusable = ""
         self._release: Callable[[], None] | None = None
+        self._guard: Callable[[Channel], None] | None = None
 
     @property
     def is_on_one_node(self) -> bool:
@@ -109,7 +110,18 @@ class Channel(ChannelRecord):
         self.topology.close()
 
     def refuse_calls(self, reason: str) -> None:
-        self._why_unusable, self.next_checkpoint = reason, 0
+        self._why_unusable = reason
+        self._set_next_checkpoint()
+
+    def guard_calls(self, guard: Callable[[Channel], None]) -> None:
+        """Have `guard` called before every start from now on. It may wait, and raise."""
+        self._guard = guard
+        self._set_next_checkpoint()
+
+    def _set_next_checkpoint(self) -> None:
+        """0 brings every start to `make_room`."""
+        is_watched = self._why_unusable or self._release or self._guard
+        self.next_checkpoint = 0 if is_watched else self._checkpoint
 
     def check_usable(self) -> None:
         if self._why_unusable:
@@ -160,23 +172,23 @@ class Channel(ChannelRecord):
     def hold(self, release: Callable[[], None]) -> None:
         """Have `release` called before the next start. It must `resume`, and may start others."""
         if self._release is None:
-            self._release, self._held_checkpoint = release, self.next_checkpoint
-            self.next_checkpoint = 0
+            self._release, self.next_checkpoint = release, 0
         elif self._release != release:  # another thread's
             self._release()
             self.hold(release)
 
     def resume(self) -> None:
-        if self._release:
-            self.next_checkpoint = 0 if self._why_unusable else self._held_checkpoint
-            self._release = None
+        self._release = None
+        self._set_next_checkpoint()
 
     def make_room(self, timeout: float | None) -> None:
         """Finish old operations before a new one starts. Waits only under back-pressure."""
         self.check_usable()
         if self._release:
             self._release()
-        if self.started >= self.next_checkpoint:
+        if self._guard:
+            self._guard(self)
+        if self.started >= self._checkpoint:
             self._pass_checkpoint(timeout)
         if self.unfinished > _FEW_CALLS and self.topology.may_stall:
             _warn_of_stall()
@@ -205,7 +217,7 @@ class Channel(ChannelRecord):
 
     def _pass_checkpoint(self, timeout: float | None) -> None:
         trim_memory()
-        checkpoint = self.next_checkpoint
+        checkpoint = self._checkpoint
         required = checkpoint - MAX_OUTSTANDING
         while (oldest := self.oldest()) and oldest.sequence < required:
             oldest.complete(timeout)
@@ -214,4 +226,5 @@ class Channel(ChannelRecord):
             is_reached = functools.partial(window.reach_checkpoint, checkpoint, required)
             if not is_reached():
                 waiting.block(is_reached, reports.BackPressure(self, required - 1), timeout)
-        self.next_checkpoint = 0 if self._why_unusable else checkpoint + CHECKPOINT_INTERVAL
+        self._checkpoint = checkpoint + CHECKPOINT_INTERVAL
+        self._set_next_checkpoint()

@@ -23,7 +23,6 @@ from mpicoll._mpi import MPI
 from mpicoll._native import capi
 from mpicoll._process import (
     after_python,
-    clean_up_calls,
     exit_status,
     launch_guard,
     listener,
@@ -103,8 +102,6 @@ def fail(error: BaseException, report: str = "") -> None:
         _tickets.say(note, "history")
     started = {channel.name: channel.started for channel in history.open_channels()}
     listener.hear_of(Failure(rank, clipped(headline), _failed_status, started))
-    if is_rank():
-        clean_up_calls.guard()
     if sum(isinstance(each, KeyboardInterrupt) for each in _chain(error)) > 1:
         _abort()
     if isinstance(error, KeyboardInterrupt):

@@ -12,7 +12,7 @@ from typing import Any
 from mpicoll import _mpi
 from mpicoll._diagnosis import beacons, failures, history, job, reports, trace
 from mpicoll._diagnosis.failures import Failure
-from mpicoll._diagnosis.farewell import Farewell
+from mpicoll._diagnosis.farewell import HASTE_SECONDS, Farewell
 from mpicoll._engine import background, waiting
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation, unreported_failures
@@ -26,8 +26,6 @@ from mpicoll._watcher import orders
 
 #: A rank that waits longer for its peers flushes its files, which Python would have closed by now.
 _FLUSH_AFTER_SECONDS = 1.0
-#: In a failed job, those peers that are going to answer a farewell at all do so within this time.
-_FAREWELL_SECONDS = 0.5
 _NAP_SECONDS = 0.002
 
 #: mpi4py's own, if the program's call of it has been put off until the exit.
@@ -126,6 +124,8 @@ def _leave(how: str, why_refused: str) -> None:
     with state.lock:
         state.has_shut_down = True
     history.note_leaving(how)
+    if failures.first:
+        open_files.flush()  # what follows may get stuck, and the job be aborted
     _show_exit()
     background.stop()
     try:
@@ -227,7 +227,7 @@ def _say_farewell_in_haste() -> None:
     """In a failed job the peers may be stuck, and this rank's files are still open."""
     capi.keep_forever(list(channels))  # MPI may go on using the buffers of their requests
     _send_farewells(is_last=True)
-    deadline = time.monotonic() + _FAREWELL_SECONDS
+    deadline = time.monotonic() + HASTE_SECONDS
     while time.monotonic() < deadline:
         if all([channel.farewells.are_exchanged() for channel in channels]):  # noqa: C419
             return

@@ -26,7 +26,7 @@ from mpicoll._diagnosis.failures import Failure
 from mpicoll._mpi import MPI
 from mpicoll._native import capi
 from mpicoll._native.memory import handover, share
-from mpicoll._process import open_files
+from mpicoll._process import late_calls, open_files
 from mpicoll._watcher import orders
 
 #: A node looks at the board once in so many seconds. Its ranks take turns at that.
@@ -58,10 +58,15 @@ def is_listening() -> bool:
 
 def hear_of(failure: Failure) -> None:
     """Note the failure, and see to it that this node has a watcher."""
-    failures.note(failure)
-    _open_to_watcher()
+    _note(failure)
     with contextlib.suppress(OSError, ValueError):  # `failure.before_exit` finds that there is none
         orders.start_watcher(orders.AFTER_FAILURE, failures.first or failure, grace_seconds())
+
+
+def _note(failure: Failure) -> None:
+    failures.note(failure)
+    late_calls.guard()
+    _open_to_watcher()
 
 
 def _open_to_watcher() -> None:
@@ -141,8 +146,7 @@ def _posted_at(path: Path | None) -> float | None:
 
 
 def _note_failure(fields: list[Any]) -> None:
-    failures.note(Failure(*fields))
-    _open_to_watcher()
+    _note(Failure(*fields))
     history.write("peer")
 
 

@@ -15,9 +15,9 @@ from mpicoll._mpi import MPI
 from mpicoll._native import cache
 from mpicoll._native.memory import free_list
 from mpicoll._process import (
-    clean_up_calls,
     failure,
     fork,
+    late_calls,
     launch_guard,
     leaving,
     listener,
@@ -57,7 +57,7 @@ def start() -> None:
         background.is_enabled(), window.is_enabled(), listener.grace_seconds()
         _environment.warn_of_unknown()
         trace.start()
-        waiting.lookouts += _check_notes, clean_up_calls.answer
+        waiting.lookouts += _check_notes, late_calls.answer
         history.start(channels)
         signals.start()
         listener.start()

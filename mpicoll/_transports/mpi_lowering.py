@@ -15,6 +15,7 @@ from mpicoll._model.pattern import (
     Messages,
     Movement,
     Reduction,
+    Sorting,
     Spec,
     Spread,
 )
@@ -37,13 +38,14 @@ def lower(steps: Steps, link: Link, copy_input: bool, gate: Gate | None = None) 
     steps.add_prologues()
     if not (gate or link.window) and enveloped.serves(pattern):
         return enveloped.lower(steps, link)
+    if isinstance(pattern, Sorting):
+        return _lower_sorting(steps, link, gate)
     copy_input, gate = must_capture(steps, copy_input), gate or checks.gate_for(steps, link)
     if isinstance(pattern, Reduction):
         _lower_reduction(steps, link, gate, pattern, copy_input)
-    elif isinstance(pattern, Movement):
-        _lower_movement(steps, gate, pattern, copy_input)
     else:
-        _lower_sorting(steps, gate)
+        assert isinstance(pattern, Movement)
+        _lower_movement(steps, gate, pattern, copy_input)
 
 
 def must_capture(steps: Steps, copy_input: bool) -> bool:
@@ -132,11 +134,14 @@ def _finish_requests(steps: Steps, gate: Gate, first: int) -> None:
     steps.test(first, end)
 
 
-def _lower_sorting(steps: Steps, gate: Gate) -> None:
+def _lower_sorting(steps: Steps, link: Link, gate: Gate | None) -> None:
     pattern, arrays = steps.pattern, steps.arrays
     (rows, *row), dtype = pattern.inputs[0]
     row_bytes, size = int(Spec(tuple(row), dtype).nbytes), pattern.size
-    send, receive = arrays.buffer(rows * row_bytes), arrays.outputs[0].place  # first in SCRATCH
+    send, receive = arrays.buffer(rows * row_bytes), arrays.outputs[0].place
+    # `routing.tabulate` counts from the start of SCRATCH, so the gate takes its room afterwards.
+    assert pattern.is_round or send.offset == 0
+    gate = gate or checks.gate_for(steps, link)
     calls, datatype = MpiCalls(steps, gate.comm, send, receive), mpi_ops.row_datatype(row_bytes)
     given = [grid.place for grid in arrays.inputs]
     if pattern.is_round:

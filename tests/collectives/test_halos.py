@@ -87,10 +87,11 @@ def test_fills_that_compare_equal_stay_apart(size):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("other", [(4, 3, 2), (4, 2, 2)], ids=["equal bytes", "fewer bytes"])
-def test_faces_that_differ_are_a_mismatch(other, rank, size, config):
-    mesh = mpicoll.init_device_mesh("cpu", (2, 1, 1))
+def test_faces_that_differ_are_a_mismatch(other, rank, size, config, comm):
+    mesh = mpicoll.init_device_mesh("cpu", (2, 1, 1), comm=comm.Dup())
     if config.transport == "mpi" and other == (4, 2, 2):
         pytest.skip("MPI itself fails on a message that is too long")
     with pytest.raises(mpicoll.CollectiveMismatch, match="halo_exchange"):
         mpicoll.halo_exchange(np.ones(other if rank else (4, 2, 3)), 1, mesh, config=config).wait()
-    assert mpicoll.all_reduce(1, "sum", mesh, config=config) == size
+    if mesh.get_group(0)._channel.is_on_one_node:  # or else the group refuses further calls
+        assert mpicoll.all_reduce(1, "sum", mesh, config=config) == size

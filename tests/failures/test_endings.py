@@ -397,7 +397,7 @@ def test_a_failed_ranks_exit_handler_meets_no_call_of_the_time_loop(scene, endin
             say("energy", total().tolist())
     """)
     assert job.stdout == "energy [2.0, 2.0, 2.0, 2.0]\n" * 2
-    assert "had stopped at another call" in job.stderr
+    assert "can never finish" in job.stderr
 
 
 def test_exit_handlers_communicate_when_all_ranks_fail(scene):
@@ -423,3 +423,31 @@ def test_a_call_in_a_finally_block_does_not_hide_the_cause(scene):
             barrier(WORLD)
     """)
     assert "rank 0 ends the job: AssertionError: bad mesh, and then CollectiveMis" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("is_late", "work"),
+    [(True, "time.sleep(3)"), (True, "sum(range(rounds))"), (False, "time.sleep(3)")],
+    ids=["before-its-call", "holding-the-gil", "in-finally"],
+)
+def test_a_slow_peer_sends_nothing_to_ranks_that_have_finalized(scene, two_hosts, is_late, work):
+    """Over TCP, such a message would block its sender for good."""
+    job = scene.fail(
+        f"""
+        rounds = rounds_in(3, lambda n: sum(range(n)))
+        barrier(WORLD)
+        fault()
+        assert rank != 3
+        summary = type("Summary", (), {{"__del__": lambda _, w=os.write: w(1, b"finalised\\n")}})()
+        try:
+            if {is_late} and rank == 0:
+                {work}
+            barrier(WORLD)
+        finally:
+            if {not is_late} and rank == 0:
+                {work}
+        """,
+        ranks=4,
+        env=two_hosts,
+    )
+    assert job.stdout == "finalised\n" * 3
