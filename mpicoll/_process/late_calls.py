@@ -11,10 +11,14 @@ stopped at another call.
 
 from __future__ import annotations
 
+import functools
+import time
+
 from mpicoll._diagnosis import failures, reports, threads
 from mpicoll._engine import waiting
 from mpicoll._engine.channel import Channel
 from mpicoll._process.state import channels
+from mpicoll._tuning import PEER_CHECK_SECONDS
 
 
 def guard() -> None:
@@ -33,8 +37,17 @@ def answer() -> None:
             channel.farewells.announce_clean_up()
 
 
+@functools.cache
+def _take_in_messages(channel: Channel) -> None:
+    """Once. A rank that has been away from MPI needs many probes to see what has come meanwhile."""
+    deadline = time.monotonic() + PEER_CHECK_SECONDS
+    while threads.may_call_mpi() and time.monotonic() < deadline:
+        channel.farewells.collect()
+
+
 def _check(channel: Channel) -> None:
     subject, farewells = reports.LateCall(channel), channel.farewells
+    _take_in_messages(channel)
     subject.check_peers()
     if not (failures.has_failed and threads.may_call_mpi()):
         return

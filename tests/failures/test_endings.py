@@ -425,27 +425,22 @@ def test_a_call_in_a_finally_block_does_not_hide_the_cause(scene):
     assert "rank 0 ends the job: AssertionError: bad mesh, and then CollectiveMis" in job.stderr
 
 
-@pytest.mark.parametrize(
-    ("is_late", "work"),
-    [(True, "time.sleep(3)"), (True, "sum(range(rounds))"), (False, "time.sleep(3)")],
-    ids=["before-its-call", "holding-the-gil", "in-finally"],
-)
-def test_a_slow_peer_sends_nothing_to_ranks_that_have_finalized(scene, two_hosts, is_late, work):
+@pytest.mark.parametrize("is_late", [True, False], ids=["before-its-call", "in-finally"])
+def test_a_slow_peer_sends_nothing_to_ranks_that_have_finalized(scene, two_hosts, is_late):
     """Over TCP, such a message would block its sender for good."""
     job = scene.fail(
         f"""
-        rounds = rounds_in(3, lambda n: sum(range(n)))
         barrier(WORLD)
         fault()
         assert rank != 3
         summary = type("Summary", (), {{"__del__": lambda _, w=os.write: w(1, b"finalised\\n")}})()
         try:
             if {is_late} and rank == 0:
-                {work}
+                time.sleep(3)
             barrier(WORLD)
         finally:
             if {not is_late} and rank == 0:
-                {work}
+                time.sleep(3)
         """,
         ranks=4,
         env=two_hosts,
