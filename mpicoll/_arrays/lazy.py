@@ -60,7 +60,7 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
     """
 
     __module__ = "mpicoll"
-    __slots__ = ("__weakref__", "_array", "_pending")  # `kernels.launching` sets these two
+    __slots__ = ("__weakref__", "_array", "_pending")  # `kernels.results` sets the last two
     __hash__ = None  # type: ignore[assignment]
 
     def __new__(cls, elem: Any = None, *arguments: Any, **options: Any) -> Any:

@@ -55,7 +55,7 @@ from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._model.dtypes import is_native
 from mpicoll._model.pattern import Spec
-from mpicoll._native import capi, loader
+from mpicoll._native import capi, loader, structs
 from mpicoll._native.records import runtime
 
 
@@ -306,3 +306,6 @@ runtime.premultiplier_type, runtime.with_factors = Premultiplier, with_factors
 runtime.float_slowly, runtime.group_type = AsyncCollectiveTensor.__float__, ProcessGroup
 runtime.mesh_type, runtime.int64_dtype = DeviceMesh, np.dtype(np.int64)
 runtime.lazy_out_type, runtime.unstarted_type = LazyOut, Unstarted
+runtime.lazy_array_offset = structs.slot_offset(AsyncCollectiveTensor, "_array")
+runtime.lazy_pending_offset = structs.slot_offset(AsyncCollectiveTensor, "_pending")
+runtime.mesh_key_offset = structs.slot_offset(DeviceMesh, "_key")

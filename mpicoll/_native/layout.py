@@ -276,6 +276,7 @@ class Tail(NamedTuple):
 
 
 STAGES = 1 << 10
+PUBLISHED_OFFSET = offset_of(Header, "published")
 INLINE_OFFSET = size_of(Header)
 DESCRIPTION_OFFSET = 256
 TAIL_OFFSET = SLOT_BYTES - CACHE_LINE

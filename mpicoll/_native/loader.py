@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpicoll._model.arithmetic import Custom
-from mpicoll._native import cache, capi, catalogue, records
+from mpicoll._native import cache, capi, catalogue, records, structs
 
 _NUMBA_THAT_WORKS = ("0.62", "0.68")
 
@@ -112,6 +112,7 @@ def _compile(name: str, parameters: tuple[str, ...]) -> bytes:
 def _engine() -> Any:
     import llvmlite.binding as llvm
 
+    structs.check()
     llvm.add_symbol(records.RUNTIME_SYMBOL, id(records.runtime))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     # MPI_Finalize runs after the interpreter has gone, and may still call a reduction kernel.

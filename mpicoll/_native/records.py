@@ -201,6 +201,11 @@ class Runtime:
     new_array: int
     copy_array: int
     set_base: int
+    # The offsets of slots, from `structs.slot_offset`
+    lazy_array_offset: int
+    lazy_pending_offset: int
+    mesh_key_offset: int
+    # What the kernels keep between calls
     lease_turn: int
     last_dtype: int  # one of `dtypes`
     spare: Any  # an Operation that can be used again

@@ -49,7 +49,7 @@ def as_inputs(subject: int, given: int, op: int) -> int:
             array = py.retained(value)
         elif kind in (py.float_type(), runtime.float64_type) and py.is_unshared(runtime.number):
             array = py.retained(runtime.number)
-            words(py.array_data(array))[0] = py.body_of(value)[0]
+            words(py.array_data(array))[0] = py.float_bits(value)
         elif kind == py.int_type():
             array = _of_integer(subject, value, op)
         elif kind == py.float_type() or py.is_subtype(kind, runtime.scalar_type):

@@ -16,12 +16,13 @@ from mpicoll._native.layout import (
     TABLE,
     WORD,
 )
+from mpicoll._native.structs import C_CONTIGUOUS, WRITEABLE
 from mpicoll._tuning import KEPT_LEASE_BYTES, POOLED_BYTES
 
 _needs_at = record_at(layout.Needs)
 _output_at, _OUTPUT_BYTES = record_at(layout.Output), layout.size_of(layout.Output)
 _call_set_base, _call_new_array = indirect_call(2), indirect_call(8)
-_FLAGS_OF_NEW_ARRAY = py.C_CONTIGUOUS | py.WRITEABLE
+_FLAGS_OF_NEW_ARRAY = C_CONTIGUOUS | WRITEABLE
 
 
 @helper
@@ -50,7 +51,7 @@ def new_array(dtype: int, ndim: int, shape: int, nbytes: int) -> int:
         if not lease:
             return 0
         data = py.array_data(lease)
-    kind, flags = runtime.array_type, py.WRITEABLE if lease else 0
+    kind, flags = runtime.array_type, WRITEABLE if lease else 0
     own = py.retained(dtype)
     array = _call_new_array(runtime.new_array, kind, own, ndim, shape, 0, data, flags, 0)
     if not array:

@@ -17,7 +17,7 @@ from mpicoll._native.kernels.intrinsics import (
     words,
 )
 from mpicoll._native.kernels.objects import channel_at, operation_at
-from mpicoll._native.layout import CLEAN_MISMATCH, DONE, MISMATCH, SCRATCH
+from mpicoll._native.layout import CLEAN_MISMATCH, DONE, MISMATCH, PUBLISHED_OFFSET, SCRATCH
 from mpicoll._tuning import ENVELOPE_BYTES
 
 _envelope_at, _HEAD_BYTES = record_at(layout.Envelope), layout.size_of(layout.Envelope)
@@ -55,7 +55,7 @@ def look_at_arrived(address: int, fields: int) -> int:
     for rank in range(channel.local_size):
         slot = window.slot_for(address, rank)
         if (
-            load_acquire(slot) > operation_at(address).sequence
+            load_acquire(slot + PUBLISHED_OFFSET) > operation_at(address).sequence
             and _header_at(slot).signature != own
         ):
             return MISMATCH

@@ -86,7 +86,7 @@ def add_value(address: int, value: int, integers: int, depth: int) -> int:
         add_word(address, py.hash_of(value))
         return 0
     if kind == py.float_type():
-        bits = py.body_of(value)[0]
+        bits = py.float_bits(value)
         if integers == OPERANDS_IN_LISTS:  # a fill, which may follow the time
             add_operand(address, bits >> 32)
             add_operand(address, bits & 0xFFFFFFFF)

@@ -34,7 +34,7 @@ def _read_call(address: int, arguments: int, count: int, inputs: int, outs: int)
     if py.type_of(given[_GROUP]) == runtime.group_type:
         keys.add_word(address, given[_GROUP])
     elif py.type_of(given[_GROUP]) == runtime.mesh_type:
-        keys.add_word(address, py.body_of(given[_GROUP])[0])  # its `_key`
+        keys.add_word(address, py.mesh_key(given[_GROUP]))
     else:
         _call_add(add, address, given[_GROUP], keys.IN_KEY, 0)
     for position in range(_CONFIG, count):

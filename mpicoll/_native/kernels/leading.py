@@ -33,6 +33,7 @@ from mpicoll._native.layout import (
     GOES_SECOND,
     MISMATCH,
     PENDING,
+    PUBLISHED_OFFSET,
     RECEIVES,
     REQUESTS,
     SEND,
@@ -70,7 +71,7 @@ def meet(address: int, fields: int) -> int:
     settled = operation.sequence
     for rank in range(channel_at(channel).local_size):
         slot = window.slot_for(address, rank)
-        if load_acquire(slot) <= operation.sequence:
+        if load_acquire(slot + PUBLISHED_OFFSET) <= operation.sequence:
             return PENDING
         header = _header_at(slot)
         greeting.lowest = min(greeting.lowest, header.signature)

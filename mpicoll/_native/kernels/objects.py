@@ -1,17 +1,16 @@
 """Python objects, for the kernels that run with the GIL. An object is its address, and 0 an error.
 
-Only the stable parts of CPython's and NumPy's interfaces are used.
+Fields are read in place, at the offsets that `_native.structs` lists and checks.
 """
 
 from __future__ import annotations
 
 import sys
-import sysconfig
 from typing import Any
 
 from numba import types
 
-from mpicoll._native import records
+from mpicoll._native import records, structs
 from mpicoll._native.kernels.intrinsics import (
     c_function,
     c_ints,
@@ -63,16 +62,9 @@ _runtime_at, _runtime_address = record_at(records.Runtime), symbol_address(recor
 channel_at = record_at(records.ChannelRecord)
 plan_at, operation_at = record_at(records.PlanRecord), record_at(records.OperationRecord)
 
-C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
-_IS_FREE_THREADED_BUILD = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 #: Whether references are counted here as `Py_INCREF` counts them, which spares a small call some
 #: thirty calls into Python. The low half of an immortal object's count is negative.
-_COUNTS_IN_PLACE = not (_IS_FREE_THREADED_BUILD or hasattr(sys, "gettotalrefcount"))
-_HEAD_BYTES, _TUPLE_BYTES, _BYTES_BYTES = (
-    object.__basicsize__,
-    tuple.__basicsize__,
-    bytes.__basicsize__,
-)
+_COUNTS_IN_PLACE = not (structs.IS_FREE_THREADED_BUILD or hasattr(sys, "gettotalrefcount"))
 
 
 @helper
@@ -82,42 +74,41 @@ def runtime() -> Any:
 
 @helper
 def type_of(value: int) -> int:
-    return words(value + _HEAD_BYTES)[-1]
+    return words(value + structs.TYPE)[0]
 
 
 @helper
-def body_of(value: int) -> Any:
-    """The words after the head: a float's bits, a container's or text's length, or the slots."""
-    return words(value + _HEAD_BYTES)
+def float_bits(number: int) -> int:
+    return words(number + structs.FLOAT_VALUE)[0]
 
 
 @helper
 def size_of(container: int) -> int:
-    return body_of(container)[0]
+    return words(container + structs.LENGTH)[0]
 
 
 @helper
 def items_of(values: int) -> Any:
     """Those of a tuple."""
-    return words(values + _TUPLE_BYTES)
+    return words(values + structs.TUPLE_ITEMS)
 
 
 @helper
 def list_item(values: int, index: int) -> int:
     """A borrowed reference. As with `PyList_GET_ITEM`, the index must be in range."""
-    return words(body_of(values)[1])[index]
+    return words(words(values + structs.LIST_ITEMS)[0])[index]
 
 
 @helper
 def content_of(string: int) -> int:
     """The address of the content of a `bytes`."""
-    return string + _BYTES_BYTES - 1
+    return string + structs.BYTES_CONTENT
 
 
 @helper
 def retained(value: int) -> int:
-    if _COUNTS_IN_PLACE and value and c_ints(value)[0] > 0:
-        words(value)[0] += 1
+    if _COUNTS_IN_PLACE and value and c_ints(value + structs.REFERENCE_COUNT)[0] > 0:
+        words(value + structs.REFERENCE_COUNT)[0] += 1
     elif value:
         _retain(value)
     return value
@@ -125,8 +116,8 @@ def retained(value: int) -> int:
 
 @helper
 def release(value: int) -> None:
-    if _COUNTS_IN_PLACE and value and c_ints(value)[0] > 1:
-        words(value)[0] -= 1
+    if _COUNTS_IN_PLACE and value and c_ints(value + structs.REFERENCE_COUNT)[0] > 1:
+        words(value + structs.REFERENCE_COUNT)[0] -= 1
     elif value:
         _release(value)
 
@@ -138,47 +129,67 @@ def call_with(function: int, count: int, first: int, second: int) -> int:
     return call(function, arguments, count, 0)
 
 
+# The slots of our own classes, whose offsets the Runtime has taken from them
+
+
+@helper
+def array_slot(lazy: int) -> Any:
+    """A pointer to the `_array` of a lazy result."""
+    return words(lazy + runtime().lazy_array_offset)
+
+
+@helper
+def pending_slot(lazy: int) -> Any:
+    """A pointer to the `_pending` of a lazy result."""
+    return words(lazy + runtime().lazy_pending_offset)
+
+
+@helper
+def mesh_key(mesh: int) -> int:
+    return words(mesh + runtime().mesh_key_offset)[0]
+
+
 # The fields of NumPy's PyArrayObject
 
 
 @helper
 def array_data(array: int) -> int:
-    return body_of(array)[0]
+    return words(array + structs.ARRAY_DATA)[0]
 
 
 @helper
 def array_ndim(array: int) -> int:
-    return c_ints(array + _HEAD_BYTES + WORD)[0]
+    return c_ints(array + structs.ARRAY_NDIM)[0]
 
 
 @helper
 def array_shape(array: int) -> Any:
-    return words(body_of(array)[2])
+    return words(words(array + structs.ARRAY_SHAPE)[0])
 
 
 @helper
 def array_strides(array: int) -> Any:
-    return words(body_of(array)[3])
+    return words(words(array + structs.ARRAY_STRIDES)[0])
 
 
 @helper
 def array_dtype(array: int) -> int:
-    return body_of(array)[5]
+    return words(array + structs.ARRAY_DTYPE)[0]
 
 
 @helper
 def item_bytes(array: int) -> int:
-    return body_of(array_dtype(array))[3]
+    return words(array_dtype(array) + structs.DTYPE_ITEM_BYTES)[0]
 
 
 @helper
 def array_flags(array: int) -> int:
-    return c_ints(array + _HEAD_BYTES + 6 * WORD)[0]
+    return c_ints(array + structs.ARRAY_FLAGS)[0]
 
 
 @helper
 def is_writable(array: int) -> bool:
-    return array_flags(array) & WRITEABLE != 0
+    return array_flags(array) & structs.WRITEABLE != 0
 
 
 @helper
@@ -195,9 +206,10 @@ def length_of(arrays: int, index: int) -> int:
 @helper
 def is_unshared(value: int) -> bool:
     """Whether there is just one reference to it."""
-    if _IS_FREE_THREADED_BUILD:  # It counts those of the owning thread, and of all the others.
-        return c_ints(value)[3] + (words(value)[2] >> 2) == 1
-    return words(value)[0] == 1
+    if structs.IS_FREE_THREADED_BUILD:
+        shared = words(value + structs.SHARED_COUNT)[0] >> structs.SHARED_COUNT_SHIFT
+        return c_ints(value + structs.OWNERS_COUNT)[0] + shared == 1
+    return words(value + structs.REFERENCE_COUNT)[0] == 1
 
 
 @helper

@@ -241,7 +241,7 @@ def wait(address: int, arguments: int, count: int) -> int:
 
 def drop(lazy: int, arguments: int, count: int) -> int:
     """The finaliser of a result in the caller's array."""
-    runtime, pending = py.runtime(), py.body_of(lazy)[1]
+    runtime, pending = py.runtime(), py.pending_slot(lazy)[0]
     if not pending or pending == py.none():
         return py.retained(py.none())
     if py.type_of(pending) == runtime.operation_type and _ends_soon(pending):
@@ -251,15 +251,15 @@ def drop(lazy: int, arguments: int, count: int) -> int:
 
 def to_float(lazy: int) -> int:
     """`float` of a lazy result, which is how a time loop reads a number."""
-    runtime, slots = py.runtime(), py.body_of(lazy)
-    array, pending = slots[0], slots[1]
+    runtime, slot = py.runtime(), py.pending_slot(lazy)
+    array, pending = py.array_slot(lazy)[0], slot[0]
     if not (array and pending and py.type_of(pending) == runtime.operation_type):
         return py.call_with(runtime.float_slowly, 1, lazy, 0)
     outcome = finish(py.retained(pending), py.none())
     py.release(pending)
     if not outcome:
         return 0
-    pending, slots[1] = slots[1], outcome  # which is None
+    pending, slot[0] = slot[0], outcome  # which is None
     py.release(pending)
     is_number = py.type_of(array) == runtime.array_type and not py.array_ndim(array)
     if is_number and py.array_dtype(array) == py.array_dtype(runtime.number):

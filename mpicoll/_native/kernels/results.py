@@ -46,7 +46,7 @@ def found_results(address: int) -> int:
 def new_lazy(kind: int, array: int, pending: int) -> int:
     lazy = py.new_instance(kind, 0)
     if lazy:
-        py.body_of(lazy)[0], py.body_of(lazy)[1] = py.retained(array), py.retained(pending)
+        py.array_slot(lazy)[0], py.pending_slot(lazy)[0] = py.retained(array), py.retained(pending)
     return lazy
 
 
@@ -56,7 +56,7 @@ def _discard(results: int, is_list: bool) -> None:
     for index in range((py.size_of(results) if is_list else 1) if results else 0):
         lazy = py.list_item(results, index) if is_list else results
         if lazy:
-            pending, py.body_of(lazy)[1] = py.body_of(lazy)[1], py.retained(py.none())
+            pending, py.pending_slot(lazy)[0] = py.pending_slot(lazy)[0], py.retained(py.none())
             py.release(pending)
     py.release(results)
 

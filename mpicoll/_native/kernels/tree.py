@@ -20,7 +20,7 @@ from mpicoll._native.kernels.intrinsics import (
     words,
 )
 from mpicoll._native.kernels.objects import channel_at, operation_at
-from mpicoll._native.layout import CACHED, DONE, MISMATCH, PENDING, STAGES, WORD
+from mpicoll._native.layout import CACHED, DONE, MISMATCH, PENDING, PUBLISHED_OFFSET, STAGES, WORD
 
 _climb_at, _CLIMB_BYTES = record_at(layout.Climb), layout.size_of(layout.Climb)
 _header_at = record_at(layout.Header)
@@ -48,7 +48,7 @@ def _fold_children(address: int, fields: int, children: int, count: int) -> bool
         slot = window.slot_for(address, words(children)[index])
         header = _header_at(slot)
         if (
-            load_acquire(slot) <= operation_at(address).sequence
+            load_acquire(slot + PUBLISHED_OFFSET) <= operation_at(address).sequence
             or header.signature != last.signature
         ):
             return False  # the waiters will find that out
@@ -93,7 +93,7 @@ def await_root(address: int, fields: int) -> int:
         0 if operation.progress % _POLLS_PER_LOOK else channel_at(channel).local_size
     ):
         slot = window.slot_for(address, rank)
-        if load_acquire(slot) <= operation.sequence:
+        if load_acquire(slot + PUBLISHED_OFFSET) <= operation.sequence:
             return PENDING
         is_equal &= _header_at(slot).signature == own
     return PENDING if is_equal else MISMATCH

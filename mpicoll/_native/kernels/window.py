@@ -29,6 +29,7 @@ from mpicoll._native.layout import (
     INLINE_OFFSET,
     MISMATCH,
     PENDING,
+    PUBLISHED_OFFSET,
     RECEIVE,
     RING_SLOTS,
     SEARCHED,
@@ -102,7 +103,7 @@ def publish(address: int, fields: int) -> None:
     header.signature, header.balance = step.signature + operation.skew, step.balance
     header.settled = own.first_pending
     header.payload = words(operation.bases)[SEND] - words(own.arenas)[own.local_rank]
-    store_release(slot, operation.sequence + 1)
+    store_release(slot + PUBLISHED_OFFSET, operation.sequence + 1)
     # The next slot has been out of the cache for a whole turn of the ring.
     following = slot_of(channel, own.local_rank, operation.sequence + 1)
     for line in range(DESCRIPTION_OFFSET // CACHE_LINE, SLOT_BYTES // CACHE_LINE):
@@ -125,7 +126,7 @@ def await_peers(address: int, fields: int) -> int:
     agree, settled = True, sequence
     for index in range(step.peers):
         slot = slot_of(channel, peers[index], sequence)
-        if load_acquire(slot) <= sequence:
+        if load_acquire(slot + PUBLISHED_OFFSET) <= sequence:
             return PENDING
         header = _header_at(slot)
         agree &= header.signature == signature
