@@ -13,6 +13,7 @@ from mpicoll._engine import cuda_context
 from mpicoll._native import capi
 from mpicoll._native.loader import load
 from mpicoll._native.records import JobBoard, runtime
+from mpicoll._native.word_types import Object
 
 
 class ProgressThread:
@@ -25,7 +26,7 @@ class ProgressThread:
         runtime.submit, runtime.withdraw = (
             load(f"background.{x}").address for x in ("submit", "withdraw")
         )
-        runtime.board, self._loop = id(board), load("background.run").call
+        runtime.board, self._loop = Object(id(board)), load("background.run").call
         self.start()
 
     def start(self) -> None:

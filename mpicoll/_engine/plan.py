@@ -15,7 +15,7 @@ from mpicoll._engine.operation import Operation
 from mpicoll._engine.runtime import launcher
 from mpicoll._model.lengths import Formulas, Length, Operator, resolved, wrapped
 from mpicoll._model.pattern import Pattern, Sorting
-from mpicoll._native.layout import Words
+from mpicoll._native.layout import Patch, Words
 from mpicoll._native.records import PlanRecord, runtime
 from mpicoll._transports import mpi_lowering, window_lowering
 from mpicoll._transports.placement import Out, Strides
@@ -108,18 +108,18 @@ class Plan(PlanRecord):
     def seal(self, formulas: Formulas | None = None, likes: Sequence[int] = ()) -> Plan:
         """Write the table. From here on no Length of `formulas` may decide anything."""
         words: list[Any] = self._steps.table(likes or [-1] * len(self.dtypes))
-        places: list[int] = []
+        patches: list[Patch] = []
         self.formulas = formulas or Formulas(())
         for place, word in enumerate(words):
             if isinstance(word, Length):
-                places += place, word.index
+                patches.append(Patch(place, word.index))
                 words[place] = 0
         self.table = array("q", words).tobytes()
-        lines = _needed(self.formulas.lines, set(places[1::2]))
+        lines = _needed(self.formulas.lines, {patch.value for patch in patches})
         self._tables = [Words(self.formulas.values), Words(w for line in lines for w in line)]
-        self._tables.append(Words(places))
+        self._tables.append(Words(w for patch in patches for w in patch))
         self.values, self.lines, self.patches = (table.address for table in self._tables)
-        self.line_count, self.patch_count = len(lines), len(places) // 2
+        self.line_count, self.patch_count = len(lines), len(patches)
         return self
 
     def __str__(self) -> str:

@@ -8,6 +8,8 @@ import struct
 from ctypes import c_ssize_t, c_void_p, py_object
 from typing import Any
 
+from mpicoll._native.word_types import Address
+
 _METH_FASTCALL = 0x80
 _NB_FLOAT = 11
 _TPFLAGS_BASETYPE = 1 << 10
@@ -70,8 +72,8 @@ def add_member(owner: type, name: str, kind: Any, offset: int) -> None:
     setattr(owner, name, _call("PyDescr_NewMember", id(owner), definition))
 
 
-def numpy_function(index: int) -> int:
+def numpy_function(index: int) -> Address:
     """The address of an entry of NumPy's C interface, whose numbering never changes."""
     capsule = importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API
     table = _call("PyCapsule_GetPointer", id(capsule), 0, result=c_void_p)
-    return c_ssize_t.from_address(table + index * ctypes.sizeof(c_void_p)).value
+    return Address(c_ssize_t.from_address(table + index * ctypes.sizeof(c_void_p)).value)

@@ -2,15 +2,13 @@
 
 from array import array
 from collections.abc import Iterable
-from typing import Any, NamedTuple, NewType
+from typing import Any, NamedTuple
 
 from mpicoll import _tuning
+from mpicoll._native.word_types import Address, WritableStruct
 
 WORD = 8
 CACHE_LINE = 64
-
-#: A kernel parameter that Python passes as a tuple of ndarrays.
-Arrays = NewType("Arrays", int)
 
 # The status of an operation. A negative value is a negated MPI error code.
 PENDING = 0
@@ -39,7 +37,7 @@ class Words:
 
     def __init__(self, values: Iterable[int]) -> None:
         self.values = array("q", values)
-        self.address = self.values.buffer_info()[0]
+        self.address = Address(self.values.buffer_info()[0])
 
 
 def offset_of(record: Any, field: str) -> int:
@@ -73,7 +71,7 @@ CALL_NUMBER = -1
 TAGGED_CALLS = 4 * _tuning.MAX_OUTSTANDING
 
 
-class Needs(NamedTuple):
+class Needs(WritableStruct):
     """The start of a plan's table: what an operation must be given before its steps can run."""
 
     payload_bytes: int
@@ -110,11 +108,22 @@ CLAIM = 7
 COLLECT = 8
 DESCRIBE = 9  # followed by the words of the call's description, for the peers' reports
 CALL = 10
-TEST_MPI = 11  # followed by the address of MPI_Test, the first request, and their number
-#: Followed by a kernel and its fields. It gets the operation and those, and gives a status.
+TEST_MPI = 11
 RUN = 12
 #: Like RUN, but it is taken even if an earlier step has failed.
 FINALLY = 13
+
+
+class Run(NamedTuple):
+    """The kernel's own fields follow. It gets the operation and those, and gives a status."""
+
+    kernel: Address
+
+
+class Count(NamedTuple):
+    """The fields of a kernel that takes a list, such as of ranks. The entries follow."""
+
+    entries: int
 
 
 class Copy(NamedTuple):
@@ -126,7 +135,7 @@ class Copy(NamedTuple):
     target_offset: int
     item_bytes: int
     stores: int
-    convert: int  # kernel that handles the innermost loop, or 0 to move bytes
+    convert: Address  # kernel that handles the innermost loop, or 0 to move bytes
     factor: int  # the base of a factor for `convert`, or NOWHERE
     paired: int  # whether the next step copies the same contiguous bytes
     loop_count: int
@@ -142,8 +151,8 @@ class Walk(NamedTuple):
     """What the kernels of `walking` do. It is followed by its Loops, as a Copy is."""
 
     item_bytes: int
-    source_rows: int  # the address of the indices that the outermost loop takes, or 0
-    target_rows: int
+    source_rows: Address  # the indices that the outermost loop takes, or 0
+    target_rows: Address
     loop_count: int
 
 
@@ -181,7 +190,7 @@ WHOLE_PAYLOAD = -2
 class Fold(NamedTuple):
     """Reduce a range of several buffers. CLAIM and COLLECT divide it among the ranks."""
 
-    kernel: int
+    kernel: Address
     peers: int  # the sources are the payloads of so many ranks
     in_place: int  # the source whose data already lies in the target, or -1
     offset: int
@@ -199,7 +208,7 @@ class Fold(NamedTuple):
 class Combine(NamedTuple):
     """Reduce the Sources that follow, for `folding.combine`."""
 
-    kernel: int
+    kernel: Address
     target: int
     target_offset: int
     nbytes: int  # of each source
@@ -216,7 +225,32 @@ class Source(NamedTuple):
 OWN = -1
 
 
-#: A CALL step holds a function of MPI or a kernel, then a base and an offset for each argument.
+class Share(NamedTuple):
+    """For `folding.share`. A Combine follows."""
+
+    claims: int  # offset in the leader's payload of a cache line for each chunk
+    chunk_bytes: int
+
+
+class Call(NamedTuple):
+    """Call a function of MPI or a kernel. Its Arguments follow."""
+
+    function: Address
+
+
+class Argument(NamedTuple):
+    base: int
+    offset: int
+
+
+class TestMpi(NamedTuple):
+    """Go on once a range of the operation's requests is complete."""
+
+    mpi_test: Address
+    first: int
+    requests: int
+
+
 MOST_ARGUMENTS = 10
 STATUS_BYTES = 128  # more than any library's MPI_Status
 
@@ -228,6 +262,13 @@ class Line(NamedTuple):
     result: int
     left: int
     right: int
+
+
+class Patch(NamedTuple):
+    """A word of a plan's table that each call fills in."""
+
+    word: int  # its index
+    value: int  # the index of the value that it gets
 
 
 #: Formulas are not trusted with a length beyond this, whose products might overflow.
@@ -246,7 +287,7 @@ ANNEXES_OFFSET = RING_SLOTS * SLOT_BYTES
 CHECKPOINT_OFFSET = ANNEXES_OFFSET + RING_SLOTS * _tuning.ANNEX_BYTES
 
 
-class Header(NamedTuple):
+class Header(WritableStruct):
     """The start of a slot. A tiny payload shares its cache line."""
 
     published: int  # sequence + 1, stored last
@@ -256,14 +297,14 @@ class Header(NamedTuple):
     settled: int  # the owner has finished the calls before this one
 
 
-class Parcel(NamedTuple):
+class Parcel(WritableStruct):
     """An entry of the directory with which the payload of a Movement begins."""
 
     offset: int  # or the negated address, in its owner's memory, of a message that is lent
     label: int  # its size, or among neighbours a digest of its route and shapes
 
 
-class Tail(NamedTuple):
+class Tail(WritableStruct):
     """The last cache line of a slot. What it holds counts only if it has the call's sequence."""
 
     finished: int  # sequence + 1 once the owner no longer reads its peers' payloads
@@ -271,8 +312,8 @@ class Tail(NamedTuple):
     clean: int  # of a leader: sequence + 1 if it found a mismatch that left nothing in flight
     arrivals: int  # of a tree: STAGES times the sequence, plus how many children have arrived
     lent: int  # sequence + 1 if the owner's input and output lie at the next two addresses
-    input: int
-    output: int
+    input: Address
+    output: Address
 
 
 STAGES = 1 << 10
@@ -286,7 +327,7 @@ SEARCHED_IN_SLOT = (INLINE_BYTES - WORD) // size_of(Parcel)
 DESCRIPTION_WORDS = (TAIL_OFFSET - DESCRIPTION_OFFSET) // WORD
 
 
-class Witness(NamedTuple):
+class Witness(WritableStruct):
     """One of the two calls by which leaders show a mismatch. Its description follows."""
 
     signature: int
@@ -306,16 +347,41 @@ class Climb(NamedTuple):
     Each is the number of its children, and then the last rank of each, which holds its total.
     """
 
-    kernel: int
+    kernel: Address
     nbytes: int
     is_scan: int
     branches: int
 
 
+class AwaitRoot(NamedTuple):
+    """For `tree.await_root`."""
+
+    counting_rank: int  # whose slot counts the arrivals at the root
+    holding_rank: int  # whose payload holds the root's total
+
+
+class LendMessage(NamedTuple):
+    """For `lending.lend_message`."""
+
+    parcel_base: int
+    parcel_offset: int
+    message_base: int
+    message_offset: int
+
+
+class LendInput(NamedTuple):
+    """For `lending.lend_input`."""
+
+    input_base: int
+    input_offset: int
+    output_base: int
+    output_offset: int
+
+
 class Borrow(NamedTuple):
     """For `lending.reduce`, which does the next steps' work if any rank has lent its input."""
 
-    kernel: int
+    kernel: Address
     skipped_bytes: int  # of the table, if it does
     sources: int
     is_for_all: int
@@ -344,7 +410,7 @@ class Migrate(NamedTuple):
 # Through MPI
 
 
-class Posting(NamedTuple):
+class Posting(WritableStruct):
     """What the steps that post to MPI remember of a group."""
 
     earlier_calls: int = 0  # a digest of those that posted collectives before they had matched
@@ -356,12 +422,19 @@ class Posting(NamedTuple):
 class Pace(NamedTuple):
     """For the kernels of `pacing`."""
 
-    posting: int  # its address
-    in_flight: int  # the address of the sum of all groups' `in_flight`
+    posting: Address
+    in_flight: Address  # the sum of all groups' `in_flight`
     messages: int  # that the call sends to one peer
 
 
-class Envelope(NamedTuple):
+class Chain(NamedTuple):
+    """For `checking.chain`."""
+
+    posting: Address
+    signature: int
+
+
+class Envelope(WritableStruct):
     """What ranks without a common window reduce in every collective. A little data may follow."""
 
     digest: int  # the XOR of the ranks' parts; see `checking.seal`
@@ -377,10 +450,25 @@ class Seal(NamedTuple):
     is_loose: int
 
 
+class Verify(NamedTuple):
+    """For `checking.verify`."""
+
+    envelope: int  # offset in SCRATCH of the one that has been reduced
+
+
+class Label(NamedTuple):
+    """For `checking.stamp` and `checking.expect`: the first word of a message among neighbours."""
+
+    base: int
+    offset: int
+    digest: int
+    peer: int  # for the report of a mismatch
+
+
 # Between nodes
 
 
-class Greeting(NamedTuple):
+class Greeting(WritableStruct):
     """What leaders reduce among themselves in every collective. Its data follows a line later."""
 
     lowest: int  # of the ranks' signatures, whose last bit says if the call has posted to MPI
@@ -390,14 +478,34 @@ class Greeting(NamedTuple):
     nbytes: int  # of the data
 
 
+class Meet(NamedTuple):
+    """For `leading.meet`."""
+
+    message: int  # offset in the payload of the Greeting
+    data_bytes: int
+
+
+class Judge(NamedTuple):
+    """For `leading.judge`."""
+
+    message: int
+    has_ticket: int
+
+
+class Signal(NamedTuple):
+    """For `leading.signal` and `leading.hear`."""
+
+    stage: int
+
+
 class MpiLink(NamedTuple):
     """How a leader's kernels reach the other leaders."""
 
     comm: int
     byte: int
-    isend: int
-    irecv: int
-    test: int
+    isend: Address
+    irecv: Address
+    test: Address
     node: int
     nodes: int
     first_tag: int
@@ -405,12 +513,17 @@ class MpiLink(NamedTuple):
 
 
 class Greet(NamedTuple):
-    """For `leading.greet`. It is followed by an MpiLink, and a peer and a role for each round."""
+    """For `leading.greet`. It is followed by an MpiLink, and then by its Rounds."""
 
     message: int  # offset in the payload of the Greeting
     inbox: int
-    kernel: int  # which folds the data, or 0 to leave the peer's in the inbox
+    kernel: Address  # which folds the data, or 0 to leave the peer's in the inbox
     rounds: int
+
+
+class Round(NamedTuple):
+    peer: int
+    role: int
 
 
 # The roles, as bits. With neither of the last two, what arrives replaces what was there.
@@ -431,6 +544,16 @@ class Bundles(NamedTuple):
     capacity: int
 
 
+class OpenBundled(NamedTuple):
+    """For `bundling.open_message`, which makes RECEIVE a message from another node."""
+
+    is_bundled: int
+    inbox: int  # if so, the offset of the bundle in the leader's payload
+    sender: int  # and the sender's local rank on its own node
+    base: int  # if not, where the message has been received
+    offset: int
+
+
 #: The bits of a count in a count round, which leave room for a mark. Enough for 10**12 rows.
 COUNT_BITS = 40
 
@@ -446,7 +569,7 @@ ACCUMULATOR_WORDS = DIGITS + 3
 class Mapping(NamedTuple):
     """An arena's place in this process. Its own first word says how many bytes are in use."""
 
-    address: int
+    address: Address
     mapped_bytes: int
     file_bytes: int
     page_bytes: int

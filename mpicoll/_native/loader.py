@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mpicoll._model.arithmetic import Custom
 from mpicoll._native import cache, capi, catalogue, records, structs
+from mpicoll._native.word_types import Address
 
 _NUMBA_THAT_WORKS = ("0.62", "0.68")
 
@@ -19,7 +20,7 @@ names: dict[int, str] = {}
 
 
 class Kernel(NamedTuple):
-    address: int  # for native callers
+    address: Address  # for native callers
     call: Callable[..., int]  # for Python: a built-in function that releases the GIL
 
 
@@ -52,7 +53,7 @@ def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = engine.get_function_address(f"{symbol}_python")
-    address = engine.get_function_address(symbol)
+    address = Address(engine.get_function_address(symbol))
     names[address] = f"{name}[{', '.join(parameters)}]" if parameters else name
     return Kernel(address, capi.builtin(symbol, entry))
 

@@ -48,7 +48,7 @@ def gate_for(steps: Steps, link: Link, transport: str = "mpi") -> Gate:
 def depend_on_earlier_calls(steps: Steps, topology: Topology) -> None:
     """For a call that posts a collective before it is known to match. See `checking.chain`."""
     signature = window_lowering.signature_in_flight(steps.pattern)
-    steps.run("checking.chain", topology.posting.address, signature)
+    steps.run("checking.chain", *layout.Chain(topology.posting.address, signature))
 
 
 def must_come_first(steps: Steps, topology: Topology) -> bool:
@@ -133,7 +133,7 @@ class Envelope:
 
     def _compare(self) -> None:
         self._steps.test(self._request, self._request + 1)
-        self._steps.run("checking.verify", self._total.offset)
+        self._steps.run("checking.verify", *layout.Verify(self._total.offset))
 
 
 class Labelled:

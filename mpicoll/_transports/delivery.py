@@ -8,6 +8,7 @@ from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.pattern import Box, Movement, Spec
 from mpicoll._native import catalogue
 from mpicoll._native.loader import load
+from mpicoll._native.word_types import Address
 from mpicoll._transports.placement import Grid, Place
 from mpicoll._transports.steps import Steps
 
@@ -56,6 +57,6 @@ class Delivery:
         if wide != dtype:
             self._convert(touched, total, result, converters[1])
 
-    def _convert(self, boxes: list[Box], source: Grid, target: Grid, kernel: int) -> None:
+    def _convert(self, boxes: list[Box], source: Grid, target: Grid, kernel: Address) -> None:
         for box in boxes:
             self._steps.walk(kernel, source.of(box), target.of(box), box.shape)

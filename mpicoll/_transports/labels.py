@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mpicoll._model.lengths import wrapped
 from mpicoll._model.pattern import Movement, message_digest
-from mpicoll._native.layout import WORD
+from mpicoll._native.layout import WORD, Label
 from mpicoll._transports import tags
 from mpicoll._transports.mpi_calls import MpiCalls
 from mpicoll._transports.placement import Place
@@ -26,7 +26,7 @@ class Labels:
     def send(self, peer: int, buffer: Place, nbytes: int = 0) -> None:
         pattern = self._pattern
         digest = message_digest(pattern.rank, peer, pattern.sends[peer])
-        self._steps.run("checking.stamp", *buffer, wrapped(self._signature + digest))
+        self._steps.run("checking.stamp", *Label(*buffer, wrapped(self._signature + digest), peer))
         # Without a message in return, only a synchronous send tells that the peer has come.
         name = "Issend" if self._is_paced and peer not in pattern.receives else "Isend"
         self._calls.post(name, buffer, WORD + nbytes, peer, tags.LABELLED)
@@ -37,4 +37,4 @@ class Labels:
     def check(self, peer: int, buffer: Place) -> None:
         """Once the receive is complete."""
         digest = message_digest(peer, self._pattern.rank, self._pattern.receives[peer])
-        self._steps.run("checking.expect", *buffer, wrapped(self._signature + digest), peer)
+        self._steps.run("checking.expect", *Label(*buffer, wrapped(self._signature + digest), peer))

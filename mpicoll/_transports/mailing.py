@@ -62,7 +62,8 @@ class Mailing:
         steps.write(words * (not self._in_slot), Place(SEND))
         parcels = Place(SLOT, len(head) * WORD) if self._in_slot else Place(SEND)
         for entry, (_, place) in lent.items():
-            steps.run("lending.lend_message", *parcels.plus(entry * PARCEL_BYTES), *place)
+            parcel = parcels.plus(entry * PARCEL_BYTES)
+            steps.run("lending.lend_message", *layout.LendMessage(*parcel, *place))
         self.borrowers = readers if has_one and lent else [peer for peer, _ in lent.values()]
         steps.payload_bytes = offset
 

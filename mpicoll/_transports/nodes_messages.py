@@ -184,9 +184,8 @@ def among_all(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> 
         bundle = (
             relay.inbox + CACHE_LINE if rides else inboxes + topology.node_of[source] * capacity
         )
-        steps.run(
-            "bundling.open_message", nbytes <= limit, bundle, topology.local_rank_of[source], *place
-        )
+        fields = layout.OpenBundled(nbytes <= limit, bundle, topology.local_rank_of[source], *place)
+        steps.run("bundling.open_message", *fields)
         return Place(RECEIVE)  # a copy onto itself is skipped
 
     delivery.finish(open_message)

@@ -11,6 +11,7 @@ from mpicoll._model.arithmetic import accumulation_dtype, simplify
 from mpicoll._model.pattern import Reduction, Spread
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND, Source
+from mpicoll._native.word_types import Address
 from mpicoll._transports import mpi_lowering, mpi_ops
 from mpicoll._transports.mpi_calls import MpiCalls, Span
 from mpicoll._transports.placement import Place
@@ -28,7 +29,7 @@ def bytes_with_greeting(pattern: Reduction, topology: Topology) -> int:
     return copies * items * accumulation_dtype(pattern.dtype).itemsize
 
 
-def gathering_kernel() -> int:
+def gathering_kernel() -> Address:
     """It joins buffers in which each node has filled its own place, and left the others zero."""
     return fold_kernel("bor", np.dtype(np.uint8), np.dtype(np.uint8))
 
@@ -115,9 +116,8 @@ class _TwoLevels:
             head = layout.Combine(
                 self._kernel, SEND, total + cut.offset, cut.nbytes, 1, len(sources)
             )
-            steps.run(
-                "folding.share", offset, chunk_bytes, *head, *(word for x in sources for word in x)
-            )
+            share = layout.Share(offset, chunk_bytes)
+            steps.run("folding.share", *share, *head, *(word for x in sources for word in x))
             if relay.is_leader:
                 send = Place(SEND, total + cut.offset)
                 calls = MpiCalls(
@@ -168,5 +168,5 @@ class _TwoLevels:
         if sources:
             self._steps.finish_reduction(self._last_kernel(), sources, self._wire.itemsize)
 
-    def _last_kernel(self) -> int:
+    def _last_kernel(self) -> Address:
         return fold_kernel(self._pattern.op, self._wire, self._pattern.dtype)

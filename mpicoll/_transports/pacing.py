@@ -39,4 +39,4 @@ class Turn:
     def pass_on(self) -> None:
         """After the posts on the group's communicator, which must keep the calls' order."""
         if self._is_needed:
-            self._steps.run("pacing.pass_turn", self._pace.posting)
+            self._steps.run("pacing.pass_turn", *self._pace)

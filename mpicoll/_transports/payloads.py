@@ -10,6 +10,7 @@ from mpicoll._native.loader import load
 from mpicoll._native.memory import arena
 from mpicoll._native.memory.free_list import size_class, sweepers
 from mpicoll._native.records import Loan
+from mpicoll._native.word_types import Address
 
 #: A thread owns an entry while it has it popped.
 loans: list[Loan] = []
@@ -26,9 +27,9 @@ def borrow(nbytes: int) -> Loan:
     _borrows_until_sweep -= 1
     loan, own = Loan(), arena.own_arena()
     loan.nbytes = size_class(nbytes)
-    if _borrows_until_sweep < 0 or nbytes >= _ALWAYS_SWEEP_BYTES:
-        loan.address = reclaim(loan.nbytes)
-    loan.address = loan.address or own.idle.take(loan.nbytes) or own.allocate(loan.nbytes)
+    is_sweep_due = _borrows_until_sweep < 0 or nbytes >= _ALWAYS_SWEEP_BYTES
+    reclaimed = reclaim(loan.nbytes) if is_sweep_due else 0
+    loan.address = Address(reclaimed or own.idle.take(loan.nbytes) or own.allocate(loan.nbytes))
     loans.append(loan)
     return loan
 

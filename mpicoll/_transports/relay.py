@@ -9,6 +9,7 @@ from mpicoll._model.lengths import larger, round_up, wrapped
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND
+from mpicoll._native.word_types import NO_ADDRESS, Address
 from mpicoll._transports import checks, tags, window_lowering
 from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
@@ -86,19 +87,19 @@ class Relay:
 
     def meet(self, data_bytes: int = 0) -> None:
         if self.is_leader:  # it goes on within the call, as far as it can
-            self.steps.run("leading.meet", self.message, data_bytes)
+            self.steps.run("leading.meet", *layout.Meet(self.message, data_bytes))
             self.steps.prepare_to_read(range(len(self.topology.local)))
         else:
             self.steps.add(layout.PAUSE)
 
-    def greet(self, kernel: int = 0) -> None:
+    def greet(self, kernel: Address = NO_ADDRESS) -> None:
         """The kernel folds the data of two leaders."""
         if self.is_leader:
-            rounds = self.topology.rounds
+            rounds = [layout.Round(peer, role) for peer, role in self.topology.rounds]
             head = layout.Greet(self.message, self.inbox, kernel, len(rounds))
             link = self.link(2, tags.GREETINGS)
             self.steps.run("leading.greet", *head, *link, *itertools.chain(*rounds))
-            self.steps.run("leading.judge", self.message, self._has_ticket)
+            self.steps.run("leading.judge", *layout.Judge(self.message, self._has_ticket))
 
     def pass_turn(self) -> None:
         if self.is_leader:
@@ -108,12 +109,15 @@ class Relay:
         """The node's other ranks go on once the leader has come here."""
         self._stage += 1
         assert self._stage < layout.STAGES  # or it would read as a stage of the next call
-        self.steps.run("leading.signal" if self.is_leader else "leading.hear", self._stage)
+        kernel = "leading.signal" if self.is_leader else "leading.hear"
+        self.steps.run(kernel, *layout.Signal(self._stage))
         if not self.is_leader and self._stage == 1:
             self.steps.prepare_to_read(range(len(self.topology.local)))
 
     def link(self, requests: int, own_tags: range) -> layout.MpiLink:
-        isend, irecv, test = (_mpi.function_address(f"MPI_{x}") for x in ("Isend", "Irecv", "Test"))
+        isend, irecv, test = (
+            Address(_mpi.function_address(f"MPI_{x}")) for x in ("Isend", "Irecv", "Test")
+        )
         return layout.MpiLink(
             *(wrapped(self.comm.handle), wrapped(MPI.BYTE.handle), isend, irecv, test),
             *(self.topology.node, len(self.topology.nodes), own_tags.start),

@@ -15,6 +15,7 @@ from mpicoll._native import catalogue, layout
 from mpicoll._native.layout import NOWHERE, RECEIVE, TABLE, WORD, Copy, Loop
 from mpicoll._native.loader import load
 from mpicoll._native.memory import residency
+from mpicoll._native.word_types import NO_ADDRESS, Address
 from mpicoll._transports.placement import Grid, Out, Place, Placement, Strides, is_packed
 from mpicoll._transports.window import Window
 
@@ -32,7 +33,7 @@ def stores_for(nbytes: int) -> int:
     return layout.PREFETCHED if nbytes >= _tuning.PREFETCHED_BYTES else layout.CACHED
 
 
-def fold_kernel(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> int:
+def fold_kernel(op: str, wire: np.dtype[Any], result: np.dtype[Any]) -> Address:
     return load(*catalogue.fold(op, wire, result)).address
 
 
@@ -58,7 +59,7 @@ class Steps:
         #: Whether peers need a step that comes after the call.
         self.needs_errand = False
         #: The kernel that sees an operation before it starts. Such a call waits for its own steps.
-        self.inspect = 0
+        self.inspect = NO_ADDRESS
         #: Whether a step after the PAUSE, or MPI, reads the inputs.
         self.keeps_inputs = False
         self._constants: list[int] = []
@@ -96,11 +97,11 @@ class Steps:
         self.add(layout.CALL, [function, *(word for place in places for word in place)])
 
     def run(self, kernel: str, *fields: int) -> None:
-        self.add(layout.RUN, [load(kernel).address, *fields])
+        self.add(layout.RUN, [*layout.Run(load(kernel).address), *fields])
 
     def run_finally(self, kernel: str, *fields: int) -> None:
         """After all other steps, or after one that fails."""
-        self._final_steps.append((layout.FINALLY, [load(kernel).address, *fields]))
+        self._final_steps.append((layout.FINALLY, [*layout.Run(load(kernel).address), *fields]))
 
     def new_requests(self, count: int) -> int:
         """Returns the index of the first."""
@@ -111,11 +112,12 @@ class Steps:
         """Go on once these requests are complete."""
         count = (self.requests if end is None else end) - first
         if count:
-            self.add(layout.TEST_MPI, [_mpi.function_address("MPI_Test"), first, count])
+            mpi_test = Address(_mpi.function_address("MPI_Test"))
+            self.add(layout.TEST_MPI, layout.TestMpi(mpi_test, first, count))
 
     def combine(
         self,
-        kernel: int,
+        kernel: Address,
         sources: Sequence[layout.Source],
         to: Place,
         nbytes: int,
@@ -125,7 +127,7 @@ class Steps:
         self.run("folding.combine", *head, *(word for source in sources for word in source))
 
     def finish_reduction(
-        self, kernel: int, sources: Sequence[layout.Source], itemsize: int
+        self, kernel: Address, sources: Sequence[layout.Source], itemsize: int
     ) -> None:
         """Form this rank's outputs, whose boxes follow each other in each source."""
         pattern, offset = cast(Reduction, self.pattern), 0
@@ -142,7 +144,7 @@ class Steps:
         if window.address_limit:
             mappings = [window.mappings[rank] for rank in local_ranks]
             partial = [mapping.record.address for mapping in mappings if mapping.is_partial]
-            self.run("mapping.catch_up", len(partial), *partial)
+            self.run("mapping.catch_up", *layout.Count(len(partial)), *partial)
         if window.size > 1 and self.nbytes >= residency.allowance() // 2:
             self.call(*residency.watcher(), self.nbytes)
 
@@ -264,7 +266,9 @@ class Steps:
     def in_output(self, box: Box) -> Grid:
         return self.arrays.outputs[box.array].of(box)
 
-    def walk(self, kernel: int, source: Grid, target: Grid, shape: Shape, moved: int = 0) -> None:
+    def walk(
+        self, kernel: Address, source: Grid, target: Grid, shape: Shape, moved: int = 0
+    ) -> None:
         """Run a kernel of `walking`. If that only moves items, `moved` is their size."""
         first = 1 if source.rows or target.rows else 0
         loops = _merged_loops(shape[first:], source.strides[first:], target.strides[first:])
@@ -273,7 +277,7 @@ class Steps:
         if first:
             loops.append(Loop(shape[0], source.strides[0], target.strides[0]))
         loops = loops or [Loop(1, 0, 0)]
-        head = layout.Walk(moved, source.rows, target.rows, len(loops))
+        head = layout.Walk(moved, Address(source.rows), Address(target.rows), len(loops))
         self.call(kernel, target.place, source.place, self.constant(_words(head, loops)))
 
     def _read(self, box: Box, target: Grid, wire: np.dtype[Any]) -> None:
@@ -281,7 +285,7 @@ class Steps:
         scaled, inputs = box.array in pattern.paired, self.arrays.inputs
         if scaled and isinstance(pattern, Movement):
             return self._route(pattern, box, target.place)
-        convert = 0
+        convert = NO_ADDRESS
         if scaled or wire != dtype:
             convert = load(*catalogue.convert(dtype)).address
         factor = inputs[box.array + 1].base if scaled else NOWHERE
@@ -306,7 +310,7 @@ class Steps:
         target: Grid,
         shape: Shape,
         item_bytes: int,
-        convert: int = 0,
+        convert: Address = NO_ADDRESS,
         factor: int = NOWHERE,
     ) -> None:
         if is_always(item_bytes == 0) or any(is_always(extent == 0) for extent in shape):
@@ -317,8 +321,8 @@ class Steps:
         if not convert and loops and loops[0][1:] == (item_bytes, item_bytes):
             item_bytes *= loops.pop(0).extent
         loops = loops or [Loop(1, item_bytes, item_bytes)]
-        options = (self.stores, convert, factor, False, len(loops))
-        copy = Copy(*source.place, *target.place, item_bytes, *options)
+        places = (source.base, source.offset, target.base, target.offset)
+        copy = Copy(*places, item_bytes, self.stores, convert, factor, False, len(loops))
         earlier = self._last_copy
         self.add(layout.COPY, _words(copy, loops))
         if earlier and source.base != RECEIVE and _can_pair(*earlier, copy, loops):

@@ -86,7 +86,7 @@ def lower(steps: Steps, pattern: Reduction, window: Window) -> None:
     )
     steps.settle()
     steps.add(layout.PAUSE)
-    steps.run("tree.await_root", root.children[0].ranks[-1], root.ranks[-1])
+    steps.run("tree.await_root", *layout.AwaitRoot(root.children[0].ranks[-1], root.ranks[-1]))
 
     holders = [root.ranks[-1]]
     if is_scan and pattern.source_count < pattern.size:

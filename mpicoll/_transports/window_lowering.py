@@ -123,7 +123,7 @@ def _lower_migration(steps: Steps, pattern: Migration) -> None:
 def _await_borrowers(steps: Steps, ranks: Sequence[int]) -> None:
     if ranks:
         steps.keeps_inputs = True
-        steps.run("lending.await_borrowers", len(ranks), *ranks)
+        steps.run("lending.await_borrowers", *layout.Count(len(ranks)), *ranks)
 
 
 def _lower_reduction(
@@ -142,7 +142,8 @@ def _lower_reduction(
     is_lendable = peers_may_lend and is_as_sent and len(pattern.targets) == 1 and pattern.size > 1
     is_lendable = is_lendable and bool(sum(part_bytes) >= _tuning.LENT_BYTES)
     if is_lendable and may_lend and (lent := _lying_in_order(steps, pattern)):
-        steps.run("lending.lend_input", *lent, *steps.arrays.outputs[pattern.targets[0]].place)
+        result = steps.arrays.outputs[pattern.targets[0]].place
+        steps.run("lending.lend_input", *layout.LendInput(*lent, *result))
         meet_peers(steps, pattern.signature, pattern.peers)
         _borrow(
             steps, pattern, part_bytes, starts, lent.plus(sum(part_bytes[: pattern.own_part])), 0

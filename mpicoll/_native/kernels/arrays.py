@@ -2,39 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from mpicoll._model.arithmetic import SMALL_INTEGER_BITS
 from mpicoll._native.kernels import buffers, keys, sorting
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels.intrinsics import c_ints, helper, indirect_call, stack_bytes, words
+from mpicoll._native.kernels.intrinsics import (
+    c_ints,
+    helper,
+    indirect_call,
+    objects,
+    stack_bytes,
+    words,
+)
 from mpicoll._native.layout import WORD
+from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object
 
-_call_from_any = indirect_call(6)
+_call_from_any: Callable[[Address, Object, Object, int, int, int, Object], Object] = indirect_call(
+    6
+)
 #: Inputs beyond so many are taken to overlap, since their bounds would not fit on the stack.
 _MOST_ARRAYS = 1 << 14
 
 
 @helper
-def _as_numpy(subject: int, value: int, op: int) -> int:
+def _as_numpy(subject: Object, value: Object, op: Object) -> Object:
     arguments = stack_bytes(3 * WORD)
-    words(arguments)[0], words(arguments)[1], words(arguments)[2] = subject, value, op
-    return py.call(py.runtime().as_numpy, arguments, 3, 0)
+    objects(arguments)[0], objects(arguments)[1], objects(arguments)[2] = subject, value, op
+    return py.call(py.runtime().as_numpy, arguments, 3, NULL)
 
 
 @helper
-def _of_integer(subject: int, value: int, op: int) -> int:
+def _of_integer(subject: Object, value: Object, op: Object) -> Object:
     """Python must look at one that is beyond int64, or that a factor might take there."""
     runtime, overflow = py.runtime(), stack_bytes(WORD)
     number = py.int_value(value, overflow)
     if c_ints(overflow)[0] or py.type_of(op) == runtime.premultiplier_type:
         return _as_numpy(subject, value, op)
-    array = buffers.new_array(runtime.int64_dtype, 0, 0, WORD)
+    array = buffers.new_array(runtime.int64_dtype, 0, NO_ADDRESS, WORD)
     if array:
         words(py.array_data(array))[0] = number
     return array
 
 
 @helper
-def as_inputs(subject: int, given: int, op: int) -> int:
+def as_inputs(subject: Object, given: Object, op: Object) -> Object:
     """A new tuple of ndarrays, or None if the call needs the detour.
 
     `op` is the first of the collective's own arguments, or None if it has none.
@@ -53,7 +65,7 @@ def as_inputs(subject: int, given: int, op: int) -> int:
         elif kind == py.int_type():
             array = _of_integer(subject, value, op)
         elif kind == py.float_type() or py.is_subtype(kind, runtime.scalar_type):
-            array = _call_from_any(runtime.array_from_any, value, 0, 0, 0, 0, 0)
+            array = _call_from_any(runtime.array_from_any, value, NULL, 0, 0, 0, NULL)
         else:
             array = _as_numpy(subject, value, op)
         if not array or array == py.none():
@@ -64,7 +76,7 @@ def as_inputs(subject: int, given: int, op: int) -> int:
 
 
 @helper
-def as_outs(given: int, may_be_list: bool) -> int:
+def as_outs(given: Object, may_be_list: bool) -> Object:
     """A new tuple of writable ndarrays, or None if `given` needs a closer look."""
     runtime, kind = py.runtime(), py.type_of(given)
     if kind == runtime.unstarted_type:
@@ -88,7 +100,7 @@ def as_outs(given: int, may_be_list: bool) -> int:
 
 
 @helper
-def add_integers(address: int, given: int) -> None:
+def add_integers(address: Address, given: Object) -> None:
     """Which inputs are Python's ints, and their bits, on which their plan's guard depends."""
     is_list = py.type_of(given) == py.runtime().list_of_inputs_type
     overflow = stack_bytes(WORD)
@@ -102,7 +114,7 @@ def add_integers(address: int, given: int) -> None:
 
 
 @helper
-def add_arrays(address: int, arrays: int) -> None:
+def add_arrays(address: Address, arrays: Object) -> None:
     runtime = py.runtime()
     keys.add_word(address, py.size_of(arrays))
     for position in range(py.size_of(arrays)):
@@ -123,7 +135,7 @@ def add_arrays(address: int, arrays: int) -> None:
 
 
 @helper
-def _bounds(array: int) -> tuple[int, int]:
+def _bounds(array: Object) -> tuple[int, int]:
     """The range of addresses that it spans."""
     low = py.array_data(array)
     high = low + py.item_bytes(array)
@@ -136,7 +148,7 @@ def _bounds(array: int) -> tuple[int, int]:
 
 
 @helper
-def add_overlaps(address: int, inputs: int, outs: int) -> None:
+def add_overlaps(address: Address, inputs: Object, outs: Object) -> None:
     """For each of `outs`, the last three fields of a `placement.Out`."""
     count = py.size_of(inputs)
     known = min(count, _MOST_ARRAYS)

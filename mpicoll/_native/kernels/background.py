@@ -7,6 +7,8 @@ so the board has room for any number. Its lock guards those links, and is never 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from numba import types
 
 from mpicoll._native import layout, records
@@ -14,25 +16,27 @@ from mpicoll._native.kernels.intrinsics import (
     c_function,
     compare_and_swap,
     fetch_and_add,
+    fields_of,
     full_fence,
     helper,
     indirect_call,
     load_acquire,
     now,
-    record_at,
     sched_yield,
     stack_bytes,
     store_release,
 )
 from mpicoll._native.kernels.objects import operation_at
 from mpicoll._native.layout import ONCE, PENDING, WORD
+from mpicoll._native.sharing import InKernel
+from mpicoll._native.word_types import NULL, Address, Object
 from mpicoll._tuning import GRACE_NANOSECONDS, IDLE_NAPS, MAX_NAP_MICROSECONDS, MIN_NAP_MICROSECONDS
 
-_board_at = record_at(records.JobBoard)
+_board_at: Callable[[Object], records.JobBoard[InKernel]] = fields_of(records.JobBoard)
 _STOP, _ASLEEP, _LOCK, _SERIAL = (
     layout.offset_of(records.JobBoard, name) for name in ("stop", "asleep", "lock", "serial")
 )
-_call_advance = indirect_call(2)
+_call_advance: Callable[[Address, Object, int], int] = indirect_call(2)
 _usleep = c_function("usleep", types.int32, types.uint32)
 _read = c_function("read", types.int64, types.int32, types.int64, types.int64)
 _write = c_function("write", types.int64, types.int32, types.int64, types.int64)
@@ -41,19 +45,19 @@ _NAP_PER_AGE = 64_000  # microseconds of nap for nanoseconds of age: a 64th of t
 
 
 @helper
-def _lock(board: int) -> None:
+def _lock(board: Object) -> None:
     while not compare_and_swap(board + _LOCK, 0, 1):
         sched_yield()
 
 
 @helper
-def _unlock(board: int) -> None:
+def _unlock(board: Object) -> None:
     store_release(board + _LOCK, 0)
 
 
 @helper
-def _link(board: int, earlier: int, later: int) -> None:
-    """Make two jobs adjacent. In the place of either, 0 stands for that end of the list."""
+def _link(board: Object, earlier: Object, later: Object) -> None:
+    """Make two jobs adjacent. In the place of either, NULL stands for that end of the list."""
     if earlier:
         operation_at(earlier).next_job = later
     else:
@@ -64,15 +68,15 @@ def _link(board: int, earlier: int, later: int) -> None:
         _board_at(board).last = earlier
 
 
-def submit(board: int, address: int) -> int:
+def submit(board: Object, handle: Object) -> int:
     """Queue an operation, which must stay alive until it has been withdrawn."""
-    operation = operation_at(address)
+    operation = operation_at(handle)
     operation.polled_at = operation.moved_at = now()
     operation.job = 1
     fetch_and_add(board + _SERIAL, 1)
     _lock(board)
-    _link(board, _board_at(board).last, address)
-    _link(board, address, 0)
+    _link(board, _board_at(board).last, handle)
+    _link(board, handle, NULL)
     _unlock(board)
     full_fence()  # pairs with the fence in `run`: either it sees the job, or we see it asleep
     if compare_and_swap(board + _ASLEEP, 1, 0):
@@ -80,11 +84,11 @@ def submit(board: int, address: int) -> int:
     return 0
 
 
-def withdraw(board: int, address: int) -> int:
+def withdraw(board: Object, handle: Object) -> int:
     """Take a job back, once the thread is out of it."""
-    operation = operation_at(address)
+    operation = operation_at(handle)
     _lock(board)
-    while _board_at(board).current == address:
+    while _board_at(board).current == handle:
         _unlock(board)
         sched_yield()
         _lock(board)
@@ -96,13 +100,13 @@ def withdraw(board: int, address: int) -> int:
 
 
 @helper
-def _poll(board: int, address: int) -> int:
+def _poll(board: Object, handle: Object) -> int:
     """Advance a job if it is due. Returns how long it may be left alone, or 0 if it has ended."""
-    operation, moment = operation_at(address), now()
+    operation, moment = operation_at(handle), now()
     if moment - operation.polled_at < GRACE_NANOSECONDS:
         return MAX_NAP_MICROSECONDS
     step = operation.step
-    if _call_advance(_board_at(board).advance, address, ONCE) != PENDING:
+    if _call_advance(_board_at(board).advance, handle, ONCE) != PENDING:
         return 0
     if operation.step != step:
         operation.moved_at = moment
@@ -111,26 +115,26 @@ def _poll(board: int, address: int) -> int:
 
 
 @helper
-def _work_through(board: int) -> int:
+def _work_through(board: Object) -> int:
     """Poll every job. Returns how long to nap, or 0 if nothing is queued."""
     own, nap = _board_at(board), 0
     _lock(board)
-    address = own.current = own.first
+    handle = own.current = own.first
     _unlock(board)
-    while address:
-        operation, wanted = operation_at(address), _poll(board, address)
+    while handle:
+        operation, wanted = operation_at(handle), _poll(board, handle)
         _lock(board)
         if wanted:
             nap = min(nap, wanted) if nap else wanted
         else:
             operation.finished_at = now()
             _link(board, operation.previous_job, operation.next_job)
-        address = own.current = operation.next_job
+        handle = own.current = operation.next_job
         _unlock(board)
     return nap
 
 
-def run(board: int) -> int:
+def run(board: Object) -> int:
     byte, idle_naps, serial = stack_bytes(WORD), 0, 0
     while not load_acquire(board + _STOP):
         drowsy = idle_naps >= IDLE_NAPS

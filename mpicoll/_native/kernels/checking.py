@@ -8,6 +8,7 @@ from mpicoll._native import layout
 from mpicoll._native.kernels import window
 from mpicoll._native.kernels.elements import combiner, element, nan_unifier
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     c_ints,
     full_fence,
     helper,
@@ -18,10 +19,13 @@ from mpicoll._native.kernels.intrinsics import (
 )
 from mpicoll._native.kernels.objects import channel_at, operation_at
 from mpicoll._native.layout import CLEAN_MISMATCH, DONE, MISMATCH, PUBLISHED_OFFSET, SCRATCH
+from mpicoll._native.word_types import Address, Object
 from mpicoll._tuning import ENVELOPE_BYTES
 
 _envelope_at, _HEAD_BYTES = record_at(layout.Envelope), layout.size_of(layout.Envelope)
 _seal_at, _posting_at = record_at(layout.Seal), record_at(layout.Posting)
+_chain_at, _verify_at = record_at(layout.Chain), record_at(layout.Verify)
+_label_at = record_at(layout.Label)
 _header_at = record_at(layout.Header)
 _ODD = 0x5851F42D4C957F2D  # multiplying by an odd number loses no bit
 
@@ -35,45 +39,46 @@ def _mixed(digest: int, number: int) -> int:
     return value ^ (value >> 32 & 0xFFFFFFFF)
 
 
-def chain(address: int, fields: int) -> int:
-    """With the address of the group's Posting, and the signature of a call that goes to MPI.
+def chain(handle: Object, fields: Address) -> int:
+    """Tie a call that goes to MPI to the group's earlier ones.
 
     MPI pairs collectives by their order, and calls that differ may post different numbers of them.
     So this call is made to match only if all such calls before it did.
     """
-    posting = _posting_at(words(fields)[0])
-    operation_at(address).skew += 2 * posting.earlier_calls  # a greeting needs the last bit
-    posting.earlier_calls = _mixed(posting.earlier_calls, words(fields)[1])
+    step = _chain_at(fields)
+    posting = _posting_at(step.posting)
+    operation_at(handle).skew += 2 * posting.earlier_calls  # a greeting needs the last bit
+    posting.earlier_calls = _mixed(posting.earlier_calls, step.signature)
     return DONE
 
 
-def look_at_arrived(address: int, fields: int) -> int:
+def look_at_arrived(handle: Object, fields: Address) -> int:
     """Compare the call with those that peers have published so far, after publishing it."""
     full_fence()  # so that of any two ranks, at least one sees the other
-    channel = channel_at(window.channel_of(address))
-    own = _header_at(window.slot_for(address, channel.local_rank)).signature
+    channel = channel_at(window.channel_of(handle))
+    own = _header_at(window.slot_for(handle, channel.local_rank)).signature
     for rank in range(channel.local_size):
-        slot = window.slot_for(address, rank)
+        slot = window.slot_for(handle, rank)
         if (
-            load_acquire(slot + PUBLISHED_OFFSET) > operation_at(address).sequence
+            load_acquire(slot + PUBLISHED_OFFSET) > operation_at(handle).sequence
             and _header_at(slot).signature != own
         ):
             return MISMATCH
     return DONE
 
 
-def seal(address: int, fields: int) -> int:
+def seal(handle: Object, fields: Address) -> int:
     """Each rank mixes its call's digest with its own rank, and again with the next rank.
 
     So if all digests are equal, each value occurs twice, and cancels in the XOR over the group.
     What remains is a mark from rank 0, which no stray message is likely to hold.
     """
-    operation, step = operation_at(address), _seal_at(fields)
-    channel = channel_at(window.channel_of(address))
+    operation, step = operation_at(handle), _seal_at(fields)
+    channel = channel_at(window.channel_of(handle))
     call = _mixed(step.signature + operation.skew, 2 * operation.sequence + step.is_loose)
     pair = _mixed(call, channel.rank) ^ _mixed(call, (channel.rank + 1) % channel.size)
     mark = 0 if channel.rank else _mixed(_ODD, operation.sequence)
-    envelope = _envelope_at(words(operation.bases)[SCRATCH] + step.envelope)
+    envelope = _envelope_at(addresses(operation.bases)[SCRATCH] + step.envelope)
     envelope.digest, envelope.is_loose = pair ^ step.balance ^ mark, step.is_loose
     return DONE
 
@@ -84,7 +89,7 @@ def mpi_op(op: str, wire_type: str) -> Callable[..., int]:
     combine, unify, widen = combiner(op, wire), nan_unifier(wire.working), wire.widen
     values_at, items = pointer_to(wire.stored), (ENVELOPE_BYTES - _HEAD_BYTES) // wire.nbytes
 
-    def kernel(incoming: int, accumulated: int, length: int, datatype: int) -> int:
+    def kernel(incoming: Address, accumulated: Address, length: Address, datatype: Address) -> int:
         for offset in range(0, c_ints(length)[0] * ENVELOPE_BYTES, ENVELOPE_BYTES):
             other, own = _envelope_at(incoming + offset), _envelope_at(accumulated + offset)
             own.digest ^= other.digest
@@ -98,31 +103,35 @@ def mpi_op(op: str, wire_type: str) -> Callable[..., int]:
     return kernel
 
 
-def verify(address: int, fields: int) -> int:
-    """With the offset in SCRATCH of the envelope that has been reduced."""
-    envelope = _envelope_at(words(operation_at(address).bases)[SCRATCH] + words(fields)[0])
-    if envelope.digest == _mixed(_ODD, operation_at(address).sequence):
+def verify(handle: Object, fields: Address) -> int:
+    """Find from the reduced envelope whether all ranks made the same call."""
+    envelope = _envelope_at(
+        addresses(operation_at(handle).bases)[SCRATCH] + _verify_at(fields).envelope
+    )
+    if envelope.digest == _mixed(_ODD, operation_at(handle).sequence):
         return DONE
     return MISMATCH if envelope.is_loose else CLEAN_MISMATCH
 
 
 @helper
-def _label_of_this_call(address: int, label: int) -> int:
-    return _mixed(label + operation_at(address).skew, operation_at(address).sequence)
+def _label_of_this_call(handle: Object, label: int) -> int:
+    return _mixed(label + operation_at(handle).skew, operation_at(handle).sequence)
 
 
-def stamp(address: int, fields: int) -> int:
-    """With the place of a message to a neighbour, and its label, which it ties to this call."""
-    operation, given = operation_at(address), words(fields)
-    words(words(operation.bases)[given[0]] + given[1])[0] = _label_of_this_call(address, given[2])
+def stamp(handle: Object, fields: Address) -> int:
+    """Write the label of a message to a neighbour, which ties it to this call."""
+    operation, step = operation_at(handle), _label_at(fields)
+    words(addresses(operation.bases)[step.base] + step.offset)[0] = _label_of_this_call(
+        handle, step.digest
+    )
     return DONE
 
 
-def expect(address: int, fields: int) -> int:
-    """Likewise, for a message that has come. The rank of its sender follows, for the report."""
-    operation, given = operation_at(address), words(fields)
-    label = words(words(operation.bases)[given[0]] + given[1])[0]
-    if label == _label_of_this_call(address, given[2]):
+def expect(handle: Object, fields: Address) -> int:
+    """Compare the label of a message that has come."""
+    operation, step = operation_at(handle), _label_at(fields)
+    label = words(addresses(operation.bases)[step.base] + step.offset)[0]
+    if label == _label_of_this_call(handle, step.digest):
         return DONE
-    operation.sender = 1 + given[3]
+    operation.sender = 1 + step.peer
     return MISMATCH

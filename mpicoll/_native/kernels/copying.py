@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 from mpicoll._native import layout
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     copy_bytes,
     gather_from,
     helper,
@@ -21,17 +22,18 @@ from mpicoll._native.kernels.intrinsics import (
     words,
 )
 from mpicoll._native.layout import CACHE_LINE, CACHED, RECEIVE, SEND, STREAMED, WORD
+from mpicoll._native.word_types import Address
 from mpicoll._tuning import PAIRED_COPY_BYTES, PREFETCH_DISTANCE
 
 _copy_at, _COPY_BYTES = record_at(layout.Copy), layout.size_of(layout.Copy)
 _loop_at, _LOOP_BYTES = record_at(layout.Loop), layout.size_of(layout.Loop)
-_call_convert = indirect_call(6)
+_call_convert: Callable[[Address, Address, Address, int, int, Address, int], int] = indirect_call(6)
 _PIECES, _LONGEST_PIECE = 1024, 1 << 16  # of one read from another process
 _SHORTEST_STREAM = 8 * CACHE_LINE  # a shorter run is mostly partial lines
 
 
 @inlined
-def write_lines(target: int, source: int, lines: int, stores: int) -> None:
+def write_lines(target: Address, source: Address, lines: int, stores: int) -> None:
     """Copy whole cache lines to an aligned target, STREAMED or PREFETCHED."""
     if stores == STREAMED:
         for line in range(lines):
@@ -45,7 +47,7 @@ def write_lines(target: int, source: int, lines: int, stores: int) -> None:
 
 
 @helper
-def move_bytes(target: int, source: int, nbytes: int, stores: int) -> None:
+def move_bytes(target: Address, source: Address, nbytes: int, stores: int) -> None:
     if target == source:  # an input that is its own output
         return
     if stores == CACHED or nbytes < _SHORTEST_STREAM:
@@ -60,7 +62,9 @@ def move_bytes(target: int, source: int, nbytes: int, stores: int) -> None:
 
 
 @helper
-def _move_row(target: int, source: int, loop_address: int, item: int, stores: int) -> None:
+def _move_row(
+    target: Address, source: Address, loop_address: Address, item: int, stores: int
+) -> None:
     loop = _loop_at(loop_address)
     extent, step_in, step_out = loop.extent, loop.source_stride, loop.target_stride
     # A copy of a constant size compiles to one load and one store.
@@ -79,7 +83,9 @@ def _move_row(target: int, source: int, loop_address: int, item: int, stores: in
 
 
 @helper
-def _run_copy(address: int, target: int, source: int, factor: int, stores: int) -> None:
+def _run_copy(
+    address: Address, target: Address, source: Address, factor: Address, stores: int
+) -> None:
     step = _copy_at(address)
     loops = address + _COPY_BYTES
     rows = 1
@@ -113,7 +119,13 @@ def _run_copy(address: int, target: int, source: int, factor: int, stores: int) 
 
 
 @helper
-def _run_pair(first: int, targets: Any, source: int, factor: int, stores: Any) -> None:
+def _run_pair(
+    first: Address,
+    targets: tuple[Address, Address],
+    source: Address,
+    factor: Address,
+    stores: tuple[int, int],
+) -> None:
     """Two copies of one contiguous range, in pieces, so that the second reads from the cache."""
     step = _copy_at(first)
     done, nbytes = 0, step.item_bytes * _loop_at(first + _COPY_BYTES).extent
@@ -132,18 +144,21 @@ def _run_pair(first: int, targets: Any, source: int, factor: int, stores: Any) -
 
 
 @helper
-def _target_of(fields: int, bases: int, payload_stores: int) -> tuple[int, int]:
+def _target_of(fields: Address, bases: Address, payload_stores: int) -> tuple[Address, int]:
     """Its address, and the kind of store."""
     step = _copy_at(fields)
     stores = payload_stores if payload_stores and step.target == SEND else step.stores
-    return words(bases)[step.target] + step.target_offset, stores
+    return addresses(bases)[step.target] + step.target_offset, stores
 
 
 @helper
-def copy(fields: int, step_bytes: int, bases: int, payload_stores: int) -> int:
+def copy(fields: Address, step_bytes: int, bases: Address, payload_stores: int) -> int:
     """Take a COPY step, or a pair of them. Returns how many bytes of the table that was."""
     step = _copy_at(fields)
-    source, factor = words(bases)[step.source] + step.source_offset, words(bases)[step.factor]
+    source, factor = (
+        addresses(bases)[step.source] + step.source_offset,
+        addresses(bases)[step.factor],
+    )
     target, stores = _target_of(fields, bases, payload_stores)
     if step.paired and step.item_bytes * _loop_at(fields + _COPY_BYTES).extent > PAIRED_COPY_BYTES:
         other = _target_of(fields + step_bytes, bases, payload_stores)
@@ -154,15 +169,15 @@ def copy(fields: int, step_bytes: int, bases: int, payload_stores: int) -> int:
 
 
 @helper
-def fetch(fields: int, bases: int, lender: int) -> bool:
+def fetch(fields: Address, bases: Address, lender: int) -> bool:
     """Take a COPY step whose source is a message in another process. Its items are consecutive."""
     step, loops, pieces = _copy_at(fields), fields + _COPY_BYTES, stack_bytes(_PIECES * 2 * WORD)
-    source, item, items = words(bases)[RECEIVE] + step.source_offset, step.item_bytes, 1
+    source, item, items = addresses(bases)[RECEIVE] + step.source_offset, step.item_bytes, 1
     for level in range(step.loop_count):
         items *= _loop_at(loops + level * _LOOP_BYTES).extent
     held = 0
     for index in range(items):
-        rest, target = index, words(bases)[step.target] + step.target_offset
+        rest, target = index, addresses(bases)[step.target] + step.target_offset
         for level in range(step.loop_count):
             loop = _loop_at(loops + level * _LOOP_BYTES)
             rest, at = divmod(rest, loop.extent)
@@ -182,7 +197,7 @@ def fetch(fields: int, bases: int, lender: int) -> bool:
     return True
 
 
-def plain_copy(target: int, source: int, nbytes: int, stores: int) -> int:
+def plain_copy(target: Address, source: Address, nbytes: int, stores: int) -> int:
     move_bytes(target, source, nbytes, stores)
     stream_fence()
     return 0

@@ -8,7 +8,12 @@ from typing import Any
 from numba import float64
 
 from mpicoll._native.kernels.elements import element
-from mpicoll._native.kernels.intrinsics import helper, pointer_to, stack_bytes, words
+from mpicoll._native.kernels.intrinsics import (
+    helper,
+    pointer_to,
+    stack_bytes,
+    words,
+)
 from mpicoll._native.layout import (
     ACCUMULATOR_WORDS,
     DIGIT_BITS,
@@ -18,6 +23,7 @@ from mpicoll._native.layout import (
     POSITIVE_INFINITIES,
     WORD,
 )
+from mpicoll._native.word_types import NO_ADDRESS, Address
 
 _FRACTION_BITS = 52
 _FRACTION = (1 << _FRACTION_BITS) - 1
@@ -35,13 +41,13 @@ _BIN_WORDS = 2 * _NON_FINITE  # the low and the high half of the sum, for each e
 
 
 @helper
-def _add_to_bin(bins: int, exponent: int, value: int) -> None:
+def _add_to_bin(bins: Address, exponent: int, value: int) -> None:
     words(bins)[2 * exponent] += value & _DIGIT
     words(bins)[2 * exponent + 1] += value >> DIGIT_BITS
 
 
 @helper
-def _add_similar(bins: int, block: int, count: int) -> bool:
+def _add_similar(bins: Address, block: Address, count: int) -> bool:
     """Add a block in vectorised fixed point, if its values lie within 2**52 of each other."""
     values, largest, smallest = words(block), 0, _MAGNITUDE
     for index in range(count):
@@ -66,7 +72,7 @@ def _add_similar(bins: int, block: int, count: int) -> bool:
 
 
 @helper
-def _add_each(bins: int, block: int, count: int, accumulator: int) -> None:
+def _add_each(bins: Address, block: Address, count: int, accumulator: Address) -> None:
     for index in range(count):
         bits = words(block)[index]
         exponent, fraction = (bits >> _FRACTION_BITS) & _NON_FINITE, bits & _FRACTION
@@ -83,7 +89,7 @@ def _add_each(bins: int, block: int, count: int, accumulator: int) -> None:
 
 
 @helper
-def _add_to_digits(accumulator: int, position: int, value: int) -> None:
+def _add_to_digits(accumulator: Address, position: int, value: int) -> None:
     digits, index, shift = words(accumulator), position // DIGIT_BITS, position % DIGIT_BITS
     low, high = (value & _DIGIT) << shift, (value >> DIGIT_BITS) << shift
     digits[index] += low & _DIGIT
@@ -92,7 +98,7 @@ def _add_to_digits(accumulator: int, position: int, value: int) -> None:
 
 
 @helper
-def _flush(bins: int, accumulator: int) -> None:
+def _flush(bins: Address, accumulator: Address) -> None:
     for index in range(2, _BIN_WORDS):
         if words(bins)[index]:
             _add_to_digits(accumulator, index // 2 - 1 + index % 2 * DIGIT_BITS, words(bins)[index])
@@ -100,7 +106,7 @@ def _flush(bins: int, accumulator: int) -> None:
 
 
 @helper
-def _carry(accumulator: int) -> None:
+def _carry(accumulator: Address) -> None:
     """Leave 31 spare bits in each digit, for the sum across ranks, and the sign in the last."""
     digits = words(accumulator)
     for index in range(DIGITS - 1):
@@ -109,7 +115,9 @@ def _carry(accumulator: int) -> None:
 
 
 @helper
-def _loops(layout: int, axes: int, extents: int, strides: int, in_any_order: bool) -> int:
+def _loops(
+    layout: Address, axes: int, extents: Address, strides: Address, in_any_order: bool
+) -> int:
     """List the axes that have a bit in `axes`, innermost first. Returns how many loops they are."""
     ndim, n, step, count = words(layout)[0], words(extents), words(strides), 0
     for axis in range(ndim - 1, -1, -1):
@@ -131,7 +139,7 @@ def _loops(layout: int, axes: int, extents: int, strides: int, in_any_order: boo
 
 
 @helper
-def _product(extents: int, count: int) -> int:
+def _product(extents: Address, count: int) -> int:
     total = 1
     for level in range(count):
         total *= words(extents)[level]
@@ -139,7 +147,7 @@ def _product(extents: int, count: int) -> int:
 
 
 @helper
-def _offset(position: int, extents: int, strides: int, count: int) -> int:
+def _offset(position: int, extents: Address, strides: Address, count: int) -> int:
     offset = 0
     for level in range(count):
         position, index = divmod(position, words(extents)[level])
@@ -151,7 +159,9 @@ def _adder_of_integers(is_signed: bool) -> Any:
     """For those of 64 bits, which float64 would round. Their two halves are summed apart."""
     high_mask = -1 if is_signed else _DIGIT
 
-    def add_all(source: int, extents: int, strides: int, levels: int, bins: int, to: int) -> None:
+    def add_all(
+        source: Address, extents: Address, strides: Address, levels: int, bins: Address, to: Address
+    ) -> None:
         extent, stride = words(extents)[0], words(strides)[0]
         low, high, held = 0, 0, 0
         for line in range(_product(extents + WORD, levels - 1) if extent else 0):
@@ -172,7 +182,7 @@ def _adder_of_integers(is_signed: bool) -> Any:
 
 
 @helper
-def _add_halves(accumulator: int, low: int, high: int) -> None:
+def _add_halves(accumulator: Address, low: int, high: int) -> None:
     _add_to_digits(accumulator, _UNITS, low)
     _add_to_digits(accumulator, _UNITS + DIGIT_BITS, high)
     _carry(accumulator)
@@ -184,7 +194,9 @@ def _adder_of_floats(part_type: str) -> Any:
     read, widen, is_plain = pointer_to(kind.stored), kind.widen, part_type == "float64"
 
     @helper
-    def add_all(source: int, extents: int, strides: int, levels: int, bins: int, to: int) -> None:
+    def add_all(
+        source: Address, extents: Address, strides: Address, levels: int, bins: Address, to: Address
+    ) -> None:
         extent, stride, buffer = words(extents)[0], words(strides)[0], stack_bytes(_BLOCK * WORD)
         lines, held, blocks = _product(extents + WORD, levels - 1), 0, 0
         for line in range(lines if extent else 0):
@@ -214,13 +226,15 @@ def accumulate(part_type: str) -> Callable[..., int]:
     part_bytes, is_long = element(part_type).nbytes, part_type in ("int64", "uint64")
     add_all = _adder_of_integers(part_type == "int64") if is_long else _adder_of_floats(part_type)
 
-    def kernel(target: int, source: int, layout: int, summed_axes: int, parts: int) -> int:
+    def kernel(
+        target: Address, source: Address, layout: Address, summed_axes: int, parts: int
+    ) -> int:
         room = (words(layout)[0] + 1) * WORD
         extents, strides = stack_bytes(room), stack_bytes(room)
         kept_extents, kept_strides = stack_bytes(room), stack_bytes(room)
         levels = _loops(layout, summed_axes, extents, strides, True)
         kept_levels = _loops(layout, ~summed_axes, kept_extents, kept_strides, False)
-        bins = stack_bytes(_BIN_WORDS * WORD) if _product(extents, levels) > _FEW else 0
+        bins = stack_bytes(_BIN_WORDS * WORD) if _product(extents, levels) > _FEW else NO_ADDRESS
         for index in range(_BIN_WORDS if bins else 0):
             words(bins)[index] = 0
         for position in range(_product(kept_extents, kept_levels)):
@@ -236,7 +250,7 @@ def accumulate(part_type: str) -> Callable[..., int]:
 
 
 @helper
-def _rounded_magnitude(accumulator: int) -> int:
+def _rounded_magnitude(accumulator: Address) -> int:
     """The bits of the nearest float64, ties to even. The digits are carried, and not negative."""
     digits, top = words(accumulator), DIGITS - 1
     while top and not digits[top]:
@@ -260,7 +274,7 @@ def _rounded_magnitude(accumulator: int) -> int:
 
 
 @helper
-def _round_to(accumulator: int, target: int) -> None:
+def _round_to(accumulator: Address, target: Address) -> None:
     """Set a float64 from the accumulator, whose digits are changed."""
     digits, total = words(accumulator), words(target)
     up, down = digits[POSITIVE_INFINITIES], digits[NEGATIVE_INFINITIES]
@@ -273,7 +287,7 @@ def _round_to(accumulator: int, target: int) -> None:
     total[0] = _NAN if digits[NANS] or (up and down) else bits | (~_MAGNITUDE if is_negative else 0)
 
 
-def round_all(accumulators: int, totals: int, count: int) -> int:
+def round_all(accumulators: Address, totals: Address, count: int) -> int:
     for index in range(count):
         _round_to(accumulators + index * ACCUMULATOR_WORDS * WORD, totals + index * WORD)
     return 0

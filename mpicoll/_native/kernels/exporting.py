@@ -9,6 +9,7 @@ from numba.extending import intrinsic
 
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import c_function
+from mpicoll._native.word_types import Address, Object
 
 _REFUSAL = "a lazy result is no bytes-like object; pass x.wait()"
 _set_error = c_function("PyErr_SetString", types.void, types.int64, types.int64)
@@ -26,7 +27,7 @@ def _type_refusal(typing_context: Any) -> Any:
 _address_of_refusal = intrinsic(_type_refusal)
 
 
-def get_buffer(lazy: int, view: int, flags: int) -> int:
+def get_buffer(lazy: Object, view: Address, flags: int) -> int:
     # The symbol PyExc_TypeError would not do: importing Numba gives it another meaning in LLVM.
     _set_type_error()
     _set_error(py.error_type(), _address_of_refusal())

@@ -6,7 +6,7 @@ import inspect
 import platform
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 import numba
@@ -17,12 +17,22 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from mpicoll._native.layout import CACHE_LINE, WORD
+from mpicoll._native.word_types import Address, Object, Pointer
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-#: Marks a function that kernels call.
-helper: Callable[[Callable[..., Any]], Any] = register_jitable(**_OPTIONS)
-#: The same, for one that must be compiled anew for the constants at each call.
-inlined: Callable[[Callable[..., Any]], Any] = register_jitable(**_OPTIONS, forceinline=True)
+Function = TypeVar("Function", bound=Callable[..., Any])
+Struct = TypeVar("Struct")
+
+
+def helper(function: Function) -> Function:
+    """Marks a function that kernels call."""
+    return register_jitable(**_OPTIONS)(function)
+
+
+def inlined(function: Function) -> Function:
+    """The same, for one that must be compiled anew for the constants at each call."""
+    return register_jitable(**_OPTIONS, forceinline=True)(function)
+
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _X86 = platform.machine() in ("x86_64", "AMD64")
@@ -50,8 +60,8 @@ def _define(result: Any, parameters: list[Any], emit: Emitter) -> Any:
     return intrinsic(typing)
 
 
-def _on_words(result: Any, count: int) -> Callable[[Emitter], Any]:
-    return lambda emit: _define(result, [types.int64] * count, emit)
+def _on_words(result: Any, count: int, emit: Emitter) -> Any:
+    return _define(result, [types.int64] * count, emit)
 
 
 def _cast_to(target: Any) -> Any:
@@ -61,13 +71,18 @@ def _cast_to(target: Any) -> Any:
     return _define(target, [types.int64], emit)
 
 
-def pointer_to(element: Any) -> Any:
+def pointer_to(element: Any) -> Callable[[Address], Pointer[Any]]:
     """A function that turns an address into a pointer, to be indexed like an array."""
     return _cast_to(types.CPointer(element))
 
 
-def record_at(record: Any) -> Any:
-    """A function that turns an address into a mutable record of `layout`."""
+def record_at(record: type[Struct]) -> Callable[[Address], Struct]:
+    """A function that gives the fields of a record of `layout`, where it lies."""
+    return fields_of(record)
+
+
+def fields_of(record: Any) -> Callable[[Any], Any]:
+    """The same for an Object of one of the classes in `records`."""
     fields = np.dtype([(name, np.int64) for name in record._fields], align=True)
     return _cast_to(numba.from_dtype(fields))
 
@@ -79,7 +94,12 @@ def reinterpret(source: Any, target: Any) -> Any:
     return _define(target, [source], emit)
 
 
-words, c_ints = pointer_to(types.int64), pointer_to(types.int32)
+c_ints: Callable[[Address], Pointer[int]] = pointer_to(types.int32)
+# These three are one function. They differ only in what mypy takes the words to stand for.
+_any_words = pointer_to(types.int64)
+words: Callable[[Address], Pointer[int]] = _any_words
+addresses: Callable[[Address], Pointer[Address]] = _any_words
+objects: Callable[[Address], Pointer[Object]] = _any_words
 
 
 def float16_instructions() -> tuple[Any, Any] | None:
@@ -102,30 +122,42 @@ def _word(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, _I64.as_pointer())
 
 
-@_on_words(types.int64, 1)
-def load_acquire(context: Any, builder: Any, address: Any) -> Any:
+def _load_acquire(context: Any, builder: Any, address: Any) -> Any:
     return builder.load_atomic(_word(builder, address), "acquire", WORD)
 
 
-@_on_words(types.void, 2)
-def store_release(context: Any, builder: Any, address: Any, value: Any) -> None:
+load_acquire: Callable[[Address], int] = _on_words(types.int64, 1, _load_acquire)
+
+
+def _store_release(context: Any, builder: Any, address: Any, value: Any) -> None:
     builder.store_atomic(value, _word(builder, address), "release", WORD)
 
 
-@_on_words(types.boolean, 3)
-def compare_and_swap(context: Any, builder: Any, address: Any, old: Any, new: Any) -> Any:
+store_release: Callable[[Address, int], None] = _on_words(types.void, 2, _store_release)
+
+
+def _compare_and_swap(context: Any, builder: Any, address: Any, old: Any, new: Any) -> Any:
     outcome = builder.cmpxchg(_word(builder, address), old, new, "seq_cst", "seq_cst")
     return builder.extract_value(outcome, 1)
 
 
-@_on_words(types.int64, 2)
-def fetch_and_add(context: Any, builder: Any, address: Any, amount: Any) -> Any:
+compare_and_swap: Callable[[Address, int, int], bool] = _on_words(
+    types.boolean, 3, _compare_and_swap
+)
+
+
+def _fetch_and_add(context: Any, builder: Any, address: Any, amount: Any) -> Any:
     return builder.atomic_rmw("add", _word(builder, address), amount, "seq_cst")
 
 
-@_on_words(types.void, 0)
-def full_fence(context: Any, builder: Any) -> None:
+fetch_and_add: Callable[[Address, int], int] = _on_words(types.int64, 2, _fetch_and_add)
+
+
+def _full_fence(context: Any, builder: Any) -> None:
     builder.fence("seq_cst")
+
+
+full_fence: Callable[[], None] = _on_words(types.void, 0, _full_fence)
 
 
 def _call_by_name(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
@@ -133,8 +165,7 @@ def _call_by_name(builder: Any, name: str, result: Any, arguments: list[Any]) ->
     return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), arguments)
 
 
-@_on_words(types.void, 0)
-def pause(context: Any, builder: Any) -> None:
+def _pause(context: Any, builder: Any) -> None:
     """Tell the core that this is a spin loop."""
     if _X86:
         _call_by_name(builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
@@ -142,8 +173,10 @@ def pause(context: Any, builder: Any) -> None:
         _call_by_name(builder, "llvm.aarch64.hint", ir.VoidType(), [_I32(1)])
 
 
-@_on_words(types.void, 2)
-def stream_line(context: Any, builder: Any, target: Any, source: Any) -> None:
+pause: Callable[[], None] = _on_words(types.void, 0, _pause)
+
+
+def _stream_line(context: Any, builder: Any, target: Any, source: Any) -> None:
     """Copy one cache line to an aligned target, past the cache."""
     line = ir.VectorType(_I64, CACHE_LINE // WORD).as_pointer()
     value = builder.load(builder.inttoptr(source, line), align=1)
@@ -151,7 +184,10 @@ def stream_line(context: Any, builder: Any, target: Any, source: Any) -> None:
     store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
-def _prefetcher(to_write: bool) -> Any:
+stream_line: Callable[[Address, Address], None] = _on_words(types.void, 2, _stream_line)
+
+
+def _prefetcher(to_write: bool) -> Callable[[Address], None]:
     """A function that starts fetching a cache line. It never faults."""
 
     def emit(context: Any, builder: Any, address: Any) -> None:
@@ -165,29 +201,38 @@ def _prefetcher(to_write: bool) -> Any:
 prefetch_to_read, prefetch_to_write = _prefetcher(False), _prefetcher(True)
 
 
-@_on_words(types.void, 0)
-def stream_fence(context: Any, builder: Any) -> None:
+def _stream_fence(context: Any, builder: Any) -> None:
     """Order streamed lines before later stores. On x86 a release store does not."""
     if _X86:
         _call_by_name(builder, "llvm.x86.sse.sfence", ir.VoidType(), [])
 
 
-@_on_words(types.void, 3)
-def copy_bytes(context: Any, builder: Any, target: Any, source: Any, nbytes: Any) -> None:
+stream_fence: Callable[[], None] = _on_words(types.void, 0, _stream_fence)
+
+
+def _copy_bytes(context: Any, builder: Any, target: Any, source: Any, nbytes: Any) -> None:
     to, start = (builder.inttoptr(address, _I8.as_pointer()) for address in (target, source))
     cgutils.raw_memcpy(builder, to, start, nbytes, 1)
 
 
-@_on_words(types.int64, 1)
-def stack_bytes(context: Any, builder: Any, nbytes: Any) -> Any:
+copy_bytes: Callable[[Address, Address, int], None] = _on_words(types.void, 3, _copy_bytes)
+
+
+def _stack_bytes(context: Any, builder: Any, nbytes: Any) -> Any:
     """Scratch memory that lasts until the calling function returns. Never use it in a loop."""
     space = builder.alloca(_I8, nbytes)
     space.align = CACHE_LINE
     return builder.ptrtoint(space, _I64)
 
 
+stack_bytes: Callable[[int], Address] = _on_words(types.int64, 1, _stack_bytes)
+
+
 def indirect_call(count: int, result: Any = types.int64) -> Any:
-    """A function that calls the address in its first argument with `count` more."""
+    """A function that calls the address in its first argument with `count` more.
+
+    Give it an annotation, which is all that tells mypy what those are.
+    """
 
     def emit(context: Any, builder: Any, address: Any, *arguments: Any) -> Any:
         prototype = ir.FunctionType(context.get_value_type(result), [_I64] * count)
@@ -203,7 +248,7 @@ def c_function(name: str, result: Any, *parameters: Any) -> Any:
     return _define(result, list(parameters), emit)
 
 
-sched_yield = c_function("sched_yield", types.int32)
+sched_yield: Callable[[], int] = c_function("sched_yield", types.int32)
 _clock_gettime = c_function("clock_gettime", types.int32, types.int32, types.int64)
 _MONOTONIC = time.CLOCK_MONOTONIC
 
@@ -223,7 +268,7 @@ _LONGEST_TRANSFER = 1 << 30  # Linux stops short of 2 GiB
 
 
 @helper
-def gather_from(pid: int, pieces: int, count: int, source: int, nbytes: int) -> bool:
+def gather_from(pid: int, pieces: Address, count: int, source: Address, nbytes: int) -> bool:
     """Read a range of another process's memory into some (address, length) pieces."""
     remote = stack_bytes(2 * WORD)
     words(remote)[0], words(remote)[1] = source, nbytes
@@ -231,7 +276,7 @@ def gather_from(pid: int, pieces: int, count: int, source: int, nbytes: int) -> 
 
 
 @helper
-def transfer(pid: int, own: int, theirs: int, nbytes: int, is_write: bool) -> bool:
+def transfer(pid: int, own: Address, theirs: Address, nbytes: int, is_write: bool) -> bool:
     """Copy between this process's memory and another's."""
     local, remote = stack_bytes(2 * WORD), stack_bytes(2 * WORD)
     for done in range(0, nbytes, _LONGEST_TRANSFER):
@@ -246,8 +291,8 @@ def transfer(pid: int, own: int, theirs: int, nbytes: int, is_write: bool) -> bo
     return True
 
 
-def symbol_address(name: str) -> Any:
-    """A function that gives the address of a C variable."""
+def c_object(name: str) -> Callable[[], Object]:
+    """A function that gives the Python object which lies at a symbol."""
 
     def emit(context: Any, builder: Any) -> Any:
         variable = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _I8, name)

@@ -7,7 +7,7 @@ key is all the rest. A plan serves the calls with its key whose operands meet it
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 from numba import float32, float64, int64, uint32
 
@@ -18,27 +18,31 @@ from mpicoll._native.kernels.intrinsics import (
     c_ints,
     helper,
     indirect_call,
+    pointer_to,
     record_at,
     reinterpret,
     stack_bytes,
     words,
 )
 from mpicoll._native.layout import LONGEST_OPERAND, WORD
+from mpicoll._native.word_types import NULL, Address, Object, WritableStruct
 from mpicoll._tuning import PLAN_BUCKETS
 
 
-class _Key(NamedTuple):
+class _Key(WritableStruct):
     capacity: int  # of each list; what lies beyond it is only counted
-    words: int
+    words: Address
     word_count: int
-    operands: int
+    operands: Address
     operand_count: int
     state: int
 
 
 key_at, KEY_BYTES = record_at(_Key), layout.size_of(_Key)
+_any_words = pointer_to(int64)  # a key knows some objects by their addresses
 _line_at, _LINE_BYTES = record_at(layout.Line), layout.size_of(layout.Line)
-_call_add = indirect_call(4)
+_patch_at, _PATCH_BYTES = record_at(layout.Patch), layout.size_of(layout.Patch)
+call_add: Callable[[Address, Address, Object, int, int], int] = indirect_call(4)
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _XOR, _LESS, _EQUAL, _NARROW, _REQUIRE = map(int, Operator)
 _float_of, _bits_of = reinterpret(int64, float64), reinterpret(float32, uint32)
 _DEEPEST = 8  # a list may contain itself
@@ -51,22 +55,22 @@ IN_KEY, OPERANDS_IN_LISTS, _OPERANDS = 0, 1, 2
 
 
 @helper
-def add_word(address: int, word: int) -> None:
+def add_word(address: Address, word: int | Object) -> None:
     key = key_at(address)
     if key.word_count < key.capacity:
-        words(key.words)[key.word_count] = word
+        _any_words(key.words)[key.word_count] = word
     key.word_count += 1
 
 
 @helper
-def add_operand(address: int, number: int) -> None:
+def add_operand(address: Address, number: int) -> None:
     key = key_at(address)
     if key.operand_count < key.capacity:
         words(key.operands)[key.operand_count] = number
     key.operand_count += 1
 
 
-def add_value(address: int, value: int, integers: int, depth: int) -> int:
+def add_value(address: Address, value: Object, integers: int, depth: int) -> int:
     """`_calls.keys` says how each type is read."""
     key, kind, overflow = key_at(address), py.type_of(value), stack_bytes(WORD)
     runtime = py.runtime()
@@ -106,15 +110,15 @@ def add_value(address: int, value: int, integers: int, depth: int) -> int:
         while index < py.size_of(value) and key.state == WHOLE:
             item = py.sequence_item(value, index)
             if item:
-                _call_add(runtime.add_to_key, address, item, integers and _OPERANDS, depth + 1)
+                call_add(runtime.add_to_key, address, item, integers and _OPERANDS, depth + 1)
             else:
                 key.state = FAILED
             py.release(item)
             index += 1
     else:
-        stand_in = py.call_with(function, 1, value, 0)
+        stand_in = py.call_with(function, 1, value, NULL)
         if stand_in:
-            _call_add(runtime.add_to_key, address, stand_in, integers, depth + 1)
+            call_add(runtime.add_to_key, address, stand_in, integers, depth + 1)
         else:
             key.state = FAILED
         py.release(stand_in)
@@ -123,9 +127,9 @@ def add_value(address: int, value: int, integers: int, depth: int) -> int:
 
 
 @helper
-def serves(plan_address: int, operands: int, count: int) -> bool:
+def serves(plan_handle: Object, operands: Address, count: int) -> bool:
     """Work out the plan's values for these operands, unless they fail a requirement."""
-    plan = py.plan_at(plan_address)
+    plan = py.plan_at(plan_handle)
     values = words(plan.values)
     for index in range(count):
         values[index] = words(operands)[index]
@@ -155,7 +159,7 @@ def serves(plan_address: int, operands: int, count: int) -> bool:
 
 
 @helper
-def seal(address: int) -> None:
+def seal(address: Address) -> None:
     """Make the key's first word the number of its bucket."""
     key, mixed = key_at(address), 0
     for index in range(1, key.word_count):
@@ -164,8 +168,8 @@ def seal(address: int) -> None:
 
 
 @helper
-def find_plan(address: int) -> int:
-    """A borrowed reference, or 0. The plan's values are this call's until Python code runs."""
+def find_plan(address: Address) -> Object:
+    """A borrowed reference, or NULL. The plan's values are this call's until Python code runs."""
     key = key_at(address)
     bucket = py.list_item(py.runtime().plans, words(key.words)[0])
     for position in range(py.size_of(bucket)):
@@ -178,19 +182,19 @@ def find_plan(address: int) -> int:
             difference |= words(py.content_of(theirs))[index] ^ words(key.words)[index]
         if not difference and serves(plan, key.operands, key.operand_count):
             return plan
-    return 0
+    return NULL
 
 
 @helper
-def table_for(plan_address: int) -> int:
+def table_for(plan_handle: Object) -> Object:
     """A new reference to the plan's table, with the lengths for which it was last found."""
-    plan = py.plan_at(plan_address)
+    plan = py.plan_at(plan_handle)
     if not plan.patch_count:
         return py.retained(plan.table)
     table = py.new_bytes(py.content_of(plan.table), py.size_of(plan.table))
     if table:
-        patches = words(plan.patches)
+        patches = plan.patches
         for index in range(plan.patch_count):
-            value = words(plan.values)[patches[2 * index + 1]]
-            words(py.content_of(table))[patches[2 * index]] = value
+            patch = _patch_at(patches + index * _PATCH_BYTES)
+            words(py.content_of(table))[patch.word] = words(plan.values)[patch.value]
     return table

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 from mpicoll._native.kernels import arrays, buffers, keys, results
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels.intrinsics import helper, indirect_call, stack_bytes, words
+from mpicoll._native.kernels.intrinsics import (
+    helper,
+    objects,
+    stack_bytes,
+)
 from mpicoll._native.layout import WORD
-
-_call_add = indirect_call(4)
+from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object
 
 # The arguments of `launch`. The collective's own follow.
 _SUBJECT, _INPUTS, _OUTPUTS, _GROUP, _TAG, _CONFIG, _OWN = range(7)
@@ -18,8 +21,10 @@ _USUAL_KEY_WORDS = 128
 
 
 @helper
-def _read_call(address: int, arguments: int, count: int, inputs: int, outs: int) -> None:
-    key, given = keys.key_at(address), words(arguments)
+def _read_call(
+    address: Address, arguments: Address, count: int, inputs: Object, outs: Object
+) -> None:
+    key, given = keys.key_at(address), objects(arguments)
     runtime = py.runtime()
     add = runtime.add_to_key
     key.word_count, key.operand_count, key.state = 1, 0, keys.WHOLE
@@ -36,36 +41,38 @@ def _read_call(address: int, arguments: int, count: int, inputs: int, outs: int)
     elif py.type_of(given[_GROUP]) == runtime.mesh_type:
         keys.add_word(address, py.mesh_key(given[_GROUP]))
     else:
-        _call_add(add, address, given[_GROUP], keys.IN_KEY, 0)
+        keys.call_add(add, address, given[_GROUP], keys.IN_KEY, 0)
     for position in range(_CONFIG, count):
         if given[position] == py.none():
             keys.add_word(address, 0)
         else:
-            _call_add(add, address, given[position], keys.OPERANDS_IN_LISTS, 0)
+            keys.call_add(add, address, given[position], keys.OPERANDS_IN_LISTS, 0)
 
 
 @helper
-def _make_plan(address: int, arguments: int, count: int, inputs: int, outs: int) -> int:
+def _make_plan(
+    address: Address, arguments: Address, count: int, inputs: Object, outs: Object
+) -> Object:
     key, passed = keys.key_at(address), stack_bytes((4 + count) * WORD)
-    words(passed)[0] = py.new_bytes(key.words, key.word_count * WORD * (key.state == keys.WHOLE))
-    words(passed)[1] = py.new_bytes(key.operands, key.operand_count * WORD)
-    words(passed)[2], words(passed)[3] = inputs, outs if outs else py.none()
+    objects(passed)[0] = py.new_bytes(key.words, key.word_count * WORD * (key.state == keys.WHOLE))
+    objects(passed)[1] = py.new_bytes(key.operands, key.operand_count * WORD)
+    objects(passed)[2], objects(passed)[3] = inputs, outs if outs else py.none()
     for index in range(count):
-        words(passed)[4 + index] = words(arguments)[index]
-    plan = 0
-    if words(passed)[0] and words(passed)[1]:
-        plan = py.call(py.runtime().make_plan, passed, 4 + count, 0)
-    py.release(words(passed)[0])
-    py.release(words(passed)[1])
+        objects(passed)[4 + index] = objects(arguments)[index]
+    plan = NULL
+    if objects(passed)[0] and objects(passed)[1]:
+        plan = py.call(py.runtime().make_plan, passed, 4 + count, NULL)
+    py.release(objects(passed)[0])
+    py.release(objects(passed)[1])
     return plan
 
 
 @helper
-def _choose_plan(address: int, arguments: int, count: int) -> bool:
+def _choose_plan(handle: Object, arguments: Address, count: int) -> bool:
     """Give the operation its plan and table, or no plan if the call needs the detour."""
-    runtime, operation = py.runtime(), py.operation_at(address)
+    runtime, operation = py.runtime(), py.operation_at(handle)
     here = stack_bytes(keys.KEY_BYTES + 2 * _USUAL_KEY_WORDS * WORD)
-    key, spill = keys.key_at(here), 0
+    key, spill = keys.key_at(here), NULL
     key.capacity, key.words = _USUAL_KEY_WORDS, here + keys.KEY_BYTES
     while True:
         key.operands = key.words + key.capacity * WORD
@@ -74,38 +81,39 @@ def _choose_plan(address: int, arguments: int, count: int) -> bool:
             break
         py.release(spill)
         key.capacity = max(key.word_count, key.operand_count)
-        spill = py.new_bytes(0, 2 * key.capacity * WORD)
+        spill = py.new_bytes(NO_ADDRESS, 2 * key.capacity * WORD)
         if not spill:
             return False
         key.words = py.content_of(spill)
-    plan, is_sound = 0, key.state != keys.FAILED
+    plan, is_sound = NULL, key.state != keys.FAILED
     if key.state == keys.WHOLE:
         keys.seal(here)
         plan = py.retained(keys.find_plan(here))
     # The detour comes back with parts, which are planned even if they cannot be read.
-    is_final = words(arguments)[_SUBJECT] == runtime.parts_subject
-    may_plan = words(arguments)[_OUTPUTS] != runtime.if_planned
+    is_final = objects(arguments)[_SUBJECT] == runtime.parts_subject
+    may_plan = objects(arguments)[_OUTPUTS] != runtime.if_planned
     if not plan and may_plan and (key.state == keys.WHOLE or (is_sound and is_final)):
         plan = _make_plan(here, arguments, count, operation.inputs, operation.outputs)
-        is_sound = plan != 0
+        is_sound = plan != NULL
         if is_sound and plan != py.none():
             keys.serves(plan, key.operands, key.operand_count)
     if plan == py.none():
         py.release(plan)
     elif plan:
         operation.plan, operation.table = plan, keys.table_for(plan)
-        is_sound = operation.table != 0
+        is_sound = operation.table != NULL
         if is_sound and (py.plan_at(plan).patch_count or py.plan_at(plan).is_split):
             operation.operands = py.new_bytes(key.operands, key.operand_count * WORD)
-            is_sound = operation.operands != 0
+            is_sound = operation.operands != NULL
     py.release(spill)
     return is_sound
 
 
 @helper
-def _callers_frame() -> int:
+def _callers_frame() -> Object:
     runtime = py.runtime()
-    frame = py.call_with(runtime.get_frame, 1, runtime.one, 0)  # it makes no object of this frame
+    # This makes no object of the public function's own frame.
+    frame = py.call_with(runtime.get_frame, 1, runtime.one, NULL)
     if not frame:  # a thread runs the public function itself
         py.clear_error()
         frame = py.retained(py.current_frame())
@@ -113,9 +121,9 @@ def _callers_frame() -> int:
 
 
 @helper
-def note_caller(address: int, frame: int) -> bool:
+def note_caller(handle: Object, frame: Object) -> bool:
     """Find the user's own code from `frame`, which it releases. Only a report needs the line."""
-    runtime, operation = py.runtime(), py.operation_at(address)
+    runtime, operation = py.runtime(), py.operation_at(handle)
     while True:
         py.release(operation.code)
         operation.code, operation.instruction = py.frame_code(frame), py.frame_instruction(frame)
@@ -129,7 +137,7 @@ def note_caller(address: int, frame: int) -> bool:
         if not is_library:
             py.release(frame)
             return False
-        outer = py.frame_before(frame) if is_library == py.true() else 0
+        outer = py.frame_before(frame) if is_library == py.true() else NULL
         if not outer:
             earlier, runtime.users_code = runtime.users_code, py.retained(operation.code)
             py.release(earlier)
@@ -141,9 +149,9 @@ def note_caller(address: int, frame: int) -> bool:
 
 
 @helper
-def _launch(address: int, arguments: int, count: int) -> int:
-    runtime, operation = py.runtime(), py.operation_at(address)
-    given = words(arguments)
+def _launch(handle: Object, arguments: Address, count: int) -> Object:
+    runtime, operation = py.runtime(), py.operation_at(handle)
+    given = objects(arguments)
     operation.tag = py.retained(given[_TAG])
     op = given[_OWN] if count > _OWN else py.none()
     operation.inputs = arrays.as_inputs(given[_SUBJECT], given[_INPUTS], op)
@@ -153,7 +161,7 @@ def _launch(address: int, arguments: int, count: int) -> int:
         operation.inputs = py.call_with(runtime.with_factors, 2, op, plain)
         py.release(plain)
     if not operation.inputs:
-        return 0
+        return NULL
     is_list = py.type_of(given[_INPUTS]) == runtime.list_of_inputs_type
     is_into = py.type_of(given[_OUTPUTS]) == runtime.into_type
     is_unstarted = py.type_of(given[_OUTPUTS]) == runtime.unstarted_type
@@ -161,42 +169,42 @@ def _launch(address: int, arguments: int, count: int) -> int:
     if has_outs and not is_into:
         operation.outputs = arrays.as_outs(given[_OUTPUTS], is_list)
         if not operation.outputs:
-            return 0
+            return NULL
     if py.type_of(given[_SUBJECT]) == runtime.plan_type:
         operation.plan = py.retained(given[_SUBJECT])
         operation.table = keys.table_for(operation.plan)
     elif py.none() not in (operation.inputs, operation.outputs) and py.is_text(given[_TAG]):
-        is_sound = _choose_plan(address, arguments, count)
+        is_sound = _choose_plan(handle, arguments, count)
         if not is_sound:
-            return 0
+            return NULL
     if not operation.plan and given[_OUTPUTS] == runtime.if_planned:
         return py.retained(py.none())
     if not operation.plan:
-        return py.call(runtime.detour, arguments, count, 0)
+        return py.call(runtime.detour, arguments, count, NULL)
     if is_into:
         operation.outputs = py.retained(given[_OUTPUTS])
-    elif not has_outs and not buffers.make_outputs(address):
-        return 0
-    if not (buffers.give_memory(address) and note_caller(address, _callers_frame())):
-        return 0
+    elif not has_outs and not buffers.make_outputs(handle):
+        return NULL
+    if not (buffers.give_memory(handle) and note_caller(handle, _callers_frame())):
+        return NULL
     if is_unstarted or operation.plan == given[_SUBJECT]:
-        return py.retained(address)
+        return py.retained(handle)
     if is_into:
         is_blocking = py.plan_at(operation.plan).inspect
-        return results.found_results(address) if is_blocking else results.start(address)
-    return results.lazy_results(address, is_list)
+        return results.found_results(handle) if is_blocking else results.start(handle)
+    return results.lazy_results(handle, is_list)
 
 
 @helper
-def new_operation() -> int:
+def new_operation() -> Object:
     runtime = py.runtime()
-    operation, runtime.spare = runtime.spare, 0
+    operation, runtime.spare = runtime.spare, NULL
     return operation if operation else py.new_instance(runtime.operation_type, 0)
 
 
-def launch(unused: int, arguments: int, count: int) -> int:
+def launch(unused: Object, arguments: Address, count: int) -> Object:
     """`_calls.entry.launch` describes it."""
     operation = new_operation()
-    result = _launch(operation, arguments, count) if operation else 0
+    result = _launch(operation, arguments, count) if operation else NULL
     py.release(operation)
     return result

@@ -6,12 +6,15 @@ ends even if the ranks' calls differ, and tells every leader whether they do.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from numba import types
 
 from mpicoll._native import layout, records
 from mpicoll._native.kernels import window
 from mpicoll._native.kernels.folding import call_fold
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     c_ints,
     copy_bytes,
     helper,
@@ -45,32 +48,40 @@ from mpicoll._native.layout import (
     WITNESSES_OFFSET,
     WORD,
 )
+from mpicoll._native.word_types import Address, Object
 from mpicoll._tuning import GREETING_BYTES
 
 greeting_at, _header_at = record_at(layout.Greeting), record_at(layout.Header)
 _greet_at, _GREET_BYTES = record_at(layout.Greet), layout.size_of(layout.Greet)
 link_at, _LINK_BYTES = record_at(layout.MpiLink), layout.size_of(layout.MpiLink)
+_round_at, _ROUND_BYTES = record_at(layout.Round), layout.size_of(layout.Round)
+_meet_at, _judge_at = record_at(layout.Meet), record_at(layout.Judge)
+_signal_at = record_at(layout.Signal)
 _witness_at, _tail_at = record_at(layout.Witness), record_at(layout.Tail)
 _SIGNAL = layout.offset_of(layout.Tail, "signal")
 _TURN, _SETTLED = (layout.offset_of(records.ChannelRecord, name) for name in ("turn", "settled"))
-_call_post, _call_test = indirect_call(7, types.int32), indirect_call(3, types.int32)
+_call_post: Callable[[Address, Address, int, int, int, int, int, Address], int] = indirect_call(
+    7, types.int32
+)
+_call_test: Callable[[Address, Address, Address, Address], int] = indirect_call(3, types.int32)
 
 
 @helper
-def is_agreed(message: int) -> bool:
+def is_agreed(message: Address) -> bool:
     greeting = greeting_at(message)
     return greeting.lowest == greeting.highest and not greeting.balance
 
 
-def meet(address: int, fields: int) -> int:
-    """With the offset of the Greeting, and the size of its data. Waits for this node's ranks."""
-    operation, channel = operation_at(address), window.channel_of(address)
-    greeting = greeting_at(words(operation.bases)[SEND] + words(fields)[0])
-    greeting.lowest = greeting.highest = _header_at(window.slot_for(address, 0)).signature
-    greeting.bits, greeting.balance, greeting.nbytes = 0, 0, words(fields)[1]
+def meet(handle: Object, fields: Address) -> int:
+    """Wait for this node's ranks, and fill in the Greeting from their headers."""
+    operation, channel = operation_at(handle), window.channel_of(handle)
+    step = _meet_at(fields)
+    greeting = greeting_at(addresses(operation.bases)[SEND] + step.message)
+    greeting.lowest = greeting.highest = _header_at(window.slot_for(handle, 0)).signature
+    greeting.bits, greeting.balance, greeting.nbytes = 0, 0, step.data_bytes
     settled = operation.sequence
     for rank in range(channel_at(channel).local_size):
-        slot = window.slot_for(address, rank)
+        slot = window.slot_for(handle, rank)
         if load_acquire(slot + PUBLISHED_OFFSET) <= operation.sequence:
             return PENDING
         header = _header_at(slot)
@@ -85,11 +96,17 @@ def meet(address: int, fields: int) -> int:
 
 @helper
 def post(
-    address: int, link: int, is_send: bool, buffer: int, nbytes: int, peer: int, index: int
+    handle: Object,
+    link: Address,
+    is_send: bool,
+    buffer: Address,
+    nbytes: int,
+    peer: int,
+    index: int,
 ) -> int:
     """Gives DONE or an error. `index` says which of the link's requests it takes."""
-    operation, mpi = operation_at(address), link_at(link)
-    request = words(operation.bases)[REQUESTS] + mpi.requests + index * WORD
+    operation, mpi = operation_at(handle), link_at(link)
+    request = addresses(operation.bases)[REQUESTS] + mpi.requests + index * WORD
     function = mpi.isend if is_send else mpi.irecv
     tag = mpi.first_tag + operation.sequence % TAGGED_CALLS
     error = _call_post(function, buffer, nbytes, mpi.byte, peer, tag, mpi.comm, request)
@@ -97,10 +114,10 @@ def post(
 
 
 @helper
-def test(address: int, link: int, count: int) -> int:
+def test(handle: Object, link: Address, count: int) -> int:
     mpi, flag, status = link_at(link), stack_bytes(WORD), stack_bytes(STATUS_BYTES)
     for index in range(count):
-        request = words(operation_at(address).bases)[REQUESTS] + mpi.requests + index * WORD
+        request = addresses(operation_at(handle).bases)[REQUESTS] + mpi.requests + index * WORD
         error = _call_test(mpi.test, request, flag, status)
         if error or not c_ints(flag)[0]:
             return -abs(error) if error else PENDING
@@ -108,7 +125,7 @@ def test(address: int, link: int, count: int) -> int:
 
 
 @helper
-def _merge(message: int, inbox: int, kernel: int, role: int) -> None:
+def _merge(message: Address, inbox: Address, kernel: Address, role: int) -> None:
     own, other, sources = greeting_at(message), greeting_at(inbox), stack_bytes(2 * WORD)
     own.lowest, own.highest = min(own.lowest, other.lowest), max(own.highest, other.highest)
     own.bits |= other.bits
@@ -116,14 +133,14 @@ def _merge(message: int, inbox: int, kernel: int, role: int) -> None:
     own.balance = other.balance if is_final else own.balance ^ other.balance
     if kernel and own.lowest == own.highest:
         first, second = (message, inbox) if role & GOES_FIRST else (inbox, message)
-        words(sources)[0], words(sources)[1] = first + CACHE_LINE, second + CACHE_LINE
+        addresses(sources)[0], addresses(sources)[1] = first + CACHE_LINE, second + CACHE_LINE
         call_fold(
             kernel, message + CACHE_LINE, sources, 1 if is_final else 2, own.nbytes, 1, CACHED
         )
 
 
 @helper
-def _keep_extremes(witnesses: int, lowest: int, highest: int) -> None:
+def _keep_extremes(witnesses: Address, lowest: Address, highest: Address) -> None:
     """In the order of signatures, and then of ranks."""
     for side in range(2):
         kept, offered = witnesses + side * WITNESS_BYTES, highest if side else lowest
@@ -138,11 +155,11 @@ def _keep_extremes(witnesses: int, lowest: int, highest: int) -> None:
 
 
 @helper
-def _find_witnesses(address: int, witnesses: int, node: int) -> None:
+def _find_witnesses(handle: Object, witnesses: Address, node: int) -> None:
     own = stack_bytes(WITNESS_BYTES)
     witness, text = _witness_at(own), own + WITNESS_BYTES - DESCRIPTION_WORDS * WORD
-    for rank in range(channel_at(window.channel_of(address)).local_size):
-        slot = window.slot_for(address, rank)
+    for rank in range(channel_at(window.channel_of(handle)).local_size):
+        slot = window.slot_for(handle, rank)
         witness.signature, witness.node, witness.local_rank = _header_at(slot).signature, node, rank
         copy_bytes(text, slot + DESCRIPTION_OFFSET, DESCRIPTION_WORDS * WORD)
         for side in range(0 if rank else 2):
@@ -150,30 +167,31 @@ def _find_witnesses(address: int, witnesses: int, node: int) -> None:
         _keep_extremes(witnesses, own, own)
 
 
-def greet(address: int, fields: int) -> int:
+def greet(handle: Object, fields: Address) -> int:
     """Reduce the Greeting over all leaders. After a mismatch, do the same for its Witnesses."""
-    operation, step, link = operation_at(address), _greet_at(fields), fields + _GREET_BYTES
+    operation, step, link = operation_at(handle), _greet_at(fields), fields + _GREET_BYTES
     message, inbox = (
-        words(operation.bases)[SEND] + step.message,
-        words(operation.bases)[SEND] + step.inbox,
+        addresses(operation.bases)[SEND] + step.message,
+        addresses(operation.bases)[SEND] + step.inbox,
     )
     while True:
         lap, turn = divmod(operation.progress // 2, step.rounds)
         if lap == 2 or (lap and is_agreed(message)):
             operation.progress = 0
             return DONE
-        peer, role = words(link + _LINK_BYTES)[2 * turn], words(link + _LINK_BYTES)[2 * turn + 1]
+        this_round = _round_at(link + _LINK_BYTES + turn * _ROUND_BYTES)
+        peer, role = this_round.peer, this_round.role
         sends, receives, status = int(role & SENDS != 0), int(role & RECEIVES != 0), DONE
         if not operation.progress % 2:
             if lap and not turn:
-                _find_witnesses(address, message + CACHE_LINE, link_at(link).node)
+                _find_witnesses(handle, message + CACHE_LINE, link_at(link).node)
             nbytes = CACHE_LINE + (2 * WITNESS_BYTES if lap else greeting_at(message).nbytes)
             if sends:
-                status = post(address, link, True, message, nbytes, peer, 0)
+                status = post(handle, link, True, message, nbytes, peer, 0)
             if receives and status == DONE:
-                status = post(address, link, False, inbox, CACHE_LINE + GREETING_BYTES, peer, sends)
+                status = post(handle, link, False, inbox, CACHE_LINE + GREETING_BYTES, peer, sends)
             operation.progress += 1
-        status = test(address, link, sends + receives) if status == DONE else status
+        status = test(handle, link, sends + receives) if status == DONE else status
         if status != DONE:
             return status
         if receives and lap:
@@ -185,45 +203,46 @@ def greet(address: int, fields: int) -> int:
         operation.progress += 1
 
 
-def take_ticket(address: int, fields: int) -> int:
-    channel = channel_at(window.channel_of(address))
-    operation_at(address).ticket, channel.tickets = channel.tickets, channel.tickets + 1
+def take_ticket(handle: Object, fields: Address) -> int:
+    channel = channel_at(window.channel_of(handle))
+    operation_at(handle).ticket, channel.tickets = channel.tickets, channel.tickets + 1
     return DONE
 
 
-def pass_turn(address: int, fields: int) -> int:
-    store_release(window.channel_of(address) + _TURN, operation_at(address).ticket + 1)
+def pass_turn(handle: Object, fields: Address) -> int:
+    store_release(window.channel_of(handle) + _TURN, operation_at(handle).ticket + 1)
     return DONE
 
 
-def judge(address: int, fields: int) -> int:
-    """With the offset of the Greeting, and whether the call has a ticket, whose turn it awaits."""
-    operation, channel = operation_at(address), window.channel_of(address)
-    message, has_ticket = words(operation.bases)[SEND] + words(fields)[0], words(fields)[1]
+def judge(handle: Object, fields: Address) -> int:
+    """Find from the Greeting whether the calls match. One with a ticket first awaits its turn."""
+    operation, channel = operation_at(handle), window.channel_of(handle)
+    step = _judge_at(fields)
+    message, has_ticket = addresses(operation.bases)[SEND] + step.message, step.has_ticket
     if has_ticket and load_acquire(channel + _TURN) != operation.ticket:
         return PENDING
     if is_agreed(message):
         return DONE
     if has_ticket:
         store_release(channel + _TURN, operation.ticket + 1)
-    witnesses = words(channel_at(channel).rings)[0] + WITNESSES_OFFSET
+    witnesses = addresses(channel_at(channel).rings)[0] + WITNESSES_OFFSET
     copy_bytes(witnesses + WORD, message + CACHE_LINE, 2 * WITNESS_BYTES)
     words(witnesses)[0] = operation.sequence + 1
     if not greeting_at(message).bits & 1:
-        _tail_at(window.tail_of(address, 0)).clean = operation.sequence + 1
+        _tail_at(window.tail_of(handle, 0)).clean = operation.sequence + 1
     return MISMATCH
 
 
-def signal(address: int, fields: int) -> int:
-    """With the stage that the leader has reached."""
-    reached = operation_at(address).sequence * STAGES + words(fields)[0]
-    store_release(window.tail_of(address, 0) + _SIGNAL, reached)
+def signal(handle: Object, fields: Address) -> int:
+    """Tell the node's ranks that their leader has reached a stage."""
+    reached = operation_at(handle).sequence * STAGES + _signal_at(fields).stage
+    store_release(window.tail_of(handle, 0) + _SIGNAL, reached)
     return DONE
 
 
-def hear(address: int, fields: int) -> int:
+def hear(handle: Object, fields: Address) -> int:
     """Wait for the leader to reach a stage. If it ends without, the calls did not match."""
-    has_ended, wanted = window.has_finished(address, 0), operation_at(address).sequence * STAGES
-    if load_acquire(window.tail_of(address, 0) + _SIGNAL) >= wanted + words(fields)[0]:
+    has_ended, wanted = window.has_finished(handle, 0), operation_at(handle).sequence * STAGES
+    if load_acquire(window.tail_of(handle, 0) + _SIGNAL) >= wanted + _signal_at(fields).stage:
         return DONE
     return MISMATCH if has_ended else PENDING

@@ -7,15 +7,22 @@ from collections.abc import Callable
 from numba import float64, int64, types
 
 from mpicoll._native.kernels.elements import NOT_A_TIME, element
-from mpicoll._native.kernels.intrinsics import copy_bytes, helper, pointer_to, reinterpret, words
+from mpicoll._native.kernels.intrinsics import (
+    copy_bytes,
+    helper,
+    pointer_to,
+    reinterpret,
+    words,
+)
 from mpicoll._native.layout import WORD
+from mpicoll._native.word_types import Address
 
 _ENTRY_BYTES, _HIGHEST, _LOWEST = 3 * WORD, 2**63 - 1, -(2**63)
 _bits_of = reinterpret(float64, int64)
 
 
 @helper
-def _stride(layout: int, back: int) -> int:
+def _stride(layout: Address, back: int) -> int:
     """Along an axis that is counted from the last. A missing or single one is broadcast."""
     ndim = words(layout)[0]
     return words(layout)[2 * ndim - back] if back < ndim and words(layout)[ndim - back] != 1 else 0
@@ -40,7 +47,9 @@ def pack(op: str, value_type: str, index_type: str) -> Callable[..., int]:
 
     key_of = helper(float_key if isinstance(kind.working, types.Float) else integer_key)
 
-    def kernel(entry: int, values: int, layout: int, indices: int, index_layout: int) -> int:
+    def kernel(
+        entry: Address, values: Address, layout: Address, indices: Address, index_layout: Address
+    ) -> int:
         ndim, shape, rows = words(layout)[0], words(layout + WORD), 1
         for axis in range(ndim - 1):
             rows *= shape[axis]
@@ -61,7 +70,7 @@ def pack(op: str, value_type: str, index_type: str) -> Callable[..., int]:
     return kernel
 
 
-def unpack(entries: int, values: int, indices: int, count: int, item_bytes: int) -> int:
+def unpack(entries: Address, values: Address, indices: Address, count: int, item_bytes: int) -> int:
     for at in range(count):
         entry = entries + at * _ENTRY_BYTES
         words(indices)[at] = words(entry)[1]

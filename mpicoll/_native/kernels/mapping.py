@@ -6,6 +6,7 @@ from numba import types
 
 from mpicoll._native import layout
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     c_function,
     compare_and_swap,
     helper,
@@ -13,17 +14,18 @@ from mpicoll._native.kernels.intrinsics import (
     record_at,
     sched_yield,
     store_release,
-    words,
 )
 from mpicoll._native.layout import DONE, UNMAPPED
+from mpicoll._native.word_types import Address, Object
 
+_count_at, _COUNT_BYTES = record_at(layout.Count), layout.size_of(layout.Count)
 _mapping_at = record_at(layout.Mapping)
 _MAPPED, _LOCK = (layout.offset_of(layout.Mapping, name) for name in ("mapped_bytes", "lock"))
 _mremap = c_function("mremap", types.int64, types.int64, types.int64, types.int64, types.int32)
 
 
 @helper
-def _grow(address: int, nbytes: int) -> bool:
+def _grow(address: Address, nbytes: int) -> bool:
     """The last mapped page is stretched in place. Each file has had its first from the start."""
     mapping = _mapping_at(address)
     if load_acquire(address + _MAPPED) >= nbytes:
@@ -42,14 +44,14 @@ def _grow(address: int, nbytes: int) -> bool:
     return is_sound
 
 
-def grow(mapping: int, nbytes: int) -> int:
+def grow(mapping: Address, nbytes: int) -> int:
     return _grow(mapping, nbytes)
 
 
-def catch_up(operation: int, fields: int) -> int:
-    """With the number of peers that have arrived, and their Mappings."""
-    for index in range(words(fields)[0]):
-        mapping = words(fields)[1 + index]
+def catch_up(operation: Object, fields: Address) -> int:
+    """With a Count of the Mappings of the peers that have arrived."""
+    for index in range(_count_at(fields).entries):
+        mapping = addresses(fields + _COUNT_BYTES)[index]
         if not _grow(mapping, load_acquire(_mapping_at(mapping).address)):
             return UNMAPPED
     return DONE

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from numba import types
 
 from mpicoll._model.arithmetic import OVERFLOWED
-from mpicoll._native import layout, records
+from mpicoll._native import layout
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels import tagging, window
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     helper,
     indirect_call,
     now,
+    objects,
     pointer_to,
     record_at,
-    words,
 )
 from mpicoll._native.layout import (
     ANNEXES_OFFSET,
@@ -32,6 +35,7 @@ from mpicoll._native.layout import (
     STARTING,
     STREAMED,
 )
+from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object
 from mpicoll._tuning import (
     ANNEX_BYTES,
     CALLS_PER_TRIAL,
@@ -44,44 +48,45 @@ from mpicoll._tuning import (
     TIMED_CAPTURE_BYTES,
 )
 
-_needs_at, _loan_at = record_at(layout.Needs), record_at(records.Loan)
+_needs_at = record_at(layout.Needs)
 _doubles = pointer_to(types.float64)
-_call_two = indirect_call(2)
+_call_advance: Callable[[Address, Object, int], int] = indirect_call(2)
+_call_with_job: Callable[[Address, Object, Object], int] = indirect_call(2)
 _STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice of stores
 
 
 @helper
-def _borrow(nbytes: int) -> int:
+def _borrow(nbytes: int) -> Object:
     """A new reference to a Loan. One whose readers are done serves again, if it is no waste."""
     loans = py.runtime().loans
     for back in range(1, min(py.size_of(loans), LOANS_SEARCHED) + 1):
-        address = py.list_item(loans, py.size_of(loans) - back)
-        loan = _loan_at(address)
+        handle = py.list_item(loans, py.size_of(loans) - back)
+        loan = py.loan_at(handle)
         fits = nbytes <= loan.nbytes <= 2 * nbytes + 2 * ANNEX_BYTES
-        if fits and loan.channel and window.is_repaid(address):
-            return py.retained(address)
+        if fits and loan.channel and window.is_repaid(handle):
+            return py.retained(handle)
     size = py.new_int(nbytes)
-    borrowed = py.call_with(py.runtime().borrow, 1, size, 0) if size else 0
+    borrowed = py.call_with(py.runtime().borrow, 1, size, NULL) if size else NULL
     py.release(size)
     return borrowed
 
 
 @helper
-def _place_payload(address: int, nbytes: int) -> bool:
-    operation = py.operation_at(address)
-    plan, bases = py.plan_at(operation.plan), words(operation.bases)
+def _place_payload(handle: Object, nbytes: int) -> bool:
+    operation = py.operation_at(handle)
+    plan, bases = py.plan_at(operation.plan), addresses(operation.bases)
     channel = py.channel_at(plan.channel)
     bases[SLOT] = window.slot_of(plan.channel, channel.local_rank, channel.started) + INLINE_OFFSET
     if nbytes <= INLINE_BYTES:
         bases[SEND] = bases[SLOT]
     elif nbytes <= ANNEX_BYTES:
-        annexes = words(channel.rings)[channel.local_rank] + ANNEXES_OFFSET
+        annexes = addresses(channel.rings)[channel.local_rank] + ANNEXES_OFFSET
         bases[SEND], channel.uses_annexes = annexes + channel.started % RING_SLOTS * ANNEX_BYTES, 1
     else:
         borrowed = _borrow(nbytes)
         if not borrowed:
             return False
-        loan = _loan_at(borrowed)
+        loan = py.loan_at(borrowed)
         earlier, loan.channel = loan.channel, py.retained(plan.channel)
         bases[SEND], loan.sequence, loan.readers = loan.address, channel.started, plan.readers
         py.release(earlier)
@@ -90,9 +95,9 @@ def _place_payload(address: int, nbytes: int) -> bool:
 
 
 @helper
-def _choose_stores(plan_address: int, time: int) -> None:
+def _choose_stores(plan_handle: Object, time: int) -> None:
     """Note how long a capture took, and choose for the next. See TIMED_CAPTURE_BYTES."""
-    plan = py.plan_at(plan_address)
+    plan = py.plan_at(plan_handle)
     known = plan.streamed_time if plan.streams else plan.cached_time
     time = min(time, int(known * _STEEPEST_RISE) + 1) if known else time + 1
     if plan.streams:
@@ -113,42 +118,42 @@ def _choose_stores(plan_address: int, time: int) -> None:
 
 
 @helper
-def _is_oldest_done(address: int) -> bool:
+def _is_oldest_done(handle: Object) -> bool:
     """The progress thread may have finished it, and its result may have been dropped."""
-    channel = py.channel_at(address)
+    channel = py.channel_at(handle)
     oldest = py.list_item(channel.operations, channel.first_pending % OPERATION_PLACES)
     return channel.unfinished > 0 and py.operation_at(oldest).status != PENDING
 
 
-def start(address: int, arguments: int, count: int) -> int:
+def start(handle: Object, arguments: Address, count: int) -> Object:
     """Number the operation and take the call's steps. No signal handler can come in between."""
-    operation = py.operation_at(address)
+    operation = py.operation_at(handle)
     plan = py.plan_at(operation.plan)
     channel, runtime = py.channel_at(plan.channel), py.runtime()
-    if not tagging.read(address):
-        return 0
+    if not tagging.read(handle):
+        return NULL
     is_due = channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG
     if is_due or (plan.has_errand and _is_oldest_done(plan.channel)):
-        outcome = py.call_with(runtime.make_room, 1, address, 0)
+        outcome = py.call_with(runtime.make_room, 1, handle, NULL)
         if not outcome:
-            return 0
+            return NULL
         py.release(outcome)
     nbytes = _needs_at(py.content_of(operation.table)).payload_bytes
-    if channel.rings and not _place_payload(address, nbytes):
-        return 0
+    if channel.rings and not _place_payload(handle, nbytes):
+        return NULL
     sequence = operation.sequence = channel.started
     channel.started, operation.lock = sequence + 1, 1
     # The last bit of a signature says whether the call has posted to MPI, so a skew is even.
     operation.skew = channel.skew + 2 * operation.tag_digest
     channel.unfinished += 1
     operation.progress = operation.lender = operation.sender = operation.finished_at = 0
-    py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(address))
+    py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(handle))
 
     is_timed = plan.next_trial != 0 and TIMED_CAPTURE_BYTES <= nbytes < STREAMING_BYTES
     operation.payload_stores = STREAMED if is_timed and plan.streams else CACHED
-    thread = py.release_gil() if plan.is_lengthy else 0
+    thread = py.release_gil() if plan.is_lengthy else NO_ADDRESS
     began = now() if is_timed else 0
-    status = _call_two(runtime.advance, address, STARTING)
+    status = _call_advance(runtime.advance, handle, STARTING)
     if is_timed:
         _choose_stores(operation.plan, (now() - began) * KIB // nbytes)
     if thread:
@@ -156,42 +161,42 @@ def start(address: int, arguments: int, count: int) -> int:
 
     # If its peers were early it may have ended already, and then its wait reports an overflow.
     if status < 0 and status != OVERFLOWED:
-        return py.call_with(runtime.fail_to_start, 1, address, 0)
+        return py.call_with(runtime.fail_to_start, 1, handle, NULL)
     # While this thread was without the GIL, another may have finished and retired the operation.
     if plan.has_errand and status == PENDING and not operation.is_over:
-        _call_two(runtime.submit, runtime.board, address)
+        _call_with_job(runtime.submit, runtime.board, handle)
     if not plan.keeps_inputs:
-        inputs, operation.inputs = operation.inputs, 0
+        inputs, operation.inputs = operation.inputs, NULL
         py.release(inputs)
     _forget(channel.operations, (sequence - HISTORY_LENGTH) % OPERATION_PLACES)
-    return py.retained(address)
+    return py.retained(handle)
 
 
 @helper
-def _forget(operations: int, place: int) -> None:
+def _forget(operations: Object, place: int) -> None:
     """Drop an operation from the history. If nothing else knows it, the next call reuses it."""
-    address = py.list_item(operations, place)
-    if address == py.none() or not py.operation_at(address).is_over:
+    handle = py.list_item(operations, place)
+    if handle == py.none() or not py.operation_at(handle).is_over:
         return
-    old = py.operation_at(address)
-    is_spare = py.is_unshared(address) and not (old.is_watched or py.runtime().spare)
-    held = (old.code, old.operands, old.plan, old.tag) if is_spare else (0, 0, 0, 0)
+    old = py.operation_at(handle)
+    is_spare = py.is_unshared(handle) and not (old.is_watched or py.runtime().spare)
+    held = (old.code, old.operands, old.plan, old.tag) if is_spare else (NULL, NULL, NULL, NULL)
     if is_spare:
-        old.code = old.operands = old.plan = old.tag = 0
+        old.code = old.operands = old.plan = old.tag = NULL
         old.status, old.is_over = PENDING, 0
-        py.runtime().spare = py.retained(address)
+        py.runtime().spare = py.retained(handle)
     py.set_list_item(operations, place, py.retained(py.none()))
     for reference in held:
         py.release(reference)
 
 
 @helper
-def _retire(address: int) -> int:
-    operation = py.operation_at(address)
+def _retire(handle: Object) -> Object:
+    operation = py.operation_at(handle)
     if not operation.is_over:
         operation.is_over = 1
         if operation.job:
-            _call_two(py.runtime().withdraw, py.runtime().board, address)
+            _call_with_job(py.runtime().withdraw, py.runtime().board, handle)
         channel = py.channel_at(py.plan_at(operation.plan).channel)
         channel.unfinished -= 1
         while channel.first_pending < channel.started:
@@ -201,64 +206,64 @@ def _retire(address: int) -> int:
             channel.first_pending += 1
         held = (operation.memory, operation.table, operation.inputs, operation.outputs)
         buffers = (operation.scratch,)
-        operation.memory = operation.table = operation.inputs = operation.outputs = 0
-        operation.scratch = 0
+        operation.memory = operation.table = operation.inputs = operation.outputs = NULL
+        operation.scratch = NULL
         for reference in held + buffers:
             py.release(reference)
     return py.retained(py.none())
 
 
-def retire(address: int, arguments: int, count: int) -> int:
+def retire(handle: Object, arguments: Address, count: int) -> Object:
     """Let go of the buffers of an operation whose steps have ended."""
-    return _retire(address)
+    return _retire(handle)
 
 
 @helper
-def _ends_soon(address: int) -> bool:
+def _ends_soon(handle: Object) -> bool:
     """Whether it is done within a few microseconds, with nothing for Python to do."""
-    operation, advance = py.operation_at(address), py.runtime().advance
+    operation, advance = py.operation_at(handle), py.runtime().advance
     if operation.is_watched:
         return False
     is_lengthy = py.plan_at(operation.plan).is_lengthy
-    status = PENDING if is_lengthy else _call_two(advance, address, BRIEFLY)
+    status = PENDING if is_lengthy else _call_advance(advance, handle, BRIEFLY)
     if status == PENDING:
         thread = py.release_gil()
-        status = _call_two(advance, address, PATIENTLY)
+        status = _call_advance(advance, handle, PATIENTLY)
         py.take_gil(thread)
     return status == DONE
 
 
 @helper
-def finish(address: int, timeout: int) -> int:
-    if _ends_soon(address):
-        return _retire(address)
-    return py.call_with(py.runtime().wait_slowly, 2, address, timeout)
+def finish(handle: Object, timeout: Object) -> Object:
+    if _ends_soon(handle):
+        return _retire(handle)
+    return py.call_with(py.runtime().wait_slowly, 2, handle, timeout)
 
 
-def wait(address: int, arguments: int, count: int) -> int:
-    return finish(address, words(arguments)[0] if count else py.none())
+def wait(handle: Object, arguments: Address, count: int) -> Object:
+    return finish(handle, objects(arguments)[0] if count else py.none())
 
 
-def drop(lazy: int, arguments: int, count: int) -> int:
+def drop(lazy: Object, arguments: Address, count: int) -> Object:
     """The finaliser of a result in the caller's array."""
     runtime, pending = py.runtime(), py.pending_slot(lazy)[0]
     if not pending or pending == py.none():
         return py.retained(py.none())
     if py.type_of(pending) == runtime.operation_type and _ends_soon(pending):
         return _retire(pending)
-    return py.call_with(runtime.wait_for_dropped, 1, pending, 0)
+    return py.call_with(runtime.wait_for_dropped, 1, pending, NULL)
 
 
-def to_float(lazy: int) -> int:
+def to_float(lazy: Object) -> Object:
     """`float` of a lazy result, which is how a time loop reads a number."""
     runtime, slot = py.runtime(), py.pending_slot(lazy)
     array, pending = py.array_slot(lazy)[0], slot[0]
     if not (array and pending and py.type_of(pending) == runtime.operation_type):
-        return py.call_with(runtime.float_slowly, 1, lazy, 0)
+        return py.call_with(runtime.float_slowly, 1, lazy, NULL)
     outcome = finish(py.retained(pending), py.none())
     py.release(pending)
     if not outcome:
-        return 0
+        return NULL
     pending, slot[0] = slot[0], outcome  # which is None
     py.release(pending)
     is_number = py.type_of(array) == runtime.array_type and not py.array_ndim(array)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from mpicoll._model.arithmetic import OVERFLOWED
 from mpicoll._native.kernels.elements import NOT_A_PRODUCT
 from mpicoll._native.kernels.intrinsics import words
+from mpicoll._native.word_types import Address
 
 
-def fail(result: int) -> int:
+def fail(result: Address) -> int:
     return OVERFLOWED
 
 
-def check_products(result: int, count: int) -> int:
+def check_products(result: Address, count: int) -> int:
     for index in range(count):
         if words(result)[index] == NOT_A_PRODUCT:
             return OVERFLOWED

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from mpicoll._native import layout
-from mpicoll._native.kernels.intrinsics import fetch_and_add, load_acquire, record_at, words
+from mpicoll._native.kernels.intrinsics import (
+    fetch_and_add,
+    load_acquire,
+    record_at,
+)
 from mpicoll._native.kernels.objects import operation_at
 from mpicoll._native.layout import DONE, PENDING
+from mpicoll._native.word_types import Address, Object
 from mpicoll._tuning import EARLY_MESSAGES
 
 _pace_at, _posting_at = record_at(layout.Pace), record_at(layout.Posting)
 _TURN, _IN_FLIGHT = (layout.offset_of(layout.Posting, name) for name in ("turn", "in_flight"))
 
 
-def admit(address: int, fields: int) -> int:
+def admit(handle: Object, fields: Address) -> int:
     """Go on after the group's earlier calls, once there is room.
 
     A group with nothing in flight always has room, since ranks may take groups in any order.
     """
-    operation, pace = operation_at(address), _pace_at(fields)
+    operation, pace = operation_at(handle), _pace_at(fields)
     if not operation.progress:  # this is within the call, so the tickets are in the calls' order
         posting = _posting_at(pace.posting)
         posting.tickets += 1
@@ -33,13 +38,12 @@ def admit(address: int, fields: int) -> int:
     return DONE
 
 
-def pass_turn(address: int, fields: int) -> int:
-    """With the address of the group's Posting."""
-    fetch_and_add(words(fields)[0] + _TURN, 1)
+def pass_turn(handle: Object, fields: Address) -> int:
+    fetch_and_add(_pace_at(fields).posting + _TURN, 1)
     return DONE
 
 
-def release(address: int, fields: int) -> int:
+def release(handle: Object, fields: Address) -> int:
     pace = _pace_at(fields)
     fetch_and_add(pace.in_flight, -pace.messages)
     fetch_and_add(pace.posting + _IN_FLIGHT, -pace.messages)

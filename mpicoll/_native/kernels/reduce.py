@@ -7,15 +7,16 @@ from collections.abc import Callable
 from mpicoll._native.kernels.copying import write_lines
 from mpicoll._native.kernels.elements import combiner, divider, element, nan_unifier
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     c_ints,
     copy_bytes,
     inlined,
     pointer_to,
     prefetch_to_read,
     stack_bytes,
-    words,
 )
 from mpicoll._native.layout import CACHE_LINE, CACHED, PREFETCHED
+from mpicoll._native.word_types import Address
 from mpicoll._tuning import BLOCK_BYTES, PREFETCH_DISTANCE
 
 # Results are formed in a block on the stack. That lets the target be one of the sources without
@@ -24,7 +25,7 @@ from mpicoll._tuning import BLOCK_BYTES, PREFETCH_DISTANCE
 
 
 @inlined
-def _write_block(target: int, block: int, nbytes: int, stores: int) -> None:
+def _write_block(target: Address, block: Address, nbytes: int, stores: int) -> None:
     if stores != CACHED and not (target | nbytes) % CACHE_LINE:
         write_lines(target, block, nbytes // CACHE_LINE, stores)
     else:
@@ -32,7 +33,7 @@ def _write_block(target: int, block: int, nbytes: int, stores: int) -> None:
 
 
 @inlined
-def _fetch_ahead(start: int, nbytes: int) -> None:
+def _fetch_ahead(start: Address, nbytes: int) -> None:
     for line in range(nbytes // CACHE_LINE):
         prefetch_to_read(start + PREFETCH_DISTANCE + line * CACHE_LINE)
 
@@ -50,13 +51,13 @@ def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
 
     @inlined
     def fold_block(
-        block: int, sources: int, source_count: int, offset: int, count: int, divisor: int
-    ) -> int:
-        total, first = work(block), read(words(sources)[0] + offset)
+        block: Address, sources: Address, source_count: int, offset: int, count: int, divisor: int
+    ) -> Address:
+        total, first = work(block), read(addresses(sources)[0] + offset)
         for index in range(count):
             total[index] = widen(first[index])
         for position in range(1, source_count):
-            other = read(words(sources)[position] + offset)
+            other = read(addresses(sources)[position] + offset)
             for index in range(count):
                 total[index] = combine(total[index], widen(other[index]))
         if divisor > 1:
@@ -69,13 +70,13 @@ def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
         return block + BLOCK_BYTES
 
     def kernel(
-        target: int, sources: int, source_count: int, nbytes: int, divisor: int, stores: int
+        target: Address, sources: Address, source_count: int, nbytes: int, divisor: int, stores: int
     ) -> int:
         block, done, items = stack_bytes(2 * BLOCK_BYTES), 0, nbytes // source_bytes
         while done + block_items <= items:
             if stores == PREFETCHED:
                 for position in range(source_count):
-                    start = words(sources)[position] + done * source_bytes
+                    start = addresses(sources)[position] + done * source_bytes
                     _fetch_ahead(start, block_items * source_bytes)
             full = fold_block(
                 block, sources, source_count, done * source_bytes, block_items, divisor
@@ -94,7 +95,7 @@ def unify_nans(float_type: str) -> Callable[..., int]:
     kind = element(float_type)
     unify, values_at, item_bytes = nan_unifier(kind.working), pointer_to(kind.stored), kind.nbytes
 
-    def kernel(target: int, nbytes: int) -> int:
+    def kernel(target: Address, nbytes: int) -> int:
         values, found = values_at(target), False
         for index in range(nbytes // item_bytes):
             found |= values[index] != values[index]
@@ -115,7 +116,9 @@ def convert(source_type: str) -> Callable[..., int]:
     block_items = BLOCK_BYTES // target_bytes
     one = source.working.cast_python_value(1)
 
-    def kernel(target: int, row: int, stride: int, items: int, factor: int, stores: int) -> int:
+    def kernel(
+        target: Address, row: Address, stride: int, items: int, factor: Address, stores: int
+    ) -> int:
         block, done = stack_bytes(BLOCK_BYTES), 0
         scale = work(factor)[0] if factor else one
         while stride == source_bytes and done + block_items <= items:
@@ -138,7 +141,7 @@ def mpi_op(op: str, wire_type: str) -> Callable[..., int]:
     combine, unify, widen = combiner(op, wire), nan_unifier(wire.working), wire.widen
     values_at = pointer_to(wire.stored)
 
-    def kernel(incoming: int, accumulated: int, length: int, datatype: int) -> int:
+    def kernel(incoming: Address, accumulated: Address, length: Address, datatype: Address) -> int:
         new, total = values_at(incoming), values_at(accumulated)
         for index in range(c_ints(length)[0]):
             total[index] = unify(combine(widen(new[index]), widen(total[index])))

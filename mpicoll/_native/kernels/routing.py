@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     c_ints,
     copy_bytes,
     helper,
@@ -11,14 +12,19 @@ from mpicoll._native.kernels.intrinsics import (
     stack_bytes,
     words,
 )
-from mpicoll._native.layout import COUNT_BITS, SCRATCH, WORD, Arrays
+from mpicoll._native.layout import COUNT_BITS, SCRATCH, WORD
+from mpicoll._native.word_types import (
+    Address,
+    Arrays,
+    Object,
+)
 
 _FEW_RANKS = 8  # a vectorised pass for each of so many beats one pass that counts for all
 _BLOCK_ROWS = 1024
 
 
 @helper
-def _count(arrays: int, mark: int) -> int:
+def _count(arrays: Object, mark: int) -> int:
     dest, counts = words(py.data_of(arrays, 0)), words(py.data_of(arrays, 1))
     rows, size = py.length_of(arrays, 0), py.length_of(arrays, 1)
     beyond = 0
@@ -59,7 +65,7 @@ def count_among(arrays: Arrays, mark: int) -> int:
     return _count(arrays, mark)
 
 
-def unmark(counts: int, size: int, mark: int) -> int:
+def unmark(counts: Address, size: int, mark: int) -> int:
     """Take the mark off the counts of a round. Those that had another become negative."""
     for rank in range(size):
         count = words(counts)[rank] ^ mark
@@ -68,12 +74,18 @@ def unmark(counts: int, size: int, mark: int) -> int:
 
 
 @inlined
-def _move_rows(source: int, dest: int, rows: int, row_bytes: int, rank: int, cursors: int) -> None:
+def _move_rows(
+    source: Address, dest: Address, rows: int, row_bytes: int, rank: int, cursors: Address
+) -> None:
     """Most rows of a simulation stay. Their loop has no branch, and its cursor is a register.
 
     It writes every row at that cursor, where the next one that stays overwrites one that leaves.
     """
-    leavers, own, last_staying = words(cursors - _BLOCK_ROWS * WORD), words(cursors)[rank], rows - 1
+    leavers, own, last_staying = (
+        words(cursors - _BLOCK_ROWS * WORD),
+        addresses(cursors)[rank],
+        rows - 1,
+    )
     while last_staying >= 0 and words(dest)[last_staying] != rank:
         last_staying -= 1
     for first in range(0, rows, _BLOCK_ROWS):
@@ -88,17 +100,26 @@ def _move_rows(source: int, dest: int, rows: int, row_bytes: int, rank: int, cur
             leaving += 1
         for index in range(leaving):
             peer = words(dest)[leavers[index]]
-            copy_bytes(words(cursors)[peer], source + leavers[index] * row_bytes, row_bytes)
-            words(cursors)[peer] += row_bytes
+            copy_bytes(addresses(cursors)[peer], source + leavers[index] * row_bytes, row_bytes)
+            addresses(cursors)[peer] += row_bytes
 
 
 def route(
-    source: int, dest: int, rows: int, row_bytes: int, rank: int, size: int, places: int, bases: int
+    source: Address,
+    dest: Address,
+    rows: int,
+    row_bytes: int,
+    rank: int,
+    size: int,
+    places: Address,
+    bases: Address,
 ) -> int:
     """`places` holds a base and an offset for the rows of each rank."""
     cursors = stack_bytes((_BLOCK_ROWS + size) * WORD) + _BLOCK_ROWS * WORD
     for peer in range(size):
-        words(cursors)[peer] = words(bases)[words(places)[2 * peer]] + words(places)[2 * peer + 1]
+        addresses(cursors)[peer] = (
+            addresses(bases)[words(places)[2 * peer]] + words(places)[2 * peer + 1]
+        )
     # A copy of a constant size needs no call.
     if row_bytes == 4:
         _move_rows(source, dest, rows, 4, rank, cursors)
@@ -117,12 +138,14 @@ def route(
     else:
         for row in range(rows):
             peer = words(dest)[row]
-            copy_bytes(words(cursors)[peer], source + row * row_bytes, row_bytes)
-            words(cursors)[peer] += row_bytes
+            copy_bytes(addresses(cursors)[peer], source + row * row_bytes, row_bytes)
+            addresses(cursors)[peer] += row_bytes
     return 0
 
 
-def tabulate(sent: int, received: int, size: int, row_bytes: int, places: int, ints: int) -> int:
+def tabulate(
+    sent: Address, received: Address, size: int, row_bytes: int, places: Address, ints: Address
+) -> int:
     """From a count for each rank: the `places` of `route` from SCRATCH, and MPI's four arrays."""
     table, sent_before, received_before = c_ints(ints), 0, 0
     for rank in range(size):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from mpicoll._native.kernels.intrinsics import helper, words
+from mpicoll._native.word_types import Address
 
 
 @helper
-def _sift_down(start: int, parent: int, count: int) -> None:
+def _sift_down(start: Address, parent: int, count: int) -> None:
     heap = words(start)
     while 2 * parent + 1 < count:
         child = 2 * parent + 1
@@ -19,7 +20,7 @@ def _sift_down(start: int, parent: int, count: int) -> None:
 
 
 @helper
-def sort(start: int, count: int) -> None:
+def sort(start: Address, count: int) -> None:
     """A heapsort, into ascending order."""
     heap = words(start)
     for parent in range(count // 2 - 1, -1, -1):
@@ -30,7 +31,7 @@ def sort(start: int, count: int) -> None:
 
 
 @helper
-def count_below(start: int, count: int, limit: int) -> int:
+def count_below(start: Address, count: int, limit: int) -> int:
     """How many of the sorted words are less than `limit`."""
     low, high = 0, count
     while low < high:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from numba import types
 
 from mpicoll._native import layout, records
 from mpicoll._native.kernels import folding, window
 from mpicoll._native.kernels.copying import copy, fetch
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     c_ints,
     compare_and_swap,
     helper,
@@ -49,33 +52,38 @@ from mpicoll._native.layout import (
     UNREADABLE,
     WORD,
 )
+from mpicoll._native.word_types import Address, Object
 from mpicoll._tuning import POLLS_PER_YIELD, YIELDS_PER_WAIT
 
+_copy_at, _test_at = record_at(layout.Copy), record_at(layout.TestMpi)
+_run_at, _RUN_BYTES = record_at(layout.Run), layout.size_of(layout.Run)
+_call_at, _CALL_BYTES = record_at(layout.Call), layout.size_of(layout.Call)
+_argument_at, _ARGUMENT_BYTES = record_at(layout.Argument), layout.size_of(layout.Argument)
 _step_at, _STEP_BYTES = record_at(layout.Step), layout.size_of(layout.Step)
 _LOCK = layout.offset_of(records.OperationRecord, "lock")
-_call_any, _call_mpi_test = (
-    indirect_call(MOST_ARGUMENTS, types.int32),
-    indirect_call(3, types.int32),
-)
-_call_kernel = indirect_call(2)
+_call_any: Callable[..., int] = indirect_call(MOST_ARGUMENTS, types.int32)
+_call_mpi_test: Callable[[Address, Address, Address, Address], int] = indirect_call(3, types.int32)
+_call_kernel: Callable[[Address, Object, Address], int] = indirect_call(2)
 
 
 @helper
-def _call(address: int, fields: int, count: int) -> int:
-    bases, number = words(operation_at(address).bases), operation_at(address).sequence
-    given, a = words(fields), words(stack_bytes(MOST_ARGUMENTS * WORD))
+def _call(handle: Object, fields: Address, count: int) -> int:
+    bases, number = addresses(operation_at(handle).bases), operation_at(handle).sequence
+    a = words(stack_bytes(MOST_ARGUMENTS * WORD))
     for index in range(count):
-        base, offset = given[2 * index + 1], given[2 * index + 2]
+        argument = _argument_at(fields + _CALL_BYTES + index * _ARGUMENT_BYTES)
+        base, offset = argument.base, argument.offset
         a[index] = (number % TAGGED_CALLS if base == CALL_NUMBER else bases[base]) + offset
-    error = _call_any(given[0], a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])
+    function = _call_at(fields).function
+    error = _call_any(function, a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9])
     return -abs(error) if error else DONE
 
 
 @helper
-def _test(address: int, mpi_test: int, first: int, requests: int) -> int:
-    operation, flag, status = operation_at(address), stack_bytes(WORD), stack_bytes(STATUS_BYTES)
+def _test(handle: Object, mpi_test: Address, first: int, requests: int) -> int:
+    operation, flag, status = operation_at(handle), stack_bytes(WORD), stack_bytes(STATUS_BYTES)
     while operation.progress < requests:
-        request = words(operation.bases)[REQUESTS] + (first + operation.progress) * WORD
+        request = addresses(operation.bases)[REQUESTS] + (first + operation.progress) * WORD
         error = _call_mpi_test(mpi_test, request, flag, status)
         if error:
             return -abs(error)
@@ -87,12 +95,12 @@ def _test(address: int, mpi_test: int, first: int, requests: int) -> int:
 
 
 @helper
-def _run(address: int) -> int:
+def _run(handle: Object) -> int:
     """Take steps until one has to wait, fails, or is the last."""
-    operation = operation_at(address)
+    operation = operation_at(handle)
     while True:
         step, fields, status = _step_at(operation.step), operation.step + _STEP_BYTES, DONE
-        if step.kind == COPY and operation.lender and words(fields)[0] == RECEIVE:
+        if step.kind == COPY and operation.lender and _copy_at(fields).source == RECEIVE:
             if not fetch(fields, operation.bases, operation.lender):
                 return UNREADABLE
             operation.step += step.nbytes
@@ -105,60 +113,62 @@ def _run(address: int) -> int:
         if step.kind == PAUSE:
             operation.step += step.nbytes
             if _step_at(operation.step).kind == AWAIT:
-                window.look_ahead(address, operation.step + _STEP_BYTES)
+                window.look_ahead(handle, operation.step + _STEP_BYTES)
             return PENDING
         if step.kind == DESCRIBE:
-            window.describe(address, fields, step.nbytes - _STEP_BYTES)
+            window.describe(handle, fields, step.nbytes - _STEP_BYTES)
         elif step.kind == PUBLISH:
-            window.publish(address, fields)
+            window.publish(handle, fields)
         elif step.kind == AWAIT:
-            status = window.await_peers(address, fields)
+            status = window.await_peers(handle, fields)
         elif step.kind == OPEN:
-            status = window.open_message(address, fields)
+            status = window.open_message(handle, fields)
         elif step.kind == FOLD:
-            folding.fold(address, fields)
+            folding.fold(handle, fields)
         elif step.kind == CLAIM:
-            folding.claim(address, fields)
+            folding.claim(handle, fields)
         elif step.kind == COLLECT:
-            status = folding.collect(address, fields)
+            status = folding.collect(handle, fields)
         elif step.kind == CALL:
-            status = _call(address, fields, (step.nbytes - _STEP_BYTES) // (2 * WORD))
+            status = _call(handle, fields, (step.nbytes - _STEP_BYTES) // _ARGUMENT_BYTES)
         elif step.kind in (RUN, FINALLY):
-            status = _call_kernel(words(fields)[0], address, fields + WORD)
+            status = _call_kernel(_run_at(fields).kernel, handle, fields + _RUN_BYTES)
         else:
-            status = _test(address, words(fields)[0], words(fields)[1], words(fields)[2])
+            test = _test_at(fields)
+            status = _test(handle, test.mpi_test, test.first, test.requests)
         if status != DONE:
             return status
         operation.step += step.nbytes
 
 
 @helper
-def _take_final_steps(address: int) -> None:
+def _take_final_steps(handle: Object) -> None:
     """Those of an operation that has failed."""
-    step = operation_at(address).step
+    step = operation_at(handle).step
     while _step_at(step).kind != END:
         if _step_at(step).kind == FINALLY:
-            _call_kernel(words(step + _STEP_BYTES)[0], address, step + _STEP_BYTES + WORD)
+            fields = step + _STEP_BYTES
+            _call_kernel(_run_at(fields).kernel, handle, fields + _RUN_BYTES)
         step += _step_at(step).nbytes
 
 
-def advance(address: int, patience: int) -> int:
+def advance(handle: Object, patience: int) -> int:
     """Returns the operation's status. Several threads may call this at once."""
-    operation = operation_at(address)
+    operation = operation_at(handle)
     attempts = POLLS_PER_YIELD * YIELDS_PER_WAIT if patience == PATIENTLY else 1
     attempts = POLLS_PER_YIELD if patience == BRIEFLY else attempts
     if operation.job and patience == PATIENTLY:  # which keeps the progress thread away
         operation.polled_at = now()
     for attempt in range(1, attempts + 1):
-        if patience == STARTING or compare_and_swap(address + _LOCK, 0, 1):
+        if patience == STARTING or compare_and_swap(handle + _LOCK, 0, 1):
             status = operation.status
             if status == PENDING:
-                status = operation.status = _run(address)
+                status = operation.status = _run(handle)
                 if status != PENDING:
                     if status != DONE:
-                        _take_final_steps(address)
-                    window.finish(address)
-            store_release(address + _LOCK, 0)
+                        _take_final_steps(handle)
+                    window.finish(handle)
+            store_release(handle + _LOCK, 0)
             if status != PENDING or attempt == attempts:
                 return status
         if attempt % POLLS_PER_YIELD:

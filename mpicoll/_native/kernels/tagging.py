@@ -8,8 +8,14 @@ from __future__ import annotations
 from numba import types
 
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels.intrinsics import helper, pointer_to, stack_bytes, words
+from mpicoll._native.kernels.intrinsics import (
+    helper,
+    pointer_to,
+    stack_bytes,
+    words,
+)
 from mpicoll._native.layout import DESCRIPTION_WORDS, WORD
+from mpicoll._native.word_types import NULL, Address, Object
 
 _bytes = pointer_to(types.uint8)
 _MULTIPLIER = 0x2545F4914F6CDD1D
@@ -22,7 +28,7 @@ _SHOWN_WORDS, _WORDS_OF_AN_END = 9, 3
 
 
 @helper
-def _word_of(text: int, nbytes: int) -> int:
+def _word_of(text: Address, nbytes: int) -> int:
     """The first word of a text of so many bytes, padded with zeros."""
     if nbytes >= WORD:
         return words(text)[0]
@@ -33,9 +39,9 @@ def _word_of(text: int, nbytes: int) -> int:
 
 
 @helper
-def read(address: int) -> bool:
+def read(handle: Object) -> bool:
     """Set the fields of an operation that follow from its tag. It needs the GIL, and may raise."""
-    operation = py.operation_at(address)
+    operation = py.operation_at(handle)
     operation.tag_bytes = operation.tag_digest = 0
     if not py.size_of(operation.tag):
         return True
@@ -43,7 +49,7 @@ def read(address: int) -> bool:
     text = py.utf8_of(operation.tag, size)
     if not text:  # A name from os.listdir may hold surrogates, which UTF-8 cannot.
         py.clear_error()
-        escaped = py.call_with(py.runtime().escape_tag, 1, operation.tag, 0)
+        escaped = py.call_with(py.runtime().escape_tag, 1, operation.tag, NULL)
         if not escaped:
             return False
         py.release(operation.tag)
@@ -61,7 +67,7 @@ def read(address: int) -> bool:
 
 
 @helper
-def _append(target: int, text: int, nbytes: int) -> int:
+def _append(target: Address, text: Address, nbytes: int) -> Address:
     """Gives the address of the next free word."""
     for offset in range(0, nbytes, WORD):
         words(target)[0] = _word_of(text + offset, nbytes - offset)
@@ -79,9 +85,9 @@ def _digits_of(number: int) -> int:
 
 
 @helper
-def add_to_description(address: int, description: int, used_words: int) -> None:
+def add_to_description(handle: Object, description: Address, used_words: int) -> None:
     """Append the tag to the call's description in a slot, whose end gives way if need be."""
-    operation = py.operation_at(address)
+    operation = py.operation_at(handle)
     text, nbytes = operation.tag_text, operation.tag_bytes
     # The opening, the closing and the zero that ends a description take a word each.
     room = DESCRIPTION_WORDS - min((nbytes + WORD - 1) // WORD, _SHOWN_WORDS) - 3

@@ -7,7 +7,14 @@ from typing import Any
 
 from mpicoll._native import layout
 from mpicoll._native.kernels.elements import combiner, element
-from mpicoll._native.kernels.intrinsics import copy_bytes, inlined, pointer_to, record_at, words
+from mpicoll._native.kernels.intrinsics import (
+    copy_bytes,
+    inlined,
+    pointer_to,
+    record_at,
+    words,
+)
+from mpicoll._native.word_types import Address
 
 _walk_at, _WALK_BYTES = record_at(layout.Walk), layout.size_of(layout.Walk)
 _loop_at, _LOOP_BYTES = record_at(layout.Loop), layout.size_of(layout.Loop)
@@ -17,7 +24,7 @@ def _walker(visit: Any) -> Any:
     """A function that calls `visit(target, source, item_bytes)` for each item of a Walk."""
 
     @inlined
-    def walk(target: int, source: int, address: int, item: int) -> None:
+    def walk(target: Address, source: Address, address: Address, item: int) -> None:
         plan, loops = _walk_at(address), address + _WALK_BYTES
         inner, outer = _loop_at(loops), _loop_at(loops + (plan.loop_count - 1) * _LOOP_BYTES)
         source_rows, target_rows, levels = plan.source_rows, plan.target_rows, plan.loop_count
@@ -49,14 +56,14 @@ def _walker(visit: Any) -> Any:
 
 
 @inlined
-def _move_item(target: int, source: int, item: int) -> None:
+def _move_item(target: Address, source: Address, item: int) -> None:
     copy_bytes(target, source, item)
 
 
 _move = _walker(_move_item)
 
 
-def move(target: int, source: int, walk: int) -> int:
+def move(target: Address, source: Address, walk: Address) -> int:
     item = _walk_at(walk).item_bytes
     # A copy of a constant size needs no call.
     if item == 4:
@@ -80,12 +87,12 @@ def combine(op: str, source_type: str, target_type: str) -> Callable[..., int]:
     widen, widen_target, narrow = source.widen, target.widen, target.narrow
 
     @inlined
-    def visit(to: int, start: int, item: int) -> None:
+    def visit(to: Address, start: Address, item: int) -> None:
         write(to)[0] = narrow(function(widen_target(write(to)[0]), widen(read(start)[0])))
 
     walk = _walker(visit)
 
-    def kernel(to: int, start: int, address: int) -> int:
+    def kernel(to: Address, start: Address, address: Address) -> int:
         walk(to, start, address, 0)
         return 0
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 from mpicoll._native import layout, records
 from mpicoll._native.kernels import tagging
 from mpicoll._native.kernels.intrinsics import (
+    addresses,
     helper,
     load_acquire,
     prefetch_to_read,
@@ -19,7 +20,7 @@ from mpicoll._native.kernels.intrinsics import (
     store_release,
     words,
 )
-from mpicoll._native.kernels.objects import channel_at, operation_at, plan_at
+from mpicoll._native.kernels.objects import channel_at, loan_at, operation_at, plan_at
 from mpicoll._native.layout import (
     CACHE_LINE,
     CHECKPOINT_OFFSET,
@@ -41,9 +42,9 @@ from mpicoll._native.layout import (
     WHOLE_PAYLOAD,
     WORD,
 )
+from mpicoll._native.word_types import Address, Object
 
 _header_at, _open_at = record_at(layout.Header), record_at(layout.Open)
-_loan_at = record_at(records.Loan)
 _publish_at = record_at(layout.Publish)
 _SETTLED = layout.offset_of(records.ChannelRecord, "settled")
 _await_at, _AWAIT_BYTES = record_at(layout.Await), layout.size_of(layout.Await)
@@ -52,57 +53,57 @@ _LINES_IN_FLIGHT = 16
 
 
 @helper
-def channel_of(operation: int) -> int:
+def channel_of(operation: Object) -> Object:
     return plan_at(operation_at(operation).plan).channel
 
 
 @helper
-def slot_of(channel: int, rank: int, sequence: int) -> int:
-    return words(channel_at(channel).rings)[rank] + sequence % RING_SLOTS * SLOT_BYTES
+def slot_of(channel: Object, rank: int, sequence: int) -> Address:
+    return addresses(channel_at(channel).rings)[rank] + sequence % RING_SLOTS * SLOT_BYTES
 
 
 @helper
-def slot_for(operation: int, rank: int) -> int:
+def slot_for(operation: Object, rank: int) -> Address:
     """That of a local rank, for this operation."""
     return slot_of(channel_of(operation), rank, operation_at(operation).sequence)
 
 
 @helper
-def tail_of(operation: int, rank: int) -> int:
+def tail_of(operation: Object, rank: int) -> Address:
     return slot_for(operation, rank) + TAIL_OFFSET
 
 
 @helper
-def has_finished(operation: int, rank: int) -> bool:
+def has_finished(operation: Object, rank: int) -> bool:
     return (
         load_acquire(slot_for(operation, rank) + FINISHED_OFFSET) > operation_at(operation).sequence
     )
 
 
 @helper
-def payload_of(operation: int, rank: int) -> int:
+def payload_of(operation: Object, rank: int) -> Address:
     channel = channel_of(operation)
     header = _header_at(slot_of(channel, rank, operation_at(operation).sequence))
-    return words(channel_at(channel).arenas)[rank] + header.payload
+    return addresses(channel_at(channel).arenas)[rank] + header.payload
 
 
 @helper
-def describe(address: int, text: int, nbytes: int) -> None:
-    target = words(operation_at(address).bases)[SLOT] - INLINE_OFFSET + DESCRIPTION_OFFSET
+def describe(handle: Object, text: Address, nbytes: int) -> None:
+    target = addresses(operation_at(handle).bases)[SLOT] - INLINE_OFFSET + DESCRIPTION_OFFSET
     for index in range(nbytes // WORD):
         words(target)[index] = words(text)[index]
-    if operation_at(address).tag_bytes:
-        tagging.add_to_description(address, target, nbytes // WORD - 1)  # without its final zero
+    if operation_at(handle).tag_bytes:
+        tagging.add_to_description(handle, target, nbytes // WORD - 1)  # without its final zero
 
 
 @helper
-def publish(address: int, fields: int) -> None:
-    operation, step, channel = operation_at(address), _publish_at(fields), channel_of(address)
-    own, slot = channel_at(channel), words(operation.bases)[SLOT] - INLINE_OFFSET
+def publish(handle: Object, fields: Address) -> None:
+    operation, step, channel = operation_at(handle), _publish_at(fields), channel_of(handle)
+    own, slot = channel_at(channel), addresses(operation.bases)[SLOT] - INLINE_OFFSET
     header = _header_at(slot)
     header.signature, header.balance = step.signature + operation.skew, step.balance
     header.settled = own.first_pending
-    header.payload = words(operation.bases)[SEND] - words(own.arenas)[own.local_rank]
+    header.payload = addresses(operation.bases)[SEND] - addresses(own.arenas)[own.local_rank]
     store_release(slot + PUBLISHED_OFFSET, operation.sequence + 1)
     # The next slot has been out of the cache for a whole turn of the ring.
     following = slot_of(channel, own.local_rank, operation.sequence + 1)
@@ -111,18 +112,18 @@ def publish(address: int, fields: int) -> None:
 
 
 @helper
-def look_ahead(address: int, fields: int) -> None:
+def look_ahead(handle: Object, fields: Address) -> None:
     """Fetch the headers that an AWAIT step will read, while the call returns."""
-    channel, sequence = channel_of(address), operation_at(address).sequence
+    channel, sequence = channel_of(handle), operation_at(handle).sequence
     for index in range(min(_await_at(fields).peers, _LINES_IN_FLIGHT)):
         prefetch_to_read(slot_of(channel, words(fields + _AWAIT_BYTES)[index], sequence))
 
 
 @helper
-def await_peers(address: int, fields: int) -> int:
+def await_peers(handle: Object, fields: Address) -> int:
     step, peers = _await_at(fields), words(fields + _AWAIT_BYTES)
-    channel, sequence = channel_of(address), operation_at(address).sequence
-    signature, balance = step.signature + operation_at(address).skew, 0
+    channel, sequence = channel_of(handle), operation_at(handle).sequence
+    signature, balance = step.signature + operation_at(handle).skew, 0
     agree, settled = True, sequence
     for index in range(step.peers):
         slot = slot_of(channel, peers[index], sequence)
@@ -138,13 +139,13 @@ def await_peers(address: int, fields: int) -> int:
 
 
 @helper
-def open_message(address: int, fields: int) -> int:
-    step, operation = _open_at(fields), operation_at(address)
-    payload, operation.lender = payload_of(address, step.peer), 0
+def open_message(handle: Object, fields: Address) -> int:
+    step, operation = _open_at(fields), operation_at(handle)
+    payload, operation.lender = payload_of(handle, step.peer), 0
     if step.entry == WHOLE_PAYLOAD:
-        words(operation.bases)[RECEIVE] = payload
+        addresses(operation.bases)[RECEIVE] = payload
         return DONE
-    inline = slot_of(channel_of(address), step.peer, operation.sequence) + INLINE_OFFSET
+    inline = slot_of(channel_of(handle), step.peer, operation.sequence) + INLINE_OFFSET
     directory, entries = (inline if step.in_slot else payload) + step.entry * _PARCEL_BYTES, 1
     if step.entry == SEARCHED:
         entries = words(inline)[0]
@@ -152,9 +153,9 @@ def open_message(address: int, fields: int) -> int:
     for entry in range(entries):
         parcel = _parcel_at(directory + entry * _PARCEL_BYTES)
         if parcel.label == step.label:
-            words(operation.bases)[RECEIVE] = payload + parcel.offset
+            addresses(operation.bases)[RECEIVE] = payload + parcel.offset
             if parcel.offset < 0:
-                operation.lender = words(channel_at(channel_of(address)).pids)[step.peer]
+                operation.lender = words(channel_at(channel_of(handle)).pids)[step.peer]
                 words(operation.bases)[RECEIVE] = -parcel.offset
             return DONE
     operation.sender = 1 + step.peer_in_group
@@ -162,17 +163,17 @@ def open_message(address: int, fields: int) -> int:
 
 
 @helper
-def finish(address: int) -> None:
-    channel, sequence = channel_of(address), operation_at(address).sequence
+def finish(handle: Object) -> None:
+    channel, sequence = channel_of(handle), operation_at(handle).sequence
     if channel_at(channel).rings:
         slot = slot_of(channel, channel_at(channel).local_rank, sequence)
         store_release(slot + FINISHED_OFFSET, sequence + 1)
 
 
 @helper
-def is_repaid(address: int) -> bool:
+def is_repaid(handle: Object) -> bool:
     """Whether every rank that reads the payload of a Loan has finished with it."""
-    loan = _loan_at(address)
+    loan = loan_at(handle)
     if loan.sequence < load_acquire(loan.channel + _SETTLED):  # which spares reading their slots
         return True
     for rank in range(channel_at(loan.channel).local_size):
@@ -182,14 +183,14 @@ def is_repaid(address: int) -> bool:
     return True
 
 
-def has_been_read(loan: int) -> int:
+def has_been_read(loan: Object) -> int:
     return is_repaid(loan)
 
 
-def reach_checkpoint(rings: int, size: int, rank: int, checkpoint: int, required: int) -> int:
+def reach_checkpoint(rings: Address, size: int, rank: int, checkpoint: int, required: int) -> int:
     """Publish this rank's checkpoint, and count the ranks that have not reached `required`."""
-    store_release(words(rings)[rank] + CHECKPOINT_OFFSET, checkpoint)
+    store_release(addresses(rings)[rank] + CHECKPOINT_OFFSET, checkpoint)
     behind = 0
     for peer in range(size):
-        behind += load_acquire(words(rings)[peer] + CHECKPOINT_OFFSET) < required
+        behind += load_acquire(addresses(rings)[peer] + CHECKPOINT_OFFSET) < required
     return behind

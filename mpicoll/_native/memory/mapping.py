@@ -17,6 +17,7 @@ from mpicoll._model.lengths import round_up
 from mpicoll._native import layout
 from mpicoll._native.loader import load
 from mpicoll._native.memory import libc, share
+from mpicoll._native.word_types import Address
 from mpicoll._tuning import HUGE_PAGE_BYTES, MIB
 
 NO_ADDRESSES = (
@@ -57,7 +58,7 @@ class Mapping:
             libc.map_shared(descriptor, start, nbytes, is_reserved=not self.is_partial)
         mapped = mmap.PAGESIZE if self.is_partial else arena.nbytes
         self.record = layout.Words(
-            layout.Mapping(self.address, mapped, arena.file_bytes, mmap.PAGESIZE, 0)
+            layout.Mapping(Address(self.address), mapped, arena.file_bytes, mmap.PAGESIZE, 0)
         )
         #: Only the owner raises it, before it publishes anything that lies beyond.
         self.bytes_in_use = ctypes.c_int64.from_address(self.address)
