@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from mpicoll import _libraries
+from mpicoll import _libraries, _upcalls
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor, wait_tensors
 from mpicoll._calls.batch import batch
 from mpicoll._calls.bound import BoundCall
@@ -112,6 +112,7 @@ if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
         raise _habits.missing("module 'mpicoll'", name, _habits.ON_THE_PACKAGE)
 
 
+_upcalls.install()
 # PyTorch comes first, since its CUDA tensors would also pass for CuPy's inputs.
 _gates.register([globals()[name] for name in __all__])
 _libraries.register()

@@ -13,6 +13,7 @@ import numpy as np
 from mpicoll._arrays.buffers import refuse_as_buffer
 from mpicoll._config import check_timeout
 from mpicoll._native.records import runtime
+from mpicoll._native.upcalls import upcalls
 
 _PYBUF_INDIRECT = 0x100  # among the flags of a request that comes through a memoryview
 
@@ -374,7 +375,7 @@ class InOut(AsyncCollectiveTensor):
         if threading.get_ident() not in runtime.open_scopes:
             self.wait()
         elif (pending := self._pending) is not None:
-            runtime.wait_for_dropped(pending)
+            upcalls.wait_for_dropped(pending)
         return super().__repr__()
 
 

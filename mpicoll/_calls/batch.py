@@ -23,7 +23,7 @@ from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.plan import Into
 from mpicoll._errors import CollectiveError, CollectiveMismatch
-from mpicoll._native.records import BucketRecord, runtime
+from mpicoll._native.records import BucketRecord
 from mpicoll._process import failure
 from mpicoll._tuning import BUCKET_BYTES, BUCKET_CALLS
 
@@ -187,7 +187,7 @@ def _is_shorter(timeout: float | None, other: float) -> bool:
     return timeout is not None and timeout <= other
 
 
-def _tend_bucket(operation: Operation) -> Bucket:
+def tend_bucket(operation: Operation) -> Bucket:
     """Make the call's bucket, give it the shorter timeout, or send it if it is full."""
     scope, kind, config = open_scopes[get_ident()], operation.plan.bucket, operation.plan.config
     if (bucket := scope.get(kind)) is None:
@@ -207,13 +207,13 @@ def _tend_bucket(operation: Operation) -> Bucket:
 
 def join_bucket(operation: Operation, nbytes: int) -> Bucket:
     """As `kernels.results` does, for an operation whose inputs and outputs are its own."""
-    bucket = _tend_bucket(operation)
+    bucket = tend_bucket(operation)
     bucket.operations.append(operation)
     bucket.nbytes += nbytes
-    return _tend_bucket(operation)
+    return tend_bucket(operation)
 
 
-def _distribute(operation: Operation, is_list: bool) -> Any:
+def distribute(operation: Operation, is_list: bool) -> Any:
     """For a call that can neither start as it is nor join one bucket."""
     plan, scope = operation.plan, open_scopes.get(get_ident())
     name, group, parts, _, singles, buckets, is_crossed = plan.notes
@@ -265,10 +265,6 @@ def wait_for_dropped(pending: Waitable) -> None:
                 failure.end_job(
                     error, f"waiting for a result with out= as it was dropped:\n{stack}{cause}"
                 )
-
-
-runtime.open_scopes, runtime.distribute = open_scopes, _distribute
-runtime.tend_bucket, runtime.wait_for_dropped = _tend_bucket, wait_for_dropped
 
 
 class Scope(contextlib.ContextDecorator):

@@ -156,7 +156,7 @@ def _stand_in(result: Any) -> Any:
     return np.empty((0,) * result.ndim, result.dtype) if type(result) is np.ndarray else None
 
 
-def _refuse(call: BoundCall, has_arguments: bool = False) -> None:
+def refuse_use(call: BoundCall, has_arguments: bool = False) -> None:
     name = f"the bound {call._name}"
     if has_arguments:
         raise TypeError(f"{name} takes no arguments; write to its arrays, or call bind again")
@@ -179,7 +179,7 @@ def refuse_changed_arrays(call: BoundCall) -> NoReturn:
     )
 
 
-def _end_job_for_thread(error: BaseException) -> None:
+def end_job_for_thread(error: BaseException) -> None:
     cause = "".join(traceback.format_exception_only(error))
     failure.end_job(error, f"compiled code cannot raise this from a thread of its own:\n{cause}")
 
@@ -189,8 +189,3 @@ def _load_methods() -> None:
     runtime.use_bound_call = load("bound.use").address
     for name, kernel in (("start", "start"), ("__call__", "call"), ("_wait", "wait")):
         capi.add_method(BoundCall, name, load(f"bound.{kernel}").address)
-
-
-runtime.refuse_bound_call, runtime.wait_name = _refuse, "wait"
-runtime.refuse_changed_arrays = refuse_changed_arrays
-runtime.end_job_for_thread = _end_job_for_thread

@@ -33,30 +33,25 @@ from mpicoll._calls.planning import (
     PARTS,
     check_options,
     describe_all,
-    make_plan,
     naming_array,
     result_specs,
     without_factor,
 )
 from mpicoll._calls.reduce_op import (
-    Premultiplier,
     ReduceOp,
     premultiplied,
     release_functions,
-    with_factors,
 )
 from mpicoll._config import Config
 from mpicoll._engine import plan_cache
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.plan import Into
 from mpicoll._engine.runtime import launcher
-from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._model.dtypes import is_native
 from mpicoll._model.pattern import Spec
-from mpicoll._native import capi, loader, structs
-from mpicoll._native.records import runtime
+from mpicoll._native import capi, loader
 
 
 class Binding:
@@ -72,7 +67,7 @@ class Binding:
         self.restart: Callable[[], Any] | None = None
 
 
-IF_PLANNED = runtime.if_planned = Into()
+IF_PLANNED = Into()
 
 
 def _load_and_launch(*call: Any) -> Any:
@@ -94,7 +89,7 @@ def load() -> Any:
     return launch
 
 
-def _as_numpy(subject: Any, value: Any, first_argument: Any) -> np.ndarray | None:
+def as_numpy(subject: Any, value: Any, first_argument: Any) -> np.ndarray | None:
     if type(value) in shortcuts:
         return None
     if python_numbers.may_hold_integers(value) and (
@@ -107,7 +102,7 @@ def _as_numpy(subject: Any, value: Any, first_argument: Any) -> np.ndarray | Non
     return None if library else array
 
 
-def _detour(
+def detour(
     subject: Any, inputs: Any, outputs: Any, group: Any, tag: str, config: Any, *arguments: Any
 ) -> Any:
     is_list = type(inputs) is Inputs
@@ -297,15 +292,3 @@ def _release_the_programs_objects() -> None:
     plan_cache.clear()  # their keys hold the addresses of the classes
     key_functions.clear()
     release_functions()
-
-
-runtime.as_numpy, runtime.detour, runtime.make_plan = _as_numpy, _detour, make_plan
-runtime.key_functions, runtime.parts_subject = key_functions, PARTS
-runtime.lazy_type, runtime.list_of_inputs_type = AsyncCollectiveTensor, Inputs
-runtime.premultiplier_type, runtime.with_factors = Premultiplier, with_factors
-runtime.float_slowly, runtime.group_type = AsyncCollectiveTensor.__float__, ProcessGroup
-runtime.mesh_type, runtime.int64_dtype = DeviceMesh, np.dtype(np.int64)
-runtime.lazy_out_type, runtime.unstarted_type = LazyOut, Unstarted
-runtime.lazy_array_offset = structs.slot_offset(AsyncCollectiveTensor, "_array")
-runtime.lazy_pending_offset = structs.slot_offset(AsyncCollectiveTensor, "_pending")
-runtime.mesh_key_offset = structs.slot_offset(DeviceMesh, "_key")

@@ -18,7 +18,6 @@ from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.dtypes import dtype_text, is_native
 from mpicoll._model.pattern import Migration, Spec
-from mpicoll._native.records import runtime
 
 _CALL = "exchange"
 
@@ -61,7 +60,7 @@ def _describe(
     )
 
 
-def _refuse_destination(operation: Operation, row: int) -> None:
+def refuse_destination(operation: Operation, row: int) -> None:
     pattern = operation.pattern
     raise bad_destination(operation.inputs[1], row, pattern.rank, pattern.size, pattern.local)
 
@@ -74,4 +73,3 @@ MIGRATION = OnHost(
     adjoint=None,
     arity=2,
 )
-runtime.refuse_destination = _refuse_destination

@@ -141,9 +141,6 @@ class Plan(PlanRecord):
         return operation
 
 
-runtime.plan_type, runtime.into_type = Plan, Into
-
-
 def _needed(lines: list[tuple[int, int, int, int]], wanted: set[int]) -> list[tuple[int, ...]]:
     kept: list[tuple[int, ...]] = []
     for line in reversed(lines):

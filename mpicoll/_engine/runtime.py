@@ -1,4 +1,4 @@
-"""The process's Runtime, which ties the native way in to the Python around it."""
+"""The Runtime's own constants and caches, and the kernels that every call needs."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError
 from mpicoll._native import capi
 from mpicoll._native.loader import load
-from mpicoll._native.memory import free_list, pool
+from mpicoll._native.memory import free_list
 from mpicoll._native.records import runtime
-from mpicoll._transports import payloads
 from mpicoll._tuning import KEPT_LEASE_BYTES, KEPT_LEASES, PLAN_BUCKETS
 
 
@@ -28,7 +27,7 @@ class _IsLibrary(dict[Any, bool]):
         )
 
 
-def _escape_tag(tag: str) -> str:
+def escape_tag(tag: str) -> str:
     return tag.encode(errors="backslashreplace").decode()
 
 
@@ -41,14 +40,10 @@ def _require_gil() -> None:
         )
 
 
-runtime.array_type, runtime.scalar_type, runtime.operation_type = np.ndarray, np.generic, Operation
-runtime.dtypes, runtime.plans = {}, [()] * PLAN_BUCKETS
-runtime.is_library, runtime.module_name = _IsLibrary(), "__name__"
-runtime.get_frame, runtime.one, runtime.escape_tag = sys._getframe, 1, _escape_tag
-runtime.number, runtime.float64_type = np.zeros(()), np.float64
-runtime.borrow, runtime.loans = payloads.borrow, payloads.loans
-runtime.lease_block, runtime.make_room = pool.lease_block, Operation.make_room
-runtime.wait_slowly, runtime.fail_to_start = Operation.wait_slowly, Operation.fail_to_start
+runtime.array_type, runtime.scalar_type, runtime.float64_type = np.ndarray, np.generic, np.float64
+runtime.int64_dtype, runtime.number = np.dtype(np.int64), np.zeros(())
+runtime.dtypes, runtime.plans, runtime.is_library = {}, [()] * PLAN_BUCKETS, _IsLibrary()
+runtime.module_name, runtime.wait_name, runtime.one = "__name__", "wait", 1
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpicoll._model.arithmetic import Custom
-from mpicoll._native import cache, capi, catalogue, records, structs
+from mpicoll._native import cache, capi, catalogue, records, structs, upcalls
 from mpicoll._native.word_types import Address
 
 _NUMBA_THAT_WORKS = ("0.62", "0.68")
@@ -115,6 +115,7 @@ def _engine() -> Any:
 
     structs.check()
     llvm.add_symbol(records.RUNTIME_SYMBOL, id(records.runtime))
+    llvm.add_symbol(upcalls.UPCALLS_SYMBOL, id(upcalls.upcalls))
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     # MPI_Finalize runs after the interpreter has gone, and may still call a reduction kernel.
     return capi.keep_forever(engine)

@@ -167,7 +167,7 @@ class JobBoard(Record[Side]):
 
 @shared
 class Runtime(Record[Side]):
-    """All that the kernels of a call need to know of the process."""
+    """All that the kernels of a call need to know of the process, apart from the `upcalls`."""
 
     # Native functions
     add_to_key: Address
@@ -192,34 +192,15 @@ class Runtime(Record[Side]):
     #: A 0-d float64, which holds a call's input whenever nothing else refers to it.
     number: Reference[Any]
     users_code: Reference[Any]  # the last that was found not to be a library's
-    # Python's, and what they keep
-    as_numpy: Reference[Any]
-    borrow: Reference[Any]
-    detour: Reference[Any]
-    distribute: Reference[Any]
+    # Containers that Python also uses
     dtypes: Reference[dict[Any, Any]]  # one of each set of equal ones, to stand for them in keys
-    end_job_for_thread: Reference[Any]
-    escape_tag: Reference[Any]
-    fail_to_start: Reference[Any]
-    get_frame: Reference[Any]
     is_library: Reference[dict[Any, bool]]
     key_functions: Reference[dict[type, Any]]
-    lease_block: Reference[Any]
     #: The latest small ones, which serve again once nothing else refers to them.
     leases: Reference[list[Any]]
     loans: Reference[list[Loan]]
-    make_plan: Reference[Any]
-    refuse_bound_call: Reference[Any]
-    refuse_changed_arrays: Reference[Any]
-    refuse_destination: Reference[Any]
-    make_room: Reference[Any]
     open_scopes: Reference[dict[int, Any]]
     plans: Reference[list[tuple[Any, ...]]]
-    tend_bucket: Reference[Any]
-    float_slowly: Reference[Any]
-    wait_for_dropped: Reference[Any]
-    wait_slowly: Reference[Any]
-    with_factors: Reference[Any]
     # Constants
     array_type: Reference[type]
     float64_type: Reference[type]
@@ -242,6 +223,7 @@ class Runtime(Record[Side]):
     wait_name: Reference[str]
 
 
-#: The layers above fill it in. Kernels find it at this symbol.
+#: `mpicoll._upcalls` gives it what belongs to the layers above, and `_engine.runtime` the rest. The
+#: address of a kernel is set when that is loaded. Kernels find the Runtime at this symbol.
 runtime: Runtime = capi.keep_forever(Runtime())
 RUNTIME_SYMBOL = "mpicoll_runtime"

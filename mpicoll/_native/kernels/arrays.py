@@ -29,7 +29,7 @@ _MOST_ARRAYS = 1 << 14
 def _as_numpy(subject: Object, value: Object, op: Object) -> Object:
     arguments = stack_bytes(3 * WORD)
     objects(arguments)[0], objects(arguments)[1], objects(arguments)[2] = subject, value, op
-    return py.call(py.runtime().as_numpy, arguments, 3, NULL)
+    return py.call(py.upcalls().as_numpy, arguments, 3, NULL)
 
 
 @helper

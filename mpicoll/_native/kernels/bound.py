@@ -58,7 +58,7 @@ def _copy_of(template_handle: Object) -> Object:
 @helper
 def _refuse(handle: Object) -> bool:
     """It raises, and so gives False."""
-    return py.call_with(py.runtime().refuse_bound_call, 1, handle, NULL) != NULL
+    return py.call_with(py.upcalls().refuse_bound_call, 1, handle, NULL) != NULL
 
 
 @helper
@@ -118,7 +118,7 @@ def _renew_outputs(handle: Object) -> bool:
 def _launch(handle: Object) -> bool:
     bound = _bound_at(handle)
     if _have_arrays_changed(handle):
-        return py.call_with(py.runtime().refuse_changed_arrays, 1, handle, NULL) != NULL
+        return py.call_with(py.upcalls().refuse_changed_arrays, 1, handle, NULL) != NULL
     if bound._makes_results:
         _set_result(handle, NULL)
     if not bound._template:
@@ -184,7 +184,7 @@ def _use(handle: Object, actions: int, timeout: Object) -> int:
 @helper
 def _method(handle: Object, actions: int, count: int) -> Object:
     if count:
-        return py.call_with(py.runtime().refuse_bound_call, 2, handle, py.true())
+        return py.call_with(py.upcalls().refuse_bound_call, 2, handle, py.true())
     if not _use(handle, actions, py.none()):
         return NULL
     return py.retained(_bound_at(handle)._result if actions & WAIT else py.none())
@@ -214,7 +214,7 @@ def _see_error_delivered() -> None:
     py.fetch_error(error, error + WORD, error + 2 * WORD)
     if not py.current_frame():
         py.normalize_error(error, error + WORD, error + 2 * WORD)
-        py.release(py.call_with(py.runtime().end_job_for_thread, 1, objects(error)[1], NULL))
+        py.release(py.call_with(py.upcalls().end_job_for_thread, 1, objects(error)[1], NULL))
     py.restore_error(objects(error)[0], objects(error)[1], objects(error)[2])
 
 

@@ -47,7 +47,7 @@ def _lease(nbytes: int) -> Object:
         if is_idle and nbytes <= py.array_shape(lease)[0] <= 2 * nbytes:
             return py.retained(lease)
     size = py.new_int(nbytes)
-    lease = py.call_with(runtime.lease_block, 1, size, NULL) if size else NULL
+    lease = py.call_with(py.upcalls().lease_block, 1, size, NULL) if size else NULL
     py.release(size)
     if lease and kept:
         runtime.lease_turn = (runtime.lease_turn + 1) % kept

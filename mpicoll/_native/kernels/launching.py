@@ -1,6 +1,6 @@
 """The one way in: from a call's arguments to its lazy result. It runs with the GIL.
 
-Whatever is new or rare goes to the Python functions of the Runtime.
+Whatever is new or rare goes to the Python functions that `_native.upcalls` lists.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def _make_plan(
         objects(passed)[4 + index] = objects(arguments)[index]
     plan = NULL
     if objects(passed)[0] and objects(passed)[1]:
-        plan = py.call(py.runtime().make_plan, passed, 4 + count, NULL)
+        plan = py.call(py.upcalls().make_plan, passed, 4 + count, NULL)
     py.release(objects(passed)[0])
     py.release(objects(passed)[1])
     return plan
@@ -113,7 +113,7 @@ def _choose_plan(handle: Object, arguments: Address, count: int) -> bool:
 def _callers_frame() -> Object:
     runtime = py.runtime()
     # This makes no object of the public function's own frame.
-    frame = py.call_with(runtime.get_frame, 1, runtime.one, NULL)
+    frame = py.call_with(py.upcalls().get_frame, 1, runtime.one, NULL)
     if not frame:  # a thread runs the public function itself
         py.clear_error()
         frame = py.retained(py.current_frame())
@@ -158,7 +158,7 @@ def _launch(handle: Object, arguments: Address, count: int) -> Object:
     has_factor = py.type_of(op) == runtime.premultiplier_type
     if has_factor and operation.inputs and operation.inputs != py.none():
         plain = operation.inputs
-        operation.inputs = py.call_with(runtime.with_factors, 2, op, plain)
+        operation.inputs = py.call_with(py.upcalls().with_factors, 2, op, plain)
         py.release(plain)
     if not operation.inputs:
         return NULL
@@ -180,7 +180,7 @@ def _launch(handle: Object, arguments: Address, count: int) -> Object:
     if not operation.plan and given[_OUTPUTS] == runtime.if_planned:
         return py.retained(py.none())
     if not operation.plan:
-        return py.call(runtime.detour, arguments, count, NULL)
+        return py.call(py.upcalls().detour, arguments, count, NULL)
     if is_into:
         operation.outputs = py.retained(given[_OUTPUTS])
     elif not has_outs and not buffers.make_outputs(handle):

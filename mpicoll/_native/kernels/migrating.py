@@ -83,7 +83,7 @@ def inspect(handle: Object) -> int:
         if not 0 <= place < count:
             bad_row = py.new_int(leavers[index])
             if bad_row:
-                py.release(py.call_with(py.runtime().refuse_destination, 2, handle, bad_row))
+                py.release(py.call_with(py.upcalls().refuse_destination, 2, handle, bad_row))
             py.release(bad_row)
             return 0
         leavers[index] |= place << COUNT_BITS

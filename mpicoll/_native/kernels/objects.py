@@ -27,6 +27,7 @@ from mpicoll._native.kernels.intrinsics import (
 )
 from mpicoll._native.layout import WORD
 from mpicoll._native.sharing import InKernel
+from mpicoll._native.upcalls import UPCALLS_SYMBOL, Upcalls
 from mpicoll._native.word_types import NULL, Address, Object, Pointer
 
 
@@ -88,6 +89,7 @@ int_type, float_type, str_type = map(c_object, ("PyLong_Type", "PyFloat_Type", "
 tuple_type, list_type = c_object("PyTuple_Type"), c_object("PyList_Type")
 
 _runtime_at, _runtime_object = fields_of(records.Runtime), c_object(records.RUNTIME_SYMBOL)
+_upcalls_at, _upcalls_object = fields_of(Upcalls), c_object(UPCALLS_SYMBOL)
 channel_at: Callable[[Object], records.ChannelRecord[InKernel]] = fields_of(records.ChannelRecord)
 plan_at: Callable[[Object], records.PlanRecord[InKernel]] = fields_of(records.PlanRecord)
 operation_at: Callable[[Object], records.OperationRecord[InKernel]] = fields_of(
@@ -103,6 +105,11 @@ _COUNTS_IN_PLACE = not (structs.IS_FREE_THREADED_BUILD or hasattr(sys, "gettotal
 @helper
 def runtime() -> records.Runtime[InKernel]:
     return _runtime_at(_runtime_object())
+
+
+@helper
+def upcalls() -> Upcalls[Any, Any, InKernel]:
+    return _upcalls_at(_upcalls_object())
 
 
 @helper

@@ -66,7 +66,7 @@ def _borrow(nbytes: int) -> Object:
         if fits and loan.channel and window.is_repaid(handle):
             return py.retained(handle)
     size = py.new_int(nbytes)
-    borrowed = py.call_with(py.runtime().borrow, 1, size, NULL) if size else NULL
+    borrowed = py.call_with(py.upcalls().borrow, 1, size, NULL) if size else NULL
     py.release(size)
     return borrowed
 
@@ -134,7 +134,7 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
         return NULL
     is_due = channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG
     if is_due or (plan.has_errand and _is_oldest_done(plan.channel)):
-        outcome = py.call_with(runtime.make_room, 1, handle, NULL)
+        outcome = py.call_with(py.upcalls().make_room, 1, handle, NULL)
         if not outcome:
             return NULL
         py.release(outcome)
@@ -161,7 +161,7 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
 
     # If its peers were early it may have ended already, and then its wait reports an overflow.
     if status < 0 and status != OVERFLOWED:
-        return py.call_with(runtime.fail_to_start, 1, handle, NULL)
+        return py.call_with(py.upcalls().fail_to_start, 1, handle, NULL)
     # While this thread was without the GIL, another may have finished and retired the operation.
     if plan.has_errand and status == PENDING and not operation.is_over:
         _call_with_job(runtime.submit, runtime.board, handle)
@@ -237,7 +237,7 @@ def _ends_soon(handle: Object) -> bool:
 def finish(handle: Object, timeout: Object) -> Object:
     if _ends_soon(handle):
         return _retire(handle)
-    return py.call_with(py.runtime().wait_slowly, 2, handle, timeout)
+    return py.call_with(py.upcalls().wait_slowly, 2, handle, timeout)
 
 
 def wait(handle: Object, arguments: Address, count: int) -> Object:
@@ -251,7 +251,7 @@ def drop(lazy: Object, arguments: Address, count: int) -> Object:
         return py.retained(py.none())
     if py.type_of(pending) == runtime.operation_type and _ends_soon(pending):
         return _retire(pending)
-    return py.call_with(runtime.wait_for_dropped, 1, pending, NULL)
+    return py.call_with(py.upcalls().wait_for_dropped, 1, pending, NULL)
 
 
 def to_float(lazy: Object) -> Object:
@@ -259,7 +259,7 @@ def to_float(lazy: Object) -> Object:
     runtime, slot = py.runtime(), py.pending_slot(lazy)
     array, pending = py.array_slot(lazy)[0], slot[0]
     if not (array and pending and py.type_of(pending) == runtime.operation_type):
-        return py.call_with(runtime.float_slowly, 1, lazy, NULL)
+        return py.call_with(py.upcalls().float_slowly, 1, lazy, NULL)
     outcome = finish(py.retained(pending), py.none())
     py.release(pending)
     if not outcome:

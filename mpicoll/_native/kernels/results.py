@@ -107,7 +107,7 @@ def _join(handle: Object, bucket_handle: Object) -> Object:
     bucket.has_outs |= py.plan_at(operation.plan).has_outs
     bucket.nbytes += _needs_at(py.content_of(operation.table)).batch_bytes
     if bucket.nbytes >= BUCKET_BYTES or py.size_of(bucket.operations) >= BUCKET_CALLS:
-        return py.call_with(py.runtime().tend_bucket, 1, handle, NULL)
+        return py.call_with(py.upcalls().tend_bucket, 1, handle, NULL)
     return py.retained(bucket_handle)
 
 
@@ -123,17 +123,19 @@ def _open_buckets() -> Object:
 @helper
 def lazy_results(handle: Object, is_list: bool) -> Object:
     """They are made first, so that nothing can fail once the operation has started."""
-    runtime, operation, buckets = py.runtime(), py.operation_at(handle), _open_buckets()
+    operation, buckets = py.operation_at(handle), _open_buckets()
     plan, bucket = py.plan_at(operation.plan), NULL
     if buckets and plan.bucket:
         bucket = py.retained(py.dict_item(buckets, plan.bucket))
         if not bucket or _bucket_at(bucket).config != plan.config:
             py.release(bucket)
-            bucket = py.call_with(runtime.tend_bucket, 1, handle, NULL)
+            bucket = py.call_with(py.upcalls().tend_bucket, 1, handle, NULL)
             if not bucket:
                 return NULL
     elif buckets or plan.is_split:
-        return py.call_with(runtime.distribute, 2, handle, py.true() if is_list else py.false())
+        return py.call_with(
+            py.upcalls().distribute, 2, handle, py.true() if is_list else py.false()
+        )
     results, outcome = _wrap(handle, bucket if bucket else handle, is_list), NULL
     if results:
         outcome = _join(handle, bucket) if bucket else start(handle)

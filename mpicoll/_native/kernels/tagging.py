@@ -49,7 +49,7 @@ def read(handle: Object) -> bool:
     text = py.utf8_of(operation.tag, size)
     if not text:  # A name from os.listdir may hold surrogates, which UTF-8 cannot.
         py.clear_error()
-        escaped = py.call_with(py.runtime().escape_tag, 1, operation.tag, NULL)
+        escaped = py.call_with(py.upcalls().escape_tag, 1, operation.tag, NULL)
         if not escaped:
             return False
         py.release(operation.tag)

@@ -1,0 +1,80 @@
+"""All that the kernels know of the layers above them: the functions that they call, and classes.
+
+This is the one place where the lowest layers are given a way up, which the import linter cannot
+see. `_native.upcalls` says when each function is called.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut
+from mpicoll._calls import batch, bound, entry, keys, planning, reduce_op
+from mpicoll._calls.collective import Inputs, Unstarted
+from mpicoll._collectives import migration
+from mpicoll._engine.operation import Operation
+from mpicoll._engine.plan import Into, Plan
+from mpicoll._engine.runtime import escape_tag
+from mpicoll._groups.mesh import DeviceMesh
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._native.memory import pool
+from mpicoll._native.records import runtime
+from mpicoll._native.structs import slot_offset
+from mpicoll._native.upcalls import Upcalls, upcalls
+from mpicoll._transports import payloads
+
+
+def install() -> None:
+    _set_functions(upcalls)
+    _set_classes()
+    _set_objects()
+
+
+def _set_functions(calls: Upcalls[Operation, bound.BoundCall]) -> None:
+    calls.as_numpy = entry.as_numpy
+    calls.with_factors = reduce_op.with_factors
+    calls.make_plan = planning.make_plan
+    calls.detour = entry.detour
+    calls.get_frame = sys._getframe
+    calls.lease_block = pool.lease_block
+
+    calls.tend_bucket = batch.tend_bucket
+    calls.distribute = batch.distribute
+    calls.refuse_destination = migration.refuse_destination
+    calls.escape_tag = escape_tag
+    calls.make_room = Operation.make_room
+    calls.borrow = payloads.borrow
+    calls.fail_to_start = Operation.fail_to_start
+
+    calls.wait_slowly = Operation.wait_slowly
+    calls.float_slowly = AsyncCollectiveTensor.__float__
+    calls.wait_for_dropped = batch.wait_for_dropped
+
+    calls.refuse_bound_call = bound.refuse_use
+    calls.refuse_changed_arrays = bound.refuse_changed_arrays
+    calls.end_job_for_thread = bound.end_job_for_thread
+
+
+def _set_classes() -> None:
+    runtime.group_type = ProcessGroup
+    runtime.into_type = Into
+    runtime.lazy_out_type = LazyOut
+    runtime.lazy_type = AsyncCollectiveTensor
+    runtime.list_of_inputs_type = Inputs
+    runtime.mesh_type = DeviceMesh
+    runtime.operation_type = Operation
+    runtime.plan_type = Plan
+    runtime.premultiplier_type = reduce_op.Premultiplier
+    runtime.unstarted_type = Unstarted
+
+    runtime.lazy_array_offset = slot_offset(AsyncCollectiveTensor, "_array")
+    runtime.lazy_pending_offset = slot_offset(AsyncCollectiveTensor, "_pending")
+    runtime.mesh_key_offset = slot_offset(DeviceMesh, "_key")
+
+
+def _set_objects() -> None:
+    runtime.if_planned = entry.IF_PLANNED
+    runtime.key_functions = keys.key_functions
+    runtime.loans = payloads.loans
+    runtime.open_scopes = batch.open_scopes
+    runtime.parts_subject = planning.PARTS
