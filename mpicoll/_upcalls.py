@@ -10,10 +10,9 @@ import sys
 
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut
 from mpicoll._calls import batch, bound, entry, keys, planning, reduce_op
-from mpicoll._calls.collective import Inputs, Unstarted
+from mpicoll._calls.collective import Inputs
 from mpicoll._collectives import migration
 from mpicoll._engine.operation import Operation
-from mpicoll._engine.plan import Into, Plan
 from mpicoll._engine.runtime import escape_tag
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
@@ -57,15 +56,12 @@ def _set_functions(calls: Upcalls[Operation, bound.BoundCall]) -> None:
 
 def _set_classes() -> None:
     runtime.group_type = ProcessGroup
-    runtime.into_type = Into
     runtime.lazy_out_type = LazyOut
     runtime.lazy_type = AsyncCollectiveTensor
     runtime.list_of_inputs_type = Inputs
     runtime.mesh_type = DeviceMesh
     runtime.operation_type = Operation
-    runtime.plan_type = Plan
     runtime.premultiplier_type = reduce_op.Premultiplier
-    runtime.unstarted_type = Unstarted
 
     runtime.lazy_array_offset = slot_offset(AsyncCollectiveTensor, "_array")
     runtime.lazy_pending_offset = slot_offset(AsyncCollectiveTensor, "_pending")
@@ -73,7 +69,6 @@ def _set_classes() -> None:
 
 
 def _set_objects() -> None:
-    runtime.if_planned = entry.IF_PLANNED
     runtime.key_functions = keys.key_functions
     runtime.loans = payloads.loans
     runtime.open_scopes = batch.open_scopes

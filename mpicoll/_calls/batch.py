@@ -15,13 +15,12 @@ import numpy as np
 
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, Waitable, lazy_result
 from mpicoll._calls import entry
-from mpicoll._calls.collective import Inputs, Part, Unstarted
+from mpicoll._calls.collective import Inputs, Part
 from mpicoll._calls.crossing import Outs
 from mpicoll._calls.planning import BATCH, PARTS, Piece
 from mpicoll._diagnosis import reports
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
-from mpicoll._engine.plan import Into
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._native.records import BucketRecord
 from mpicoll._process import failure
@@ -120,11 +119,10 @@ class Bucket(BucketRecord):
             for call in operations
         ]
         inputs = Inputs(_flat(map(attrgetter("inputs"), operations)))
-        outputs = (Unstarted if self.has_outs else Into)(
-            _flat(map(attrgetter("outputs"), operations))
-        )
+        outputs = tuple(_flat(map(attrgetter("outputs"), operations)))
         tag = _joined_tags([operation.tag for operation in operations])
-        sent = entry.launch(PARTS, inputs, outputs, group, tag, self.config, BATCH, parts)
+        enter = entry.prepare if self.has_outs else entry.start_into
+        sent = enter(PARTS, inputs, outputs, group, tag, self.config, BATCH, parts)
         if self.has_outs:
             sent.launch()
         sent.code, sent.instruction = operations[0].code, operations[0].instruction

@@ -121,12 +121,3 @@ class Inputs(tuple[Any, ...]):
     """Several arrays, where a plain tuple or list would be one."""
 
     __slots__ = ()
-
-
-class Unstarted(tuple[Any, ...]):
-    """Asks for an operation that is yet to be launched, into these writable ndarrays."""
-
-    __slots__ = ()
-
-
-NEW_OUTPUTS = Unstarted()

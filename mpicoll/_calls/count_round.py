@@ -17,7 +17,6 @@ from mpicoll._calls import entry
 from mpicoll._calls.collective import Collective
 from mpicoll._config import Config
 from mpicoll._diagnosis import reports
-from mpicoll._engine.plan import Into
 from mpicoll._errors import CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.pattern import Epilogue, Pattern
@@ -58,8 +57,8 @@ def count_round(
     with `as_round`. The caller guards the whole call, as `Channel.keeping_step` does.
     """
     call, text, _ = agreement
-    operation = entry.launch(
-        collective, marked, Into((received,)), group, tag, config, call, text, *arguments
+    operation = entry.start_into(
+        collective, marked, (received,), group, tag, config, call, text, *arguments
     )
     try:
         operation.wait()

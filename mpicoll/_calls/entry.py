@@ -1,18 +1,24 @@
-"""The one way in, which every public function takes.
+"""The way in, which every call takes. Its entry points all have these parameters:
 
     launch(subject, inputs, outputs, group, tag, config, *arguments)
 
 `subject` is a Collective, or a Coalesced whose `inputs` are an `Inputs`. The arguments are as the
-caller wrote them. `outputs` says what is returned:
+caller wrote them.
 
-- None, or the caller's `out`: a lazy result, or a list of them. The call joins an open `batch()`.
-- An `Into`: the started Operation that fills those arrays. For a Migration, its finished results.
-- `IF_PLANNED`: the same for a call that has a plan. Any other gives None, and nothing is done.
-- An `Unstarted`: an Operation that is yet to be launched.
-- A `Binding`: finished results, which show what a bound call's wait will give.
+- `launch` is for the public functions. `outputs` is None or the caller's `out`. It gives a lazy
+  result, or a list of them, and the call joins an open `batch()`. If `out` is a `Binding`, nothing
+  is sent, and it gives finished results that show what a bound call's wait will give.
+- `start_into` gives the started Operation that fills `outputs`. They are a tuple of ndarrays that
+  must be C-ordered, of the right sizes, and apart from the inputs. For a Migration, whose last
+  step makes its results, it waits and gives those.
+- `start_if_planned` does the same for a call that has a plan. For any other it gives None.
+- `prepare` gives an Operation that is yet to be launched. `outputs` is a tuple of writable
+  ndarrays, which may have any strides and overlaps, or is empty for new ones.
+- `prepare_plan` is behind `Plan.bind`. Its subject is a Plan, its outputs are as for `start_into`,
+  and it gives an Operation that is yet to be launched.
 
-It is native, and for a call that has a plan it runs no Python. Inputs and arguments that it cannot
-read take the detour, which makes them plain and comes back.
+They are native, and for a call that has a plan they run no Python. Inputs and arguments that they
+cannot read take the detour, which makes them plain and comes back.
 """
 
 from __future__ import annotations
@@ -27,7 +33,7 @@ from mpicoll._arrays.adapters import as_array, library_of, on_host, shortcuts
 from mpicoll._arrays.buffers import refuse_as_buffer
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result
 from mpicoll._calls import byte_order, outs, python_numbers
-from mpicoll._calls.collective import ForeignPlans, Inputs, OnHost, Part, Unplanned, Unstarted
+from mpicoll._calls.collective import ForeignPlans, Inputs, OnHost, Part, Unplanned
 from mpicoll._calls.keys import key_functions
 from mpicoll._calls.planning import (
     PARTS,
@@ -45,13 +51,13 @@ from mpicoll._calls.reduce_op import (
 from mpicoll._config import Config
 from mpicoll._engine import plan_cache
 from mpicoll._engine.operation import Operation
-from mpicoll._engine.plan import Into
-from mpicoll._engine.runtime import launcher
+from mpicoll._engine.runtime import entry_point
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._model.dtypes import is_native
 from mpicoll._model.pattern import Spec
 from mpicoll._native import capi, loader
+from mpicoll._native.layout import LAUNCH, PREPARE, START_IF_PLANNED, START_INTO
 
 
 class Binding:
@@ -67,25 +73,30 @@ class Binding:
         self.restart: Callable[[], Any] | None = None
 
 
-IF_PLANNED = Into()
+def _loading_first(number: int) -> Callable[..., Any]:
+    def load_and_call(*call: Any) -> Any:
+        load()
+        return entry_point(number)(*call)
+
+    return load_and_call
 
 
-def _load_and_launch(*call: Any) -> Any:
-    return load()(*call)
-
-
-#: Use it as `entry.launch`, since the first call replaces it.
-launch = _load_and_launch
+# Use these as `entry.launch` and so on, since the first call replaces them all.
+launch = _loading_first(LAUNCH)
+start_into = _loading_first(START_INTO)
+start_if_planned = _loading_first(START_IF_PLANNED)
+prepare = _loading_first(PREPARE)
 
 
 def load() -> Any:
-    global launch
-    native = launcher()
+    """Put the native entry points in place, and give `launch`."""
+    global launch, start_into, start_if_planned, prepare
+    native = [entry_point(x) for x in (LAUNCH, START_INTO, START_IF_PLANNED, PREPARE)]
     for kind in (AsyncCollectiveTensor, LazyOut):
         capi.set_float_slot(kind, loader.load("operations.to_float").address)
     capi.add_method(LazyOut, "__del__", loader.load("operations.drop").address)
     refuse_as_buffer(AsyncCollectiveTensor)
-    launch = native
+    launch, start_into, start_if_planned, prepare = native
     return launch
 
 
@@ -103,8 +114,16 @@ def as_numpy(subject: Any, value: Any, first_argument: Any) -> np.ndarray | None
 
 
 def detour(
-    subject: Any, inputs: Any, outputs: Any, group: Any, tag: str, config: Any, *arguments: Any
+    through: int,
+    subject: Any,
+    inputs: Any,
+    outputs: Any,
+    group: Any,
+    tag: str,
+    config: Any,
+    *arguments: Any,
 ) -> Any:
+    """`through` is the number of the entry point that the call has come through."""
     is_list = type(inputs) is Inputs
     shortcut = shortcuts.get(type(inputs[0] if is_list and inputs else inputs))
     if shortcut:
@@ -125,8 +144,8 @@ def detour(
     if any(bits):
         size = group._channel.size
         parts = python_numbers.guarded_parts(parts, arrays, bits, size, premultiplier)
-    if type(outputs) in (Into, Unstarted):
-        return launch_parts(name, parts, arrays, *options, outputs)
+    if through != LAUNCH:
+        return launch_parts(name, parts, arrays, *options, outputs, through)
     binding = outputs if type(outputs) is Binding else None
     out = binding.out if binding else outputs
     given = [] if out is None else outs.listed(name, out, is_list)
@@ -193,8 +212,9 @@ def launch_parts(
     tag: str,
     config: Config | None,
     outputs: Any = None,
+    through: int = LAUNCH,
 ) -> Any:
-    """`launch` for checked parts and their ndarrays."""
+    """`launch`, or another entry point, for checked parts and their ndarrays."""
     for index, array in enumerate(arrays):
         if array.dtype.hasobject:
             with naming_array(name, inner := parts[0].collective.name, index, len(parts)):
@@ -212,7 +232,8 @@ def launch_parts(
             for part, pair, array in zip(parts, pairs, inputs, strict=True)
         ]
         inputs = [array for pair in pairs for array in pair]
-    results = launch(PARTS, Inputs(inputs), outputs, group, tag, config, name, parts)
+    enter = launch if through == LAUNCH else entry_point(through)
+    results = enter(PARTS, Inputs(inputs), outputs, group, tag, config, name, parts)
     if outputs is None:
         results[: len(models)] = map(byte_order.in_dtype_of, results, models)
     return results
@@ -264,8 +285,8 @@ def _bind(
             f"bind: the input of {name} is a number, which could never change; "
             "pass an array, such as np.zeros(1), and write to it before each start"
         )
-    targets = Unstarted(_native_outs(name, parts, arrays, views))
-    operation = launch_parts(name, parts, arrays, *options, targets)  # type: ignore[call-arg]
+    targets = tuple(_native_outs(name, parts, arrays, views))
+    operation = launch_parts(name, parts, arrays, *options, targets, PREPARE)  # type: ignore[call-arg]
     are_read_in_place = all(
         isinstance(value, np.ndarray | int | np.integer) and is_native(array.dtype)
         for value, array in zip(values, arrays, strict=True)

@@ -8,13 +8,12 @@ from mpicoll._calls import entry
 from mpicoll._calls.collective import Collective
 from mpicoll._calls.describing import as_written, common_fields, same_shape
 from mpicoll._config import Config
-from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.pattern import Flow, Movement, Spec
 
 _NOTHING = np.empty(0, np.uint8)
-_NO_RESULT = Into((_NOTHING,))
+_NO_RESULT = (_NOTHING,)
 
 
 def barrier(group: GroupLike, tag: str = "", *, config: Config | None = None) -> None:
@@ -22,7 +21,7 @@ def barrier(group: GroupLike, tag: str = "", *, config: Config | None = None) ->
 
     >>> barrier(WORLD, tag="output written")
     """
-    entry.launch(BARRIER, _NOTHING, _NO_RESULT, group, tag, config).wait()
+    entry.start_into(BARRIER, _NOTHING, _NO_RESULT, group, tag, config).wait()
 
 
 def plan_barrier(

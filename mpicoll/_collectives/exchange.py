@@ -16,7 +16,6 @@ from mpicoll._calls.batch import open_scopes
 from mpicoll._calls.collective import Coalesced, Collective, Inputs
 from mpicoll._calls.count_round import Agreement, as_round, count_round
 from mpicoll._calls.describing import Lengths, as_written, same_shape
-from mpicoll._calls.entry import IF_PLANNED
 from mpicoll._collectives.all_to_all import transpose
 from mpicoll._collectives.all_to_all_single import rows_shape
 from mpicoll._collectives.migration import MIGRATION, migrate, rows_text
@@ -55,7 +54,9 @@ def exchange(
     """
     if type(self) is type(dest) is np.ndarray and not open_scopes:
         pair = Inputs((self, dest))
-        if found := entry.launch(MIGRATION, pair, IF_PLANNED, group, tag, config, neighbours, None):
+        if found := entry.start_if_planned(
+            MIGRATION, pair, (), group, tag, config, neighbours, None
+        ):
             return found  # type: ignore[no-any-return]
     return _exchange(self, dest, group, tag, neighbours, config)
 

@@ -14,7 +14,6 @@ from mpicoll._calls.collective import Inputs, OnHost
 from mpicoll._calls.describing import same_shape
 from mpicoll._collectives.neighbourhood import bad_destination, listed, neighbourhood
 from mpicoll._engine.operation import Operation
-from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.dtypes import dtype_text, is_native
 from mpicoll._model.pattern import Migration, Spec
@@ -27,7 +26,7 @@ def migrate(inputs: Inputs, *call: Any) -> tuple[Any, Any]:
 
     `call` holds the group, tag, config and neighbours, and the text of a list of several arrays.
     """
-    rows, counts = entry.launch(MIGRATION, inputs, Into(), *call)
+    rows, counts = entry.start_into(MIGRATION, inputs, (), *call)
     if not is_native(dtype := inputs[0].dtype):
         rows = lazy_result(rows.wait().astype(dtype), None)
     if (scope := current_scope()) is not None:  # it must fail as it would across nodes

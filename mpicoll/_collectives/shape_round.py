@@ -15,7 +15,6 @@ from mpicoll._calls.collective import Collective
 from mpicoll._calls.describing import as_written, from_root, same_shape
 from mpicoll._calls.outs import refuse_with
 from mpicoll._config import Config
-from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Movement, Shape, Spec
@@ -55,7 +54,7 @@ def announced(
 
     def spread(part: bytes, nbytes: int) -> bytes:
         sent, received = np.frombuffer(part.ljust(nbytes), np.uint8), np.empty(nbytes, np.uint8)
-        entry.launch(_ROUND, sent, Into((received,)), own_group, tag, config, call, root).wait()
+        entry.start_into(_ROUND, sent, (received,), own_group, tag, config, call, root).wait()
         return received.tobytes()
 
     first = spread(text[:_FIRST_BYTES], _FIRST_BYTES)

@@ -23,7 +23,6 @@ from mpicoll._collectives.all_gather import SIZE_ROUND
 from mpicoll._collectives.barrier import barrier
 from mpicoll._config import Config
 from mpicoll._diagnosis import reports
-from mpicoll._engine.plan import Into
 from mpicoll._errors import CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._groups.process_group import ProcessGroup, subgroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
@@ -59,7 +58,7 @@ def shared_table(
 
     def spread(data: np.ndarray, first: int, among: ProcessGroup) -> None:
         raw = data.reshape(-1).view(np.uint8)
-        entry.launch(broadcast, raw, Into((raw,)), among, tag, config, first).wait()
+        entry.start_into(broadcast, raw, (raw,), among, tag, config, first).wait()
 
     with outside_batch(), contextlib.ExitStack() as files:
         node = whole if len(nodes) == 1 else subgroup(whole, topology.local, config.timeout)

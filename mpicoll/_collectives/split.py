@@ -12,7 +12,6 @@ from mpicoll._calls.collective import Collective
 from mpicoll._calls.describing import as_written
 from mpicoll._collectives import all_gather
 from mpicoll._config import default_config
-from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import ProcessGroup, subgroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Movement, Spec
@@ -50,7 +49,7 @@ def _int64(name: str, value: object) -> int:
 def told_to_all(call: str, numbers: tuple[int, ...], group: ProcessGroup) -> np.ndarray:
     """A row of integers from each rank, even inside `batch()`. It blocks."""
     own, table = np.array([numbers], np.int64), np.empty((group.size(), len(numbers)), np.int64)
-    entry.launch(_ROUND, own, Into((table,)), group, "", None, call).wait()
+    entry.start_into(_ROUND, own, (table,), group, "", None, call).wait()
     return table
 
 

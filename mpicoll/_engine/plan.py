@@ -12,20 +12,14 @@ from mpicoll._diagnosis import trace
 from mpicoll._engine import background
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
-from mpicoll._engine.runtime import launcher
+from mpicoll._engine.runtime import entry_point
 from mpicoll._model.lengths import Formulas, Length, Operator, resolved, wrapped
 from mpicoll._model.pattern import Pattern, Sorting
-from mpicoll._native.layout import Patch, Words
+from mpicoll._native.layout import PREPARE_PLAN, Patch, Words
 from mpicoll._native.records import PlanRecord, runtime
 from mpicoll._transports import mpi_lowering, window_lowering
 from mpicoll._transports.placement import Out, Strides
 from mpicoll._transports.steps import Steps
-
-
-class Into(tuple[Any, ...]):
-    """Outputs that are known to be C-ordered, of the right sizes, and apart from the inputs."""
-
-    __slots__ = ()
 
 
 def choose_transport(
@@ -137,7 +131,7 @@ class Plan(PlanRecord):
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any], tag: str) -> Operation:
         """An operation that is yet to be launched. The plan must have no operands."""
         given = runtime.list_of_inputs_type(inputs)
-        operation: Operation = launcher()(self, given, Into(outputs), None, tag, None)
+        operation: Operation = entry_point(PREPARE_PLAN)(self, given, outputs, None, tag, None)
         return operation
 
 

@@ -10,11 +10,20 @@ import numpy as np
 
 from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError
-from mpicoll._native import capi
+from mpicoll._native import capi, layout
 from mpicoll._native.loader import load
 from mpicoll._native.memory import free_list
 from mpicoll._native.records import runtime
 from mpicoll._tuning import KEPT_LEASE_BYTES, KEPT_LEASES, PLAN_BUCKETS
+
+#: `_calls.entry` describes them.
+ENTRY_POINTS = {
+    layout.LAUNCH: "launch",
+    layout.START_INTO: "start_into",
+    layout.START_IF_PLANNED: "start_if_planned",
+    layout.PREPARE: "prepare",
+    layout.PREPARE_PLAN: "prepare_plan",
+}
 
 
 class _IsLibrary(dict[Any, bool]):
@@ -47,8 +56,15 @@ runtime.module_name, runtime.wait_name, runtime.one = "__name__", "wait", 1
 
 
 @functools.cache
-def launcher() -> Any:
-    """The native `launch`. The first call loads the kernels that every collective needs."""
+def entry_point(number: int) -> Any:
+    """One of those in ENTRY_POINTS. The first loads the kernels that every collective needs."""
+    return capi.builtin(
+        ENTRY_POINTS[number], _load_kernels(), None if number == layout.LAUNCH else number
+    )
+
+
+@functools.cache
+def _load_kernels() -> int:
     _require_gil()
     runtime.leases = [None] * min(KEPT_LEASES, free_list.cap_bytes() // (4 * KEPT_LEASE_BYTES))
     runtime.array_from_any, runtime.copy_array, runtime.new_array, runtime.set_base = map(
@@ -60,4 +76,4 @@ def launcher() -> Any:
     )
     for name in ("start", "wait", "retire"):
         capi.add_method(Operation, name, load(f"operations.{name}").address)
-    return capi.builtin("launch", load("launching.launch").address)
+    return load("launching.launch").address

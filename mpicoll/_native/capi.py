@@ -42,9 +42,10 @@ def _method_definition(name: str, address: int) -> int:
     return lasting_structure("PPiP", name, address, _METH_FASTCALL, 0)
 
 
-def builtin(name: str, address: int) -> Any:
-    """Native `function(0, arguments, count)`, at a tenth of the cost of a ctypes call."""
-    return _call("PyCFunction_NewEx", _method_definition(name, address), 0, 0)
+def builtin(name: str, address: int, bound_to: object = None) -> Any:
+    """Native `function(bound_to or NULL, arguments, count)`, at a tenth of a ctypes call's cost."""
+    first = 0 if bound_to is None else id(bound_to)
+    return _call("PyCFunction_NewEx", _method_definition(name, address), first, 0)
 
 
 def add_method(owner: type, name: str, address: int) -> None:

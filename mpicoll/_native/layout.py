@@ -25,6 +25,13 @@ BRIEFLY = 1  # for a punctual peer
 PATIENTLY = 2  # and it offers its core to other processes
 STARTING = 3  # once, by the call, which holds the operation's lock already
 
+# The entry points of the kernel `launching.launch`, which `_calls.entry` describes.
+LAUNCH = 0
+START_INTO = 1
+START_IF_PLANNED = 2
+PREPARE = 3
+PREPARE_PLAN = 4
+
 # What is done with a bound call, as bits.
 START = 1
 WAIT = 2

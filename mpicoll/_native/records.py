@@ -206,9 +206,7 @@ class Runtime(Record[Side]):
     float64_type: Reference[type]
     group_type: Reference[type]
     mesh_type: Reference[type]
-    if_planned: Reference[Any]
     int64_dtype: Reference[Any]
-    into_type: Reference[type]
     lazy_out_type: Reference[type]
     lazy_type: Reference[type]
     list_of_inputs_type: Reference[type]
@@ -216,10 +214,8 @@ class Runtime(Record[Side]):
     one: Reference[object]
     operation_type: Reference[type]
     parts_subject: Reference[Any]
-    plan_type: Reference[type]
     premultiplier_type: Reference[type]
     scalar_type: Reference[type]
-    unstarted_type: Reference[type]
     wait_name: Reference[str]
 
 

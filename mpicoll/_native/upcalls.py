@@ -33,9 +33,10 @@ class _MakePlan(Protocol):
     ) -> PlanRecord | None: ...
 
 
-class _Launch(Protocol):
+class _Detour(Protocol):
     def __call__(
         self,
+        entry_point: int,
         subject: Any,
         inputs: Any,
         outputs: Any,
@@ -43,7 +44,7 @@ class _Launch(Protocol):
         tag: Any,
         config: Any,
         /,
-        *own: Any,
+        *arguments: Any,
     ) -> Any: ...
 
 
@@ -57,8 +58,8 @@ class Upcalls(Record[Side], Generic[Operation, BoundCall, Side]):
     with_factors: Reference[Callable[[Any, Ndarrays], Ndarrays | None]]
     #: When no plan in the cache serves the call. It gives None for the detour.
     make_plan: Reference[_MakePlan]
-    #: When `launch` cannot read or plan a call, whose whole work this then does.
-    detour: Reference[_Launch]
+    #: When an entry point cannot read or plan a call, whose whole work this then does.
+    detour: Reference[_Detour]
     #: In every call, to find where the program made it. This one is built into Python.
     get_frame: Reference[Callable[[int], FrameType]]
     #: When a result or the scratch memory is large, and no kept block fits so many bytes.

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpicoll._calls import entry, planning
-from mpicoll._calls.collective import NEW_OUTPUTS, Inputs, Part, Unplanned, Unstarted
+from mpicoll._calls.collective import Inputs, Part, Unplanned
 from mpicoll._calls.outs import check_fit
 from mpicoll._calls.planning import PARTS, Layouts, Piece
 from mpicoll._config import Config
@@ -107,10 +107,10 @@ def find(
     gpu: Gpu, subject: Any, inputs: Any, outs: Sequence[DeviceArray], *call: Any
 ) -> DevicePlan:
     """The native look-up of NumPy's calls, for the arguments of `entry.launch`. Or Unplanned."""
-    plan: DevicePlan = entry.launch(
+    plan: DevicePlan = entry.prepare(
         subject,
         Inputs(map(outline, inputs)) if type(inputs) is Inputs else outline(inputs),
-        Unstarted(map(outline, outs)) if outs else NEW_OUTPUTS,
+        tuple(map(outline, outs)) if outs else (),
         *call,
         gpu,
     ).plan.notes

@@ -13,10 +13,10 @@ from mpicoll._calls.collective import Inputs
 from mpicoll._config import Config
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
-from mpicoll._engine.plan import Into, Plan, choose_transport
-from mpicoll._engine.runtime import launcher
+from mpicoll._engine.plan import Plan, choose_transport
+from mpicoll._engine.runtime import entry_point
 from mpicoll._model.pattern import Messages, Movement, Pattern, Spec, c_strides, whole
-from mpicoll._native.layout import CACHE_LINE, RECEIVE, SEND
+from mpicoll._native.layout import CACHE_LINE, PREPARE_PLAN, RECEIVE, SEND
 from mpicoll._transports.mpi_calls import Span
 from mpicoll._transports.placement import Grid, Place
 from mpicoll.cuda._packing import among_peers, packed, without_own
@@ -43,19 +43,20 @@ class Staged(Schedule):
         # depends on NVIDIA's driver, so the window takes them only if the caller says so.
         if choose_transport(channel, config, pattern.name, pattern.is_among_neighbours) == "mpi":
             config = dataclasses.replace(config, copy_input=False)
-        self.plan, self._launch = Plan.lowered(channel, pattern, strides, config).seal(), launcher()
+        self.plan = Plan.lowered(channel, pattern, strides, config).seal()
+        self._prepare_plan = entry_point(PREPARE_PLAN)
         return self.seal()
 
     def new_workspace(self) -> Workspace:
         own = Workspace(self)
         own.inputs, own.outputs = (
             kind([own.array(spec, place) if place else _unread(spec) for spec, place in arrays])
-            for kind, arrays in ((Inputs, self._inputs), (Into, self._outputs))
+            for kind, arrays in ((Inputs, self._inputs), (tuple, self._outputs))
         )
         return own
 
     def bind(self, workspace: Workspace, bases: list[int], arrays: Any, tag: str) -> Operation:
-        operation: Operation = self._launch(
+        operation: Operation = self._prepare_plan(
             self.plan, workspace.inputs, workspace.outputs, None, tag, None
         )
         return operation

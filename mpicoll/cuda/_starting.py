@@ -12,7 +12,6 @@ from typing import Any
 
 from mpicoll._calls import entry
 from mpicoll._calls.batch import Buckets, join_bucket, open_scopes
-from mpicoll._calls.collective import Unstarted
 from mpicoll._calls.planning import PARTS
 from mpicoll._errors import CollectiveMismatch
 from mpicoll.cuda._device import DeviceArray, Gpu, callers_stream, cupy, runtime
@@ -106,8 +105,8 @@ def _start_in_batch(
     )
     finish.args[-1].append((jobs, arrays))  # type: ignore[attr-defined]
     operations = [
-        entry.launch(
-            *(PARTS, workspace.inputs, Unstarted(workspace.outputs)),
+        entry.prepare(
+            *(PARTS, workspace.inputs, workspace.outputs),
             *(plan.group, tag, plan.config, plan.name, share.joins_as),
         )
         if share.joins_as

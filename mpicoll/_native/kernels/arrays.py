@@ -79,8 +79,6 @@ def as_inputs(subject: Object, given: Object, op: Object) -> Object:
 def as_outs(given: Object, may_be_list: bool) -> Object:
     """A new tuple of writable ndarrays, or None if `given` needs a closer look."""
     runtime, kind = py.runtime(), py.type_of(given)
-    if kind == runtime.unstarted_type:
-        return py.as_tuple(given)
     if may_be_list and kind in (py.list_type(), py.tuple_type()):
         outs = py.as_tuple(given)
     else:

@@ -1,6 +1,7 @@
-"""The one way in: from a call's arguments to its lazy result. It runs with the GIL.
+"""The one way in, from a call's arguments to its result, behind all entry points.
 
-Whatever is new or rare goes to the Python functions that `_native.upcalls` lists.
+`_calls.entry` describes those. It runs with the GIL. Whatever is new or rare goes to the Python
+functions that `_native.upcalls` lists.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from mpicoll._native.kernels.intrinsics import (
     objects,
     stack_bytes,
 )
-from mpicoll._native.layout import WORD
+from mpicoll._native.layout import LAUNCH, PREPARE, PREPARE_PLAN, START_IF_PLANNED, WORD
 from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object
 
 # The arguments of `launch`. The collective's own follow.
@@ -68,7 +69,7 @@ def _make_plan(
 
 
 @helper
-def _choose_plan(handle: Object, arguments: Address, count: int) -> bool:
+def _choose_plan(handle: Object, arguments: Address, count: int, may_plan: bool) -> bool:
     """Give the operation its plan and table, or no plan if the call needs the detour."""
     runtime, operation = py.runtime(), py.operation_at(handle)
     here = stack_bytes(keys.KEY_BYTES + 2 * _USUAL_KEY_WORDS * WORD)
@@ -91,7 +92,6 @@ def _choose_plan(handle: Object, arguments: Address, count: int) -> bool:
         plan = py.retained(keys.find_plan(here))
     # The detour comes back with parts, which are planned even if they cannot be read.
     is_final = objects(arguments)[_SUBJECT] == runtime.parts_subject
-    may_plan = objects(arguments)[_OUTPUTS] != runtime.if_planned
     if not plan and may_plan and (key.state == keys.WHOLE or (is_sound and is_final)):
         plan = _make_plan(here, arguments, count, operation.inputs, operation.outputs)
         is_sound = plan != NULL
@@ -149,7 +149,18 @@ def note_caller(handle: Object, frame: Object) -> bool:
 
 
 @helper
-def _launch(handle: Object, arguments: Address, count: int) -> Object:
+def _take_detour(entry_point: int, arguments: Address, count: int) -> Object:
+    passed, number = stack_bytes((1 + count) * WORD), py.new_int(entry_point)
+    objects(passed)[0] = number
+    for index in range(count):
+        objects(passed)[1 + index] = objects(arguments)[index]
+    result = py.call(py.upcalls().detour, passed, 1 + count, NULL) if number else NULL
+    py.release(number)
+    return result
+
+
+@helper
+def _launch(handle: Object, entry_point: int, arguments: Address, count: int) -> Object:
     runtime, operation = py.runtime(), py.operation_at(handle)
     given = objects(arguments)
     operation.tag = py.retained(given[_TAG])
@@ -163,36 +174,44 @@ def _launch(handle: Object, arguments: Address, count: int) -> Object:
     if not operation.inputs:
         return NULL
     is_list = py.type_of(given[_INPUTS]) == runtime.list_of_inputs_type
-    is_into = py.type_of(given[_OUTPUTS]) == runtime.into_type
-    is_unstarted = py.type_of(given[_OUTPUTS]) == runtime.unstarted_type
-    has_outs = py.size_of(given[_OUTPUTS]) > 0 if is_unstarted else given[_OUTPUTS] != py.none()
-    if has_outs and not is_into:
-        operation.outputs = arrays.as_outs(given[_OUTPUTS], is_list)
+    # START_INTO and its like vouch for their outputs, so these are no part of the key.
+    is_into = entry_point not in (LAUNCH, PREPARE)
+    if entry_point == LAUNCH:
+        has_outs = given[_OUTPUTS] != py.none()
+    else:
+        has_outs = entry_point == PREPARE and py.size_of(given[_OUTPUTS]) > 0
+    if has_outs:
+        if entry_point == LAUNCH:
+            operation.outputs = arrays.as_outs(given[_OUTPUTS], is_list)
+        else:
+            operation.outputs = py.as_tuple(given[_OUTPUTS])
         if not operation.outputs:
             return NULL
-    if py.type_of(given[_SUBJECT]) == runtime.plan_type:
+    if entry_point == PREPARE_PLAN:
         operation.plan = py.retained(given[_SUBJECT])
         operation.table = keys.table_for(operation.plan)
     elif py.none() not in (operation.inputs, operation.outputs) and py.is_text(given[_TAG]):
-        is_sound = _choose_plan(handle, arguments, count)
+        is_sound = _choose_plan(handle, arguments, count, entry_point != START_IF_PLANNED)
         if not is_sound:
             return NULL
-    if not operation.plan and given[_OUTPUTS] == runtime.if_planned:
+    if not operation.plan and entry_point == START_IF_PLANNED:
         return py.retained(py.none())
     if not operation.plan:
-        return py.call(py.upcalls().detour, arguments, count, NULL)
+        return _take_detour(entry_point, arguments, count)
     if is_into:
-        operation.outputs = py.retained(given[_OUTPUTS])
+        operation.outputs = py.as_tuple(given[_OUTPUTS])
+        if not operation.outputs:
+            return NULL
     elif not has_outs and not buffers.make_outputs(handle):
         return NULL
     if not (buffers.give_memory(handle) and note_caller(handle, _callers_frame())):
         return NULL
-    if is_unstarted or operation.plan == given[_SUBJECT]:
+    if entry_point == LAUNCH:
+        return results.lazy_results(handle, is_list)
+    if entry_point in (PREPARE, PREPARE_PLAN):
         return py.retained(handle)
-    if is_into:
-        is_blocking = py.plan_at(operation.plan).inspect
-        return results.found_results(handle) if is_blocking else results.start(handle)
-    return results.lazy_results(handle, is_list)
+    is_blocking = py.plan_at(operation.plan).inspect
+    return results.found_results(handle) if is_blocking else results.start(handle)
 
 
 @helper
@@ -202,9 +221,11 @@ def new_operation() -> Object:
     return operation if operation else py.new_instance(runtime.operation_type, 0)
 
 
-def launch(unused: Object, arguments: Address, count: int) -> Object:
-    """`_calls.entry.launch` describes it."""
+def launch(bound_to: Object, arguments: Address, count: int) -> Object:
+    """Each entry point but LAUNCH is a built-in function that is bound to its number."""
+    overflow = stack_bytes(WORD)
+    entry_point = py.int_value(bound_to, overflow) if bound_to else LAUNCH
     operation = new_operation()
-    result = _launch(operation, arguments, count) if operation else NULL
+    result = _launch(operation, entry_point, arguments, count) if operation else NULL
     py.release(operation)
     return result

@@ -28,7 +28,6 @@ from mpicoll._collectives.reduce import REDUCE
 from mpicoll._collectives.reduce_scatter import REDUCE_SCATTER
 from mpicoll._collectives.scatter import SCATTER
 from mpicoll._config import Config, default_config
-from mpicoll._engine.plan import Into
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._torch import private
 from mpicoll._torch.backend import sparse
@@ -210,7 +209,7 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
         config = _with_timeout(limit) if limit and limit > timedelta(0) else self.config
         self.backlog.settle()
         earlier = list(self.backlog.unfinished)
-        started = entry.launch(BARRIER, _NOTHING, Into((_NOTHING,)), self.group, _TAG, config)
+        started = entry.start_into(BARRIER, _NOTHING, (_NOTHING,), self.group, _TAG, config)
         work = Work(self.backlog, [], (started,))
         work.include(earlier)  # as on gloo, where programs rely on it
         return work
@@ -255,7 +254,7 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
                 call_on = self.group, _TAG, self.config, *arguments
                 if target is array and collective is ALL_REDUCE and array.nbytes >= STREAMING_BYTES:
                     return Work(self.backlog, [output], _reducing_in_place(array, call_on))
-                started = entry.launch(collective, array, Into((target,)), *call_on)
+                started = entry.start_into(collective, array, (target,), *call_on)
                 return Work(self.backlog, [output], (started,))
         elif output.is_cuda and output.device == tensor.device and _is_dense(output):
             part = Part(collective, arguments, tuple(tensor.shape), tensor.dtype)
@@ -327,7 +326,7 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
 
 
 def _reducing_in_place(array: np.ndarray, call_on: tuple[Any, ...]) -> list[Any]:
-    """Unlike `Into`, `out` tells the plan that this rank's share already lies in the output."""
+    """Unlike `start_into`, `out` tells the plan that this rank's share is already in place."""
     with outside_batch():
         result = entry.launch(ALL_REDUCE, array, array, *call_on)
     pending, result._pending = result._pending, None  # or dropping the result would wait

@@ -185,6 +185,7 @@ def _untraced(reason: str) -> Callable[..., Any]:
 def _register() -> None:
     stand_ins: dict[Any, Any] = {
         entry.load(): _launch,
+        entry.start_into: _untraced("this call is not traced"),
         with_found_sizes: _untraced("sizes='auto' is not traced; pass the sizes"),
         announced: _untraced("shape='auto' is not traced; pass an array of the shape"),
         on_host: _untraced("a fill that is a tensor is not traced; pass a Python number"),
