@@ -170,7 +170,7 @@ def test_a_dropped_result_waits(cupy, route, size, is_batched):
         for own in (small, large):
             mpicoll.all_reduce(own, "sum", WORLD, out=own, config=route)
     view = mpicoll.all_reduce(small, "sum", WORLD, out=small, config=route)[1:]
-    assert "not yet awaited" in repr(view)
+    assert view._pending is not None
     del view
     with cupy.cuda.Stream(non_blocking=True):
         assert_equal(small, np.full(3, 1.0 * size**2))

@@ -20,7 +20,7 @@ def test_every_kernel_that_the_source_names_is_in_the_catalogue():
     named = {
         name
         for path in package.rglob("*.py")
-        for name in re.findall(rf'"((?:{modules})\.(?!py")[a-z_]+)"', path.read_text())
+        for name in re.findall(rf'"((?:{modules})\.(?!(?:py|cu)")[a-z_]+)"', path.read_text())
     }
     entries = command.entries(["sum", "min"], [np.dtype("f2"), np.dtype("f4")])
     assert len(named) > 40
