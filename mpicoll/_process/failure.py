@@ -83,15 +83,8 @@ def fail(error: BaseException, report: str = "") -> None:
     failures.has_failed = True
     listener.start()
     rank, earlier = job.rank_and_size()[0], failures.first
-    summary = "".join(traceback.format_exception_only(error)).strip()
+    summary = _summary(error)
     headline = summary.partition("\n")[0]
-    if isinstance(error, SystemExit) and _shown:
-        headline = summary = f"{headline}, after {_shown}"
-    if isinstance(error, CollectiveError) and not isinstance(
-        root := _chain(error)[-1], CollectiveError
-    ):
-        # A call in a `finally` block has failed, which matters less than what led there.
-        headline = summary = f"{_one_line(root)}, and then {type(error).__name__}"
     is_consequence = all(getattr(each, "_follows_failure", False) for each in _chain(error))
     _failed_status = earlier.status if earlier and is_consequence else exit_status.status_of(error)
     if is_consequence:
@@ -126,6 +119,16 @@ def end_job(error: BaseException, report: str) -> None:
 
 def _exit_from_trace(*_: object) -> NoReturn:
     raise SystemExit(_failed_status)
+
+
+def _summary(error: BaseException) -> str:
+    root = _chain(error)[-1]
+    if isinstance(error, CollectiveError) and not isinstance(root, CollectiveError):
+        # A call in a `finally` block has failed, which matters less than what led there.
+        return f"{_one_line(root)}, and then {type(error).__name__}"
+    if isinstance(error, SystemExit) and _shown:
+        return f"{_one_line(error)}, after {_shown}"
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 def _one_line(error: BaseException) -> str:

@@ -155,9 +155,8 @@ class _Watcher:
             found = len(self._told.union(self._local))
             self._vanished[min(self._local)] = max(self._order.local_size - found, 0)
         # Another node's watcher may abort as soon as it reads that these are stuck.
-        self._flush(
-            r for r, state in self._local.items() if state is State.STUCK and r not in exited
-        )
+        stuck = {rank for rank, state in self._local.items() if state is State.STUCK}
+        self._flush(stuck - exited)
 
     def _flush(self, ranks: Iterable[int]) -> None:
         due = [rank for rank in ranks if self._flushed_at.get(rank, 0) < self._ranks[rank].moved_at]
@@ -178,9 +177,8 @@ class _Watcher:
 
     def _exchange_notes(self, folder: Path) -> None:
         now, failure = time.monotonic(), self._order.failure
-        if self._local and (
-            now - self._posted[0] > _POST_SECONDS or self._local != self._posted[1]
-        ):
+        posted_at, posted = self._posted
+        if self._local and (now - posted_at > _POST_SECONDS or self._local != posted):
             self._posted = now, dict(self._local)
             with contextlib.suppress(OSError):
                 node, states = min(self._local), list(self._local.items())
