@@ -40,8 +40,8 @@ OVERRUNNING_BYTES = 2000
 # Shared window
 
 #: A call looks at this many of the latest payload blocks for one to reuse, before asking Python.
-LOANS_SEARCHED = 16
-#: A payload up to this size has a place of its own beside its slot, which saves borrowing a
+PAYLOAD_BLOCKS_SEARCHED = 16
+#: A payload up to this size has a place of its own beside its slot, which saves taking a
 #: block when many are outstanding. A group that uses all these places holds 4.5 MiB on each rank.
 ANNEX_BYTES = 2 * KIB
 #: Ranks divide an all-reduce among themselves once that spares each the reading of so much. Below
@@ -118,8 +118,8 @@ PREFETCH_DISTANCE = 2 * KIB
 #: and faulting them in again costs several times the copy into them.
 POOLED_BYTES = 128 * KIB
 #: So many blocks up to this size are reused natively. Asking the pool costs a third of filling one.
-KEPT_LEASES = 4
-KEPT_LEASE_BYTES = 1 * MIB
+KEPT_RESULT_BLOCKS = 4
+KEPT_RESULT_BLOCK_BYTES = 1 * MIB
 #: Blocks from this size are aligned to huge pages and ask for them.
 HUGE_PAGE_BYTES = 2 * MIB
 #: Idle memory kept by the result pool, and again by the window, unless MPICOLL_POOL_MB is set:

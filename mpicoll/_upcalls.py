@@ -33,16 +33,16 @@ def _set_functions(calls: Upcalls[Operation, bound.BoundCall]) -> None:
     calls.as_numpy = entry.as_numpy
     calls.with_factors = reduce_op.with_factors
     calls.make_plan = planning.make_plan
-    calls.detour = entry.detour
+    calls.slow_path = entry.slow_path
     calls.get_frame = sys._getframe
-    calls.lease_block = pool.lease_block
+    calls.take_result_block = pool.take_result_block
 
     calls.tend_bucket = batch.tend_bucket
     calls.distribute = batch.distribute
     calls.refuse_destination = migration.refuse_destination
     calls.escape_tag = escape_tag
     calls.make_room = Operation.make_room
-    calls.borrow = payloads.borrow
+    calls.take_payload_block = payloads.take_block
     calls.fail_to_start = Operation.fail_to_start
 
     calls.wait_slowly = Operation.wait_slowly
@@ -70,6 +70,6 @@ def _set_classes() -> None:
 
 def _set_objects() -> None:
     runtime.key_functions = keys.key_functions
-    runtime.loans = payloads.loans
+    runtime.payload_blocks = payloads.blocks
     runtime.open_scopes = batch.open_scopes
     runtime.parts_subject = planning.PARTS

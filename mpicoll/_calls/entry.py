@@ -18,7 +18,7 @@ caller wrote them.
   and it gives an Operation that is yet to be launched.
 
 They are native, and for a call that has a plan they run no Python. Inputs and arguments that they
-cannot read take the detour, which makes them plain and comes back.
+cannot read take the slow path, which makes them plain and comes back.
 """
 
 from __future__ import annotations
@@ -113,7 +113,7 @@ def as_numpy(subject: Any, value: Any, first_argument: Any) -> np.ndarray | None
     return None if library else array
 
 
-def detour(
+def slow_path(
     through: int,
     subject: Any,
     inputs: Any,

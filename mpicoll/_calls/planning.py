@@ -91,7 +91,7 @@ def check_options(call: str, tag: object, config: object) -> None:
 def make_plan(
     key: bytes, operands: bytes, inputs: Arrays, outs: Arrays | None, *call: Any
 ) -> Plan | None:
-    """`call` holds the arguments of `launch`. None sends it on the detour."""
+    """`call` holds the arguments of `launch`. None sends it on the slow path."""
     _, _, _, group, _, config, *_ = call
     if not inputs or any(x.dtype.hasobject or not is_native(x.dtype) for x in inputs):
         return None

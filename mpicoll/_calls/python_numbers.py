@@ -41,7 +41,7 @@ def growing_op(subject: Any, given: Any) -> str:
 
 
 def as_unguarded_array(subject: Any, value: Any, op: str) -> np.ndarray | None:
-    """None if the call may need a guard, which the detour then works out."""
+    """None if the call may need a guard, which the slow path then works out."""
     array, bits = as_array_and_bits(subject.name, value, op)
     is_small_sum = op == "sum" and bits <= SMALL_INTEGER_BITS and not isinstance(subject, OnHost)
     return array if is_small_sum or not bits else None

@@ -278,7 +278,7 @@ def check_factor_shape(call: str, factor: tuple[int, ...], shape: tuple[int, ...
 
 
 def with_factors(op: ReduceOp, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...] | None:
-    """Each array followed by the op's number. None leaves it, and any error, to the detour."""
+    """Each array followed by the op's number. None leaves it, and any error, to the slow path."""
     if not isinstance(op._factor, _NUMBERS):
         return None
     inputs: list[np.ndarray] = []

@@ -32,8 +32,8 @@ def explain(operation: Operation, sender: int | None) -> CollectiveMismatch:
         else "nothing yet"
         for rank in window.index
     }
-    for witness, text in window.witnesses(sequence):
-        calls[channel.topology.nodes[witness.node][witness.local_rank]] = text
+    for call, text in window.differing_calls(sequence):
+        calls[channel.topology.nodes[call.node][call.local_rank]] = text
     far = operation.plan.partners if operation.pattern.is_among_neighbours else ()
     if len(set(calls.values())) == 1:
         calls |= dict.fromkeys(far, "perhaps another call or tag, or a message of another shape")

@@ -147,7 +147,7 @@ def _note_of(operation: Operation, has_failed: bool = False) -> _Note:
     signature, text = operation.resolved((pattern.signature, pattern.description))
     text, tag = reports.abridged(text, _LONGEST_TEXT), _quoted(operation.tag)
     return _Note(
-        *(operation.channel.rank, operation.sequence, (signature + operation.skew) % 2**64),
+        *(operation.channel.rank, operation.sequence, (signature + operation.salt) % 2**64),
         *(operation.transport == "nodes", text, tag),
         is_found=has_failed and not pattern.is_among_neighbours,
     )

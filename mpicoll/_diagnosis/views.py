@@ -31,7 +31,7 @@ class Operation(Protocol):
     sequence: int
     tag: str
     is_over: int
-    skew: int
+    salt: int
     status: int
     plan: Any
 

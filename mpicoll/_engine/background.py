@@ -17,7 +17,7 @@ from mpicoll._native.word_types import Object
 
 
 class ProgressThread:
-    """An operation whose plan has an errand is its job, from its start until it is retired."""
+    """An operation whose plan uses the thread is its job, from its start until it is retired."""
 
     def __init__(self) -> None:
         board = self._board = JobBoard()

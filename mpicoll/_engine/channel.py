@@ -133,7 +133,7 @@ class Channel(ChannelRecord):
         Such ranks would pair each later call with another. With the count in every signature,
         they find mismatches instead. Its last bit has another meaning.
         """
-        self.skew += 2 * operations
+        self.salt += 2 * operations
 
     @contextlib.contextmanager
     def keeping_step(self) -> Iterator[None]:

@@ -146,7 +146,7 @@ class Operation(OperationRecord):
     def _advance_in_turn(self) -> bool:
         """An earlier call may hold up this one: a leader's, or one that has its turn to post."""
         oldest = self.channel.oldest()
-        if oldest and oldest is not self and oldest.plan.has_errand and oldest.transport != "shm":
+        if oldest and oldest is not self and oldest.plan.uses_thread and oldest.transport != "shm":
             oldest.advance()
         return self.advance(PATIENTLY)
 

@@ -61,8 +61,8 @@ class Plan(PlanRecord):
         self.streams, self.next_trial = True, 2 if transport == "shm" else 0
 
         is_large = steps.nbytes >= _tuning.BACKGROUND_BYTES
-        wants_thread = (steps.needs_errand or is_large) and not steps.inspect
-        self.has_errand, self.inspect = bool(wants_thread and background.thread()), steps.inspect
+        wants_thread = (steps.needs_thread or is_large) and not steps.inspect
+        self.uses_thread, self.inspect = bool(wants_thread and background.thread()), steps.inspect
         if trace.is_enabled():
             self.starter = _start_traced
 

@@ -14,7 +14,7 @@ from mpicoll._native import capi, layout
 from mpicoll._native.loader import load
 from mpicoll._native.memory import free_list
 from mpicoll._native.records import runtime
-from mpicoll._tuning import KEPT_LEASE_BYTES, KEPT_LEASES, PLAN_BUCKETS
+from mpicoll._tuning import KEPT_RESULT_BLOCK_BYTES, KEPT_RESULT_BLOCKS, PLAN_BUCKETS
 
 #: `_calls.entry` describes them.
 ENTRY_POINTS = {
@@ -66,7 +66,9 @@ def entry_point(number: int) -> Any:
 @functools.cache
 def _load_kernels() -> int:
     _require_gil()
-    runtime.leases = [None] * min(KEPT_LEASES, free_list.cap_bytes() // (4 * KEPT_LEASE_BYTES))
+    runtime.result_blocks = [None] * min(
+        KEPT_RESULT_BLOCKS, free_list.cap_bytes() // (4 * KEPT_RESULT_BLOCK_BYTES)
+    )
     runtime.array_from_any, runtime.copy_array, runtime.new_array, runtime.set_base = map(
         capi.numpy_function,
         (69, 85, 94, 282),  # PyArray_FromAny, _NewCopy, _NewFromDescr and _SetBaseObject

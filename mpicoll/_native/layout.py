@@ -181,14 +181,14 @@ class Open(NamedTuple):
     """Make RECEIVE the message that a peer's payload holds for this rank."""
 
     peer: int
-    entry: int  # which Parcel of its directory, or SEARCHED
+    entry: int  # which DirectoryEntry of its directory, or SEARCHED
     in_slot: int  # whether that lies in its slot, wherever the payload does
-    label: int  # the Parcel must have it
+    label: int  # the DirectoryEntry must have it
     peer_in_group: int
 
 
 #: Among neighbours a directory lists only the messages that there are. The slot has their number,
-#: and then their Parcels if those fit.
+#: and then their DirectoryEntries if those fit.
 SEARCHED = -1
 #: The payload itself, whatever it holds.
 WHOLE_PAYLOAD = -2
@@ -304,7 +304,7 @@ class Header(WritableStruct):
     settled: int  # the owner has finished the calls before this one
 
 
-class Parcel(WritableStruct):
+class DirectoryEntry(WritableStruct):
     """An entry of the directory with which the payload of a Movement begins."""
 
     offset: int  # or the negated address, in its owner's memory, of a message that is lent
@@ -330,11 +330,11 @@ DESCRIPTION_OFFSET = 256
 TAIL_OFFSET = SLOT_BYTES - CACHE_LINE
 FINISHED_OFFSET = TAIL_OFFSET + offset_of(Tail, "finished")
 INLINE_BYTES = DESCRIPTION_OFFSET - INLINE_OFFSET
-SEARCHED_IN_SLOT = (INLINE_BYTES - WORD) // size_of(Parcel)
+SEARCHED_IN_SLOT = (INLINE_BYTES - WORD) // size_of(DirectoryEntry)
 DESCRIPTION_WORDS = (TAIL_OFFSET - DESCRIPTION_OFFSET) // WORD
 
 
-class Witness(WritableStruct):
+class DifferingCall(WritableStruct):
     """One of the two calls by which leaders show a mismatch. Its description follows."""
 
     signature: int
@@ -342,10 +342,10 @@ class Witness(WritableStruct):
     local_rank: int
 
 
-WITNESS_BYTES = size_of(Witness) + DESCRIPTION_WORDS * WORD
-#: A ring ends with the sequence + 1 of the latest mismatch between nodes, and its two Witnesses.
-WITNESSES_OFFSET = CHECKPOINT_OFFSET + CACHE_LINE
-RING_BYTES = WITNESSES_OFFSET + WORD + 2 * WITNESS_BYTES
+DIFFERING_CALL_BYTES = size_of(DifferingCall) + DESCRIPTION_WORDS * WORD
+#: A ring ends with the sequence + 1 of the latest mismatch between nodes, and its two calls.
+DIFFERING_CALLS_OFFSET = CHECKPOINT_OFFSET + CACHE_LINE
+RING_BYTES = DIFFERING_CALLS_OFFSET + WORD + 2 * DIFFERING_CALL_BYTES
 
 
 class Climb(NamedTuple):
@@ -370,8 +370,8 @@ class AwaitRoot(NamedTuple):
 class LendMessage(NamedTuple):
     """For `lending.lend_message`."""
 
-    parcel_base: int
-    parcel_offset: int
+    entry_base: int
+    entry_offset: int
     message_base: int
     message_offset: int
 
@@ -540,12 +540,13 @@ SENDS, RECEIVES, GOES_FIRST, GOES_SECOND = 1, 2, 4, 8
 class Bundles(NamedTuple):
     """For `bundling.bundle`. An MpiLink follows.
 
-    A payload has a Parcel for each node, of a segment: a stride, then a message for each of that
-    node's ranks. A bundle has the offset of each local rank's segment, and then those.
+    A payload has a DirectoryEntry for each node, which points to a segment: a stride, then a
+    message for each of that node's ranks. A bundle has the offset of each local rank's segment,
+    and then those.
     """
 
     message: int
-    parcels: int  # offset in each payload
+    directory: int  # offset in each payload
     outboxes: int  # offset in the leader's, or 0 if the only bundle rides with the greeting
     inboxes: int
     capacity: int

@@ -17,7 +17,7 @@ class ChannelRecord(Record[Side]):
     local_size: int
     started: int
     #: It is added to signatures. See `Channel.count_extra`.
-    skew: int
+    salt: int
     unfinished: int
     settled: int  # every rank is known to have finished the calls before this one
     first_pending: int  # equal to `started` if none is
@@ -41,7 +41,7 @@ class PlanRecord(Record[Side]):
     is_lengthy: int  # whether its steps run without the GIL
     keeps_inputs: int  # whether they are read after the call has returned
     is_split: int  # whether other plans do its work, a part each
-    has_errand: int  # whether the progress thread takes its operations on
+    uses_thread: int  # whether the progress thread takes its operations on
     has_outs: int  # whether its outputs are the caller's
     inspect: Address  # a kernel that sees the operation before it starts, and gives 0 if it raised
     # Formulas. `lines` and `patches` are tables of `layout.Line` and `layout.Patch`.
@@ -69,8 +69,8 @@ class PlanRecord(Record[Side]):
 @shared
 class OperationRecord(Record[Side]):
     sequence: int
-    #: It is added to signatures: its channel's skew at its start, and twice the tag's digest.
-    skew: int
+    #: It is added to signatures: its channel's salt at its start, and twice the tag's digest.
+    salt: int
     tag_digest: int  # 0 for the empty tag
     tag_text: Address  # the tag in UTF-8, which `tag` keeps alive
     tag_bytes: int
@@ -86,7 +86,7 @@ class OperationRecord(Record[Side]):
     lender: int  # the process in whose memory RECEIVE lies, or 0
     ticket: int
     sender: int  # 1 + the rank whose message a kernel found to be unexpected
-    # With an errand
+    # If its plan uses the progress thread
     job: int  # whether the progress thread has been given it
     previous_job: Object
     next_job: Object
@@ -132,14 +132,14 @@ class BoundRecord(Record[Side]):
     #: are: its address, its dtype's, its number of axes, and the length and stride of each axis.
     _arrays: Reference[tuple[Any, ...]]
     _layouts: Reference[bytes]
-    #: The Operation whose plan and buffers each start borrows. Without one, `_restart` gives an
+    #: The Operation whose plan and buffers each start uses. Without one, `_restart` gives an
     #: object to wait on, whose wait gives the result if the call makes one.
     _template: Reference[Any]
     _restart: Reference[Any]
 
 
 @shared
-class Loan(Record[Side]):
+class PayloadBlock(Record[Side]):
     """A block of the arena that holds a payload."""
 
     address: Address
@@ -186,7 +186,7 @@ class Runtime(Record[Side]):
     lazy_pending_offset: int
     mesh_key_offset: int
     # What the kernels keep between calls
-    lease_turn: int
+    result_block_turn: int
     last_dtype: Object  # one of `dtypes`
     spare: Reference[Any]  # an Operation that can be used again
     #: A 0-d float64, which holds a call's input whenever nothing else refers to it.
@@ -197,8 +197,8 @@ class Runtime(Record[Side]):
     is_library: Reference[dict[Any, bool]]
     key_functions: Reference[dict[type, Any]]
     #: The latest small ones, which serve again once nothing else refers to them.
-    leases: Reference[list[Any]]
-    loans: Reference[list[Loan]]
+    result_blocks: Reference[list[Any]]
+    payload_blocks: Reference[list[PayloadBlock]]
     open_scopes: Reference[dict[int, Any]]
     plans: Reference[list[tuple[Any, ...]]]
     # Constants

@@ -17,7 +17,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from mpicoll._native import capi
-from mpicoll._native.records import Loan, PlanRecord
+from mpicoll._native.records import PayloadBlock, PlanRecord
 from mpicoll._native.sharing import Record, Reference, Side, shared
 
 # Classes of the layers above, which this one cannot import.
@@ -33,7 +33,7 @@ class _MakePlan(Protocol):
     ) -> PlanRecord | None: ...
 
 
-class _Detour(Protocol):
+class _SlowPath(Protocol):
     def __call__(
         self,
         entry_point: int,
@@ -52,18 +52,18 @@ class _Detour(Protocol):
 class Upcalls(Record[Side], Generic[Operation, BoundCall, Side]):
     # Reading a call
     #: When an input is neither an ndarray nor a plain number. It gets the subject, that input and
-    #: the op, and gives None for the detour.
+    #: the op, and gives None for the slow path.
     as_numpy: Reference[Callable[[Any, Any, Any], np.ndarray | None]]
-    #: When the op has a factor, which then becomes an input. It gives None for the detour.
+    #: When the op has a factor, which then becomes an input. It gives None for the slow path.
     with_factors: Reference[Callable[[Any, Ndarrays], Ndarrays | None]]
-    #: When no plan in the cache serves the call. It gives None for the detour.
+    #: When no plan in the cache serves the call. It gives None for the slow path.
     make_plan: Reference[_MakePlan]
     #: When an entry point cannot read or plan a call, whose whole work this then does.
-    detour: Reference[_Detour]
+    slow_path: Reference[_SlowPath]
     #: In every call, to find where the program made it. This one is built into Python.
     get_frame: Reference[Callable[[int], FrameType]]
     #: When a result or the scratch memory is large, and no kept block fits so many bytes.
-    lease_block: Reference[Callable[[int], np.ndarray]]
+    take_result_block: Reference[Callable[[int], np.ndarray]]
 
     # Starting it
     #: When a call in a batch finds no bucket for its config, or has filled its bucket.
@@ -78,7 +78,7 @@ class Upcalls(Record[Side], Generic[Operation, BoundCall, Side]):
     #: At a checkpoint, and when earlier operations of the group should be retired first.
     make_room: Reference[Callable[[Operation], None]]
     #: When a payload of so many bytes needs a block, and none of the latest is free and fits.
-    borrow: Reference[Callable[[int], Loan]]
+    take_payload_block: Reference[Callable[[int], PayloadBlock]]
     #: When MPI has returned an error from one of the call's first steps. It raises.
     fail_to_start: Reference[Callable[[Operation], None]]
 

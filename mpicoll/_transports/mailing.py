@@ -11,7 +11,7 @@ from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps, message_bytes
 from mpicoll._transports.window import Window
 
-PARCEL_BYTES = layout.size_of(layout.Parcel)
+ENTRY_BYTES = layout.size_of(layout.DirectoryEntry)
 
 
 def aligned(offset: int, nbytes: int) -> int:
@@ -38,8 +38,8 @@ class Mailing:
         ]
         # The directory has an entry for each other rank, or for each neighbour, or one for all.
         entries = len(readers) if is_searched else 1 if has_one else window.size - 1
-        directory, head = [layout.Parcel(0, 0)] * entries, [entries] * is_searched
-        offset = len(head) * WORD + entries * PARCEL_BYTES
+        directory, head = [layout.DirectoryEntry(0, 0)] * entries, [entries] * is_searched
+        offset = len(head) * WORD + entries * ENTRY_BYTES
         # In the slot, it saves a reader one trip to this rank's cache.
         self._in_slot = offset <= layout.INLINE_BYTES
         offset, lent = offset if start is None else start, {}
@@ -51,19 +51,19 @@ class Mailing:
                 label = message_digest(rank, peer, boxes)
             entry = index if is_searched or has_one else self._entry(rank, peer)
             offset = aligned(offset, nbytes) if has_messages else offset
-            directory[entry] = layout.Parcel(offset, label)
+            directory[entry] = layout.DirectoryEntry(offset, label)
             if may_lend and nbytes >= _tuning.LENT_BYTES and (place := steps.lying_in_input(boxes)):
                 lent[entry] = peer, place
             elif has_messages:
                 steps.pack(boxes, Place(SEND, offset))
                 offset += nbytes
-        words = [word for parcel in directory for word in parcel]
+        words = [word for entry in directory for word in entry]
         steps.write(head + words * self._in_slot, Place(SLOT))
         steps.write(words * (not self._in_slot), Place(SEND))
-        parcels = Place(SLOT, len(head) * WORD) if self._in_slot else Place(SEND)
+        first_entry = Place(SLOT, len(head) * WORD) if self._in_slot else Place(SEND)
         for entry, (_, place) in lent.items():
-            parcel = parcels.plus(entry * PARCEL_BYTES)
-            steps.run("lending.lend_message", *layout.LendMessage(*parcel, *place))
+            own_entry = first_entry.plus(entry * ENTRY_BYTES)
+            steps.run("lending.lend_message", *layout.LendMessage(*own_entry, *place))
         self.borrowers = readers if has_one and lent else [peer for peer, _ in lent.values()]
         steps.payload_bytes = offset
 

@@ -96,7 +96,7 @@ def _lower_movement(steps: Steps, gate: Gate, pattern: Movement, copy_input: boo
             for messages in (sends, receives)
         )
     receive, into = arrays.outputs[0].place, None
-    if not (pattern.op or (arrays.tangled and rank in receives)):
+    if not (pattern.op or (arrays.overlapping and rank in receives)):
         into = spans_within(receives, pattern.outputs, arrays.outputs[0])
     is_direct = into is not None
     if into is None:

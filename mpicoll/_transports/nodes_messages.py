@@ -14,7 +14,7 @@ from mpicoll._native.layout import CACHE_LINE, RECEIVE, SEND, WORD
 from mpicoll._transports import tags, window_lowering
 from mpicoll._transports.delivery import Delivery
 from mpicoll._transports.labels import MESSAGES_PER_PEER, Labels
-from mpicoll._transports.mailing import PARCEL_BYTES, Mailing
+from mpicoll._transports.mailing import ENTRY_BYTES, Mailing
 from mpicoll._transports.mpi_calls import MpiCalls
 from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
@@ -111,9 +111,9 @@ def among_all(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> 
     assert window is not None
     nodes, (capacity, limit) = topology.nodes, _bundle_sizes(topology, pattern.flow)
     rides = limit >= 0 and len(nodes) == 2 and capacity == _tuning.GREETING_BYTES
-    parcels = window.size * PARCEL_BYTES  # after the directory
+    node_directory = window.size * ENTRY_BYTES  # after the directory
     relay = Relay(
-        steps, topology, capacity * rides, parcels + len(nodes) * PARCEL_BYTES * (limit >= 0)
+        steps, topology, capacity * rides, node_directory + len(nodes) * ENTRY_BYTES * (limit >= 0)
     )
     outboxes, inboxes = (
         relay.reserve(len(nodes) * capacity) if limit >= 0 and not rides else 0 for _ in range(2)
@@ -133,7 +133,7 @@ def among_all(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> 
         segments += offset, round_up(WORD + len(ranks) * stride, WORD)
         steps.write([stride], Place(SEND, offset))
         offset += segments[-1]
-    steps.write(segments, Place(SEND, parcels))
+    steps.write(segments, Place(SEND, node_directory))
     posts: list[tuple[str, Place, int, int]] = []
     for peer, boxes in sends.items():
         is_direct, offset = sizes[peer] > limit, round_up(offset, CACHE_LINE)
@@ -166,7 +166,7 @@ def among_all(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> 
         turn.pass_on()
 
     relay.meet()
-    bundles = layout.Bundles(relay.message, parcels, outboxes, inboxes, capacity)
+    bundles = layout.Bundles(relay.message, node_directory, outboxes, inboxes, capacity)
     if relay.is_leader and rides:
         steps.run("bundling.bundle", *bundles, *relay.link(0, tags.BUNDLES))
     relay.greet()

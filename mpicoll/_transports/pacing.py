@@ -34,7 +34,7 @@ class Turn:
         if self._is_needed:
             self._steps.run("pacing.admit", *self._pace)
             self._steps.run_finally("pacing.release", *self._pace)
-            self._steps.needs_errand = True
+            self._steps.needs_thread = True
 
     def pass_on(self) -> None:
         """After the posts on the group's communicator, which must keep the calls' order."""

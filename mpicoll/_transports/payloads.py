@@ -9,29 +9,29 @@ from __future__ import annotations
 from mpicoll._native.loader import load
 from mpicoll._native.memory import arena
 from mpicoll._native.memory.free_list import size_class, sweepers
-from mpicoll._native.records import Loan
+from mpicoll._native.records import PayloadBlock
 from mpicoll._native.word_types import Address
 
 #: A thread owns an entry while it has it popped.
-loans: list[Loan] = []
+blocks: list[PayloadBlock] = []
 
 _ALWAYS_SWEEP_BYTES = 1 << 20  # a sweep costs less than the pages of such a block
-_borrows_until_sweep, _has_borrowed = 0, False
+_takes_until_sweep, _has_blocks = 0, False
 
 
-def borrow(nbytes: int) -> Loan:
+def take_block(nbytes: int) -> PayloadBlock:
     """The caller fills in who reads it."""
-    global _borrows_until_sweep, _has_borrowed
-    _has_borrowed = True
+    global _takes_until_sweep, _has_blocks
+    _has_blocks = True
     # Long lists are swept less often, so that a call's cost does not grow with them.
-    _borrows_until_sweep -= 1
-    loan, own = Loan(), arena.own_arena()
-    loan.nbytes = size_class(nbytes)
-    is_sweep_due = _borrows_until_sweep < 0 or nbytes >= _ALWAYS_SWEEP_BYTES
-    reclaimed = reclaim(loan.nbytes) if is_sweep_due else 0
-    loan.address = Address(reclaimed or own.idle.take(loan.nbytes) or own.allocate(loan.nbytes))
-    loans.append(loan)
-    return loan
+    _takes_until_sweep -= 1
+    block, own = PayloadBlock(), arena.own_arena()
+    block.nbytes = size_class(nbytes)
+    is_sweep_due = _takes_until_sweep < 0 or nbytes >= _ALWAYS_SWEEP_BYTES
+    reclaimed = reclaim(block.nbytes) if is_sweep_due else 0
+    block.address = Address(reclaimed or own.idle.take(block.nbytes) or own.allocate(block.nbytes))
+    blocks.append(block)
+    return block
 
 
 def reclaim(wanted_bytes: int = 0, closed: object = None) -> int:
@@ -39,25 +39,25 @@ def reclaim(wanted_bytes: int = 0, closed: object = None) -> int:
 
     One of `wanted_bytes` is returned instead.
     """
-    global _borrows_until_sweep
+    global _takes_until_sweep
     found, has_been_read, idle = 0, load("window.has_been_read").call, arena.own_arena().idle
-    for _ in range(len(loans)):
+    for _ in range(len(blocks)):
         try:
-            loan = loans.pop(0)
+            block = blocks.pop(0)
         except IndexError:  # another thread is sweeping too
             break
-        if not loan.channel or (loan.channel is not closed and not has_been_read(id(loan))):
-            loans.append(loan)
-        elif loan.nbytes == wanted_bytes and not found:
-            found = loan.address
+        if not block.channel or (block.channel is not closed and not has_been_read(id(block))):
+            blocks.append(block)
+        elif block.nbytes == wanted_bytes and not found:
+            found = block.address
         else:
-            idle.put(loan.address, loan.nbytes)
-    _borrows_until_sweep = len(loans) >> 2
+            idle.put(block.address, block.nbytes)
+    _takes_until_sweep = len(blocks) >> 2
     return found
 
 
 def trim() -> None:
-    if _has_borrowed:
+    if _has_blocks:
         reclaim()
         arena.own_arena().idle.trim()
 

@@ -82,7 +82,7 @@ class Placement:
         #: By output, the box of the pattern's `own_copies` that lies in its place already.
         self.in_place: dict[int, Box] = {}
         #: The outputs that may not be written before all inputs have been read.
-        self.tangled: set[int] = set()
+        self.overlapping: set[int] = set()
         copies: dict[int, list[tuple[Box, Box]]] = {}
         for source, target in pattern.own_copies if outs else ():
             copies.setdefault(target.array, []).append((source, target))
@@ -110,8 +110,8 @@ class Placement:
                 self.in_place[index] = target
                 break
         if out.overlaps_others or (over >= 0 and index not in self.in_place):
-            self.tangled.add(index)
-        self.has_overlap |= over >= 0 or index in self.tangled
+            self.overlapping.add(index)
+        self.has_overlap |= over >= 0 or index in self.overlapping
 
     def _lies_there(self, source: Box, target: Box, out: Out) -> bool:
         """If so, one array is a box of the other, and no other copy can come between them."""
@@ -135,7 +135,7 @@ class Placement:
         if not (self.has_outs and isinstance(self._pattern, Reduction)):
             return True
         shape, dtype = self._pattern.outputs[index]
-        if index in self.tangled or not is_packed(
+        if index in self.overlapping or not is_packed(
             shape, self.results[index].strides, dtype.itemsize
         ):
             self.in_place.pop(index, None)

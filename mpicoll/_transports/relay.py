@@ -43,11 +43,13 @@ class Relay:
         self.steps, self.topology, self.is_leader = steps, topology, topology.is_leader
         self.comm: MPI.Intracomm = topology.leaders  # type: ignore[assignment]
         self._start = self._end = round_up(start, CACHE_LINE)
-        self.message = self.reserve(CACHE_LINE + larger(data_bytes, 2 * layout.WITNESS_BYTES))
+        self.message = self.reserve(
+            CACHE_LINE + larger(data_bytes, 2 * layout.DIFFERING_CALL_BYTES)
+        )
         self.inbox = self.reserve(CACHE_LINE + _tuning.GREETING_BYTES)
         self.data, self._has_ticket, self._stage = self.message + CACHE_LINE, False, 0
         window_lowering.describe(steps)
-        steps.needs_errand = self.is_leader
+        steps.needs_thread = self.is_leader
         if self.is_leader:
             steps.partners = [topology.nodes[peer][0] for peer, _ in topology.rounds]
 

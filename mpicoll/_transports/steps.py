@@ -57,7 +57,7 @@ class Steps:
         #: The ranks that no window shows, and that it needs a message from, whatever they call.
         self.partners: Sequence[int] = ()
         #: Whether peers need a step that comes after the call.
-        self.needs_errand = False
+        self.needs_thread = False
         #: The kernel that sees an operation before it starts. Such a call waits for its own steps.
         self.inspect = NO_ADDRESS
         #: Whether a step after the PAUSE, or MPI, reads the inputs.
@@ -234,7 +234,7 @@ class Steps:
             if self.arrays.in_place.get(index) is target:
                 continue
             grid = self.in_output(target)
-            if index in self.arrays.tangled and isinstance(self.pattern, Movement):
+            if index in self.arrays.overlapping and isinstance(self.pattern, Movement):
                 grid = self.arrays.temporary(Spec(target.shape, dtype))
                 self._set_aside.append((grid, target))
             if not source.shape:  # a gathered 0-d input lands in a 1-d output

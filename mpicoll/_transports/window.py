@@ -74,12 +74,14 @@ class Window:
         """The call that an arrived rank made."""
         return _text_at(self._slot(self.index[rank], sequence) + layout.DESCRIPTION_OFFSET)
 
-    def witnesses(self, sequence: int) -> list[tuple[layout.Witness, str]]:
+    def differing_calls(self, sequence: int) -> list[tuple[layout.DifferingCall, str]]:
         """Two calls by which the leaders showed a mismatch, unless a later one replaced them."""
-        start, found = self.rings.values[0] + layout.WITNESSES_OFFSET + layout.WORD, []
-        for address in (start, start + layout.WITNESS_BYTES):
-            head = layout.Witness(*(_WORD * len(layout.Witness._fields)).from_address(address))
-            found.append((head, _text_at(address + layout.size_of(layout.Witness))))
+        start, found = self.rings.values[0] + layout.DIFFERING_CALLS_OFFSET + layout.WORD, []
+        for address in (start, start + layout.DIFFERING_CALL_BYTES):
+            head = layout.DifferingCall(
+                *(_WORD * len(layout.DifferingCall._fields)).from_address(address)
+            )
+            found.append((head, _text_at(address + layout.size_of(layout.DifferingCall))))
         return found if _WORD.from_address(start - layout.WORD).value == sequence + 1 else []
 
     def is_clean(self, sequence: int) -> bool:

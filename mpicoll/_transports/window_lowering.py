@@ -34,7 +34,7 @@ def lower(steps: Steps, topology: Topology, copy_input: bool) -> None:
     assert window is not None
     describe(steps)
     steps.add_prologues()
-    may_lend = topology.may_lend and not copy_input and not steps.arrays.tangled
+    may_lend = topology.may_lend and not copy_input and not steps.arrays.overlapping
     if isinstance(pattern, Movement):
         _lower_movement(steps, pattern, window, may_lend)
     elif isinstance(pattern, Migration):
@@ -225,7 +225,7 @@ def _borrow(
     folds: int,
 ) -> None:
     """`own` is this rank's source, and `folds` the number of steps that it may stand in for."""
-    steps.needs_errand = True
+    steps.needs_thread = True
     if not (pattern.source_count and pattern.parts[pattern.own_part]):
         return
     itemsize, index = pattern.dtype.itemsize, pattern.own_part

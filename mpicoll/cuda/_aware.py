@@ -66,7 +66,7 @@ class OnDeviceBuffers(Schedule):
 
     def _lying_in(self, messages: Messages, specs: Sequence[Spec], grid: Grid) -> Any:
         """The messages' spans within the caller's array, if MPI can use that as it is."""
-        if self.arrays.tangled or not specs[0].nbytes:
+        if self.arrays.overlapping or not specs[0].nbytes:
             return None
         return mpi_lowering.spans_within(messages, specs, grid)
 

@@ -73,11 +73,11 @@ def capture_with_own(schedule: Schedule, reads: list[Task]) -> None:
             continue
         shape, itemsize = source.shape, pattern.inputs[source.array].dtype.itemsize
         to = schedule.in_output(target)
-        if target.array in arrays.tangled:
+        if target.array in arrays.overlapping:
             place = schedule.reserve(SCRATCH, source.size * itemsize, ALIGNMENT)
             writes.append(Task(shape, itemsize, (to, to := Grid.packed(place, shape, itemsize))))
         reads.append(Task(shape, itemsize, (to, schedule.in_input(source))))
-    if not arrays.tangled:
+    if not arrays.overlapping:
         reads, writes = reads + writes, []
     schedule.capture, schedule.settle = copies(schedule.gpu, reads), copies(schedule.gpu, writes)
 

@@ -89,7 +89,7 @@ def test_the_cap_follows_the_share_unless_it_is_set(monkeypatch, own, chosen, ca
 
 def test_the_window_takes_what_the_results_left_idle(monkeypatch):
     own, fallocate = arena.Arena(), os.posix_fallocate
-    pool.lease_block(MIB)
+    pool.take_result_block(MIB)
     idle = pool.idle_blocks().shelf(MIB)
 
     def refuse_while_any_is_idle(*arguments):
@@ -107,11 +107,11 @@ def test_a_result_fits_under_a_limit_once_idle_blocks_are_gone():
     source = """
         import mmap, resource
         from mpicoll._native.memory import pool
-        pool.lease_block(64 << 20)
+        pool.take_result_block(64 << 20)
         used = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
         resource.setrlimit(resource.RLIMIT_AS, (used + (16 << 20), resource.RLIM_INFINITY))
-        print((held := pool.lease_block(48 << 20)).nbytes >> 20, flush=True)
-        pool.lease_block(48 << 20)
+        print((held := pool.take_result_block(48 << 20)).nbytes >> 20, flush=True)
+        pool.take_result_block(48 << 20)
     """
     job = jobs.run([sys.executable, "-c", textwrap.dedent(source)], env={"MPICOLL_POOL_MB": "99"})
     assert job.stdout == "48\n"

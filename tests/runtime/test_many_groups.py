@@ -40,7 +40,7 @@ def test_the_thread_finishes_the_jobs_that_are_left(rng, size):
     for k in order[:4]:
         assert (totals[k].wait() == k * size).all()
     deadline = time.monotonic() + 60
-    while operations[0].plan.has_errand and not all(x.status for x in operations):
+    while operations[0].plan.uses_thread and not all(x.status for x in operations):
         assert time.monotonic() < deadline
         time.sleep(0.001)
     assert all((totals[k].wait() == k * size).all() for k in order[4:])

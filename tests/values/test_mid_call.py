@@ -63,7 +63,7 @@ NO_ROOM_ON_RANK_1 = """
 
         rows = np.ones((0 if rank else 8, 2**16))
         if rank == 1:
-            mpicoll._native.upcalls.upcalls.lease_block = fail
+            mpicoll._native.upcalls.upcalls.take_result_block = fail
 """
 
 

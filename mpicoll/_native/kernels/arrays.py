@@ -47,7 +47,7 @@ def _of_integer(subject: Object, value: Object, op: Object) -> Object:
 
 @helper
 def as_inputs(subject: Object, given: Object, op: Object) -> Object:
-    """A new tuple of ndarrays, or None if the call needs the detour.
+    """A new tuple of ndarrays, or None if the call needs the slow path.
 
     `op` is the first of the collective's own arguments, or None if it has none.
     """

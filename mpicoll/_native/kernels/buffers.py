@@ -26,7 +26,7 @@ from mpicoll._native.layout import (
 )
 from mpicoll._native.structs import C_CONTIGUOUS, WRITEABLE
 from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object
-from mpicoll._tuning import KEPT_LEASE_BYTES, POOLED_BYTES
+from mpicoll._tuning import KEPT_RESULT_BLOCK_BYTES, POOLED_BYTES
 
 _needs_at = record_at(layout.Needs)
 _output_at, _OUTPUT_BYTES = record_at(layout.Output), layout.size_of(layout.Output)
@@ -38,39 +38,39 @@ _FLAGS_OF_NEW_ARRAY = C_CONTIGUOUS | WRITEABLE
 
 
 @helper
-def _lease(nbytes: int) -> Object:
+def _result_block(nbytes: int) -> Object:
     runtime = py.runtime()
-    kept = py.size_of(runtime.leases) if nbytes <= KEPT_LEASE_BYTES else 0
+    kept = py.size_of(runtime.result_blocks) if nbytes <= KEPT_RESULT_BLOCK_BYTES else 0
     for index in range(kept):
-        lease = py.list_item(runtime.leases, index)
-        is_idle = lease != py.none() and py.is_unshared(lease)
-        if is_idle and nbytes <= py.array_shape(lease)[0] <= 2 * nbytes:
-            return py.retained(lease)
+        block = py.list_item(runtime.result_blocks, index)
+        is_idle = block != py.none() and py.is_unshared(block)
+        if is_idle and nbytes <= py.array_shape(block)[0] <= 2 * nbytes:
+            return py.retained(block)
     size = py.new_int(nbytes)
-    lease = py.call_with(py.upcalls().lease_block, 1, size, NULL) if size else NULL
+    block = py.call_with(py.upcalls().take_result_block, 1, size, NULL) if size else NULL
     py.release(size)
-    if lease and kept:
-        runtime.lease_turn = (runtime.lease_turn + 1) % kept
-        py.set_list_item(runtime.leases, runtime.lease_turn, py.retained(lease))
-    return lease
+    if block and kept:
+        runtime.result_block_turn = (runtime.result_block_turn + 1) % kept
+        py.set_list_item(runtime.result_blocks, runtime.result_block_turn, py.retained(block))
+    return block
 
 
 @helper
 def new_array(dtype: Object, ndim: int, shape: Address, nbytes: int) -> Object:
-    runtime, lease, data = py.runtime(), NULL, NO_ADDRESS
+    runtime, block, data = py.runtime(), NULL, NO_ADDRESS
     if nbytes >= POOLED_BYTES:
-        lease = _lease(nbytes)
-        if not lease:
+        block = _result_block(nbytes)
+        if not block:
             return NULL
-        data = py.array_data(lease)
-    kind, flags = runtime.array_type, WRITEABLE if lease else 0
+        data = py.array_data(block)
+    kind, flags = runtime.array_type, WRITEABLE if block else 0
     own = py.retained(dtype)
     strides = NO_ADDRESS  # for those of C order
     array = _call_new_array(runtime.new_array, kind, own, ndim, shape, strides, data, flags, NULL)
     if not array:
-        py.release(lease)
-    elif lease:
-        _call_set_base(runtime.set_base, array, lease)
+        py.release(block)
+    elif block:
+        _call_set_base(runtime.set_base, array, block)
     return array
 
 
@@ -148,7 +148,7 @@ def give_memory(handle: Object) -> bool:
     bases[BASES], bases[REQUESTS] = start, start + base_bytes
     bases[SCRATCH] = (start + head_bytes + CACHE_LINE - 1) & -CACHE_LINE
     if not is_small:
-        operation.scratch = _lease(needs.scratch_bytes)
+        operation.scratch = _result_block(needs.scratch_bytes)
         if not operation.scratch:
             return False
         bases[SCRATCH] = py.array_data(operation.scratch)

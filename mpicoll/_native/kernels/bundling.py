@@ -17,17 +17,17 @@ from mpicoll._native.word_types import Address, Object
 
 _bundles_at, _BUNDLES_BYTES = record_at(layout.Bundles), layout.size_of(layout.Bundles)
 _open_at = record_at(layout.OpenBundled)
-_parcel_at, _PARCEL_BYTES = record_at(layout.Parcel), layout.size_of(layout.Parcel)
+_entry_at, _ENTRY_BYTES = record_at(layout.DirectoryEntry), layout.size_of(layout.DirectoryEntry)
 
 
 @helper
-def _pack(handle: Object, parcels: int, node: int, bundle: Address) -> int:
+def _pack(handle: Object, directory: int, node: int, bundle: Address) -> int:
     """Returns its size."""
     ranks = channel_at(window.channel_of(handle)).local_size
     end = ranks * WORD
     for rank in range(ranks):
         payload = window.payload_of(handle, rank)
-        segment = _parcel_at(payload + parcels + node * _PARCEL_BYTES)
+        segment = _entry_at(payload + directory + node * _ENTRY_BYTES)
         copy_bytes(bundle + end, payload + segment.offset, segment.label)
         words(bundle)[rank], end = end, end + segment.label
     return end
@@ -41,7 +41,7 @@ def bundle(handle: Object, fields: Address) -> int:
         greeting = leading.greeting_at(payload + step.message)
         if greeting.lowest == greeting.highest:  # or the payloads may hold anything
             greeting.nbytes = _pack(
-                handle, step.parcels, 1 - own, payload + step.message + CACHE_LINE
+                handle, step.directory, 1 - own, payload + step.message + CACHE_LINE
             )
         return DONE
     for distance in range(1, 0 if operation.progress else nodes):
@@ -54,7 +54,7 @@ def bundle(handle: Object, fields: Address) -> int:
             handle, link, False, payload + inbox, step.capacity, source, 2 * distance - 2
         )
         if status == DONE:
-            nbytes = _pack(handle, step.parcels, target, payload + outbox)
+            nbytes = _pack(handle, step.directory, target, payload + outbox)
             status = leading.post(
                 handle, link, True, payload + outbox, nbytes, target, 2 * distance - 1
             )

@@ -47,7 +47,7 @@ def chain(handle: Object, fields: Address) -> int:
     """
     step = _chain_at(fields)
     posting = _posting_at(step.posting)
-    operation_at(handle).skew += 2 * posting.earlier_calls  # a greeting needs the last bit
+    operation_at(handle).salt += 2 * posting.earlier_calls  # a greeting needs the last bit
     posting.earlier_calls = _mixed(posting.earlier_calls, step.signature)
     return DONE
 
@@ -75,7 +75,7 @@ def seal(handle: Object, fields: Address) -> int:
     """
     operation, step = operation_at(handle), _seal_at(fields)
     channel = channel_at(window.channel_of(handle))
-    call = _mixed(step.signature + operation.skew, 2 * operation.sequence + step.is_loose)
+    call = _mixed(step.signature + operation.salt, 2 * operation.sequence + step.is_loose)
     pair = _mixed(call, channel.rank) ^ _mixed(call, (channel.rank + 1) % channel.size)
     mark = 0 if channel.rank else _mixed(_ODD, operation.sequence)
     envelope = _envelope_at(addresses(operation.bases)[SCRATCH] + step.envelope)
@@ -115,7 +115,7 @@ def verify(handle: Object, fields: Address) -> int:
 
 @helper
 def _label_of_this_call(handle: Object, label: int) -> int:
-    return _mixed(label + operation_at(handle).skew, operation_at(handle).sequence)
+    return _mixed(label + operation_at(handle).salt, operation_at(handle).sequence)
 
 
 def stamp(handle: Object, fields: Address) -> int:

@@ -70,7 +70,7 @@ def _make_plan(
 
 @helper
 def _choose_plan(handle: Object, arguments: Address, count: int, may_plan: bool) -> bool:
-    """Give the operation its plan and table, or no plan if the call needs the detour."""
+    """Give the operation its plan and table, or no plan if the call needs the slow path."""
     runtime, operation = py.runtime(), py.operation_at(handle)
     here = stack_bytes(keys.KEY_BYTES + 2 * _USUAL_KEY_WORDS * WORD)
     key, spill = keys.key_at(here), NULL
@@ -90,7 +90,7 @@ def _choose_plan(handle: Object, arguments: Address, count: int, may_plan: bool)
     if key.state == keys.WHOLE:
         keys.seal(here)
         plan = py.retained(keys.find_plan(here))
-    # The detour comes back with parts, which are planned even if they cannot be read.
+    # The slow path comes back with parts, which are planned even if they cannot be read.
     is_final = objects(arguments)[_SUBJECT] == runtime.parts_subject
     if not plan and may_plan and (key.state == keys.WHOLE or (is_sound and is_final)):
         plan = _make_plan(here, arguments, count, operation.inputs, operation.outputs)
@@ -149,12 +149,12 @@ def note_caller(handle: Object, frame: Object) -> bool:
 
 
 @helper
-def _take_detour(entry_point: int, arguments: Address, count: int) -> Object:
+def _take_slow_path(entry_point: int, arguments: Address, count: int) -> Object:
     passed, number = stack_bytes((1 + count) * WORD), py.new_int(entry_point)
     objects(passed)[0] = number
     for index in range(count):
         objects(passed)[1 + index] = objects(arguments)[index]
-    result = py.call(py.upcalls().detour, passed, 1 + count, NULL) if number else NULL
+    result = py.call(py.upcalls().slow_path, passed, 1 + count, NULL) if number else NULL
     py.release(number)
     return result
 
@@ -197,7 +197,7 @@ def _launch(handle: Object, entry_point: int, arguments: Address, count: int) ->
     if not operation.plan and entry_point == START_IF_PLANNED:
         return py.retained(py.none())
     if not operation.plan:
-        return _take_detour(entry_point, arguments, count)
+        return _take_slow_path(entry_point, arguments, count)
     if is_into:
         operation.outputs = py.as_tuple(given[_OUTPUTS])
         if not operation.outputs:

@@ -31,6 +31,8 @@ from mpicoll._native.layout import (
     CACHED,
     DESCRIPTION_OFFSET,
     DESCRIPTION_WORDS,
+    DIFFERING_CALL_BYTES,
+    DIFFERING_CALLS_OFFSET,
     DONE,
     GOES_FIRST,
     GOES_SECOND,
@@ -44,8 +46,6 @@ from mpicoll._native.layout import (
     STAGES,
     STATUS_BYTES,
     TAGGED_CALLS,
-    WITNESS_BYTES,
-    WITNESSES_OFFSET,
     WORD,
 )
 from mpicoll._native.word_types import Address, Object
@@ -57,7 +57,7 @@ link_at, _LINK_BYTES = record_at(layout.MpiLink), layout.size_of(layout.MpiLink)
 _round_at, _ROUND_BYTES = record_at(layout.Round), layout.size_of(layout.Round)
 _meet_at, _judge_at = record_at(layout.Meet), record_at(layout.Judge)
 _signal_at = record_at(layout.Signal)
-_witness_at, _tail_at = record_at(layout.Witness), record_at(layout.Tail)
+_differing_call_at, _tail_at = record_at(layout.DifferingCall), record_at(layout.Tail)
 _SIGNAL = layout.offset_of(layout.Tail, "signal")
 _TURN, _SETTLED = (layout.offset_of(records.ChannelRecord, name) for name in ("turn", "settled"))
 _call_post: Callable[[Address, Address, int, int, int, int, int, Address], int] = indirect_call(
@@ -140,35 +140,35 @@ def _merge(message: Address, inbox: Address, kernel: Address, role: int) -> None
 
 
 @helper
-def _keep_extremes(witnesses: Address, lowest: Address, highest: Address) -> None:
+def _keep_extremes(differing_calls: Address, lowest: Address, highest: Address) -> None:
     """In the order of signatures, and then of ranks."""
     for side in range(2):
-        kept, offered = witnesses + side * WITNESS_BYTES, highest if side else lowest
-        old, new = _witness_at(kept), _witness_at(offered)
+        kept, offered = differing_calls + side * DIFFERING_CALL_BYTES, highest if side else lowest
+        old, new = _differing_call_at(kept), _differing_call_at(offered)
         is_lower = (new.signature, new.node, new.local_rank) < (
             old.signature,
             old.node,
             old.local_rank,
         )
         if is_lower != (side == 1):
-            copy_bytes(kept, offered, WITNESS_BYTES)
+            copy_bytes(kept, offered, DIFFERING_CALL_BYTES)
 
 
 @helper
-def _find_witnesses(handle: Object, witnesses: Address, node: int) -> None:
-    own = stack_bytes(WITNESS_BYTES)
-    witness, text = _witness_at(own), own + WITNESS_BYTES - DESCRIPTION_WORDS * WORD
+def _find_differing_calls(handle: Object, differing_calls: Address, node: int) -> None:
+    own = stack_bytes(DIFFERING_CALL_BYTES)
+    call, text = _differing_call_at(own), own + DIFFERING_CALL_BYTES - DESCRIPTION_WORDS * WORD
     for rank in range(channel_at(window.channel_of(handle)).local_size):
         slot = window.slot_for(handle, rank)
-        witness.signature, witness.node, witness.local_rank = _header_at(slot).signature, node, rank
+        call.signature, call.node, call.local_rank = _header_at(slot).signature, node, rank
         copy_bytes(text, slot + DESCRIPTION_OFFSET, DESCRIPTION_WORDS * WORD)
         for side in range(0 if rank else 2):
-            copy_bytes(witnesses + side * WITNESS_BYTES, own, WITNESS_BYTES)
-        _keep_extremes(witnesses, own, own)
+            copy_bytes(differing_calls + side * DIFFERING_CALL_BYTES, own, DIFFERING_CALL_BYTES)
+        _keep_extremes(differing_calls, own, own)
 
 
 def greet(handle: Object, fields: Address) -> int:
-    """Reduce the Greeting over all leaders. After a mismatch, do the same for its Witnesses."""
+    """Reduce the Greeting over all leaders. After a mismatch, also find two differing calls."""
     operation, step, link = operation_at(handle), _greet_at(fields), fields + _GREET_BYTES
     message, inbox = (
         addresses(operation.bases)[SEND] + step.message,
@@ -184,8 +184,8 @@ def greet(handle: Object, fields: Address) -> int:
         sends, receives, status = int(role & SENDS != 0), int(role & RECEIVES != 0), DONE
         if not operation.progress % 2:
             if lap and not turn:
-                _find_witnesses(handle, message + CACHE_LINE, link_at(link).node)
-            nbytes = CACHE_LINE + (2 * WITNESS_BYTES if lap else greeting_at(message).nbytes)
+                _find_differing_calls(handle, message + CACHE_LINE, link_at(link).node)
+            nbytes = CACHE_LINE + (2 * DIFFERING_CALL_BYTES if lap else greeting_at(message).nbytes)
             if sends:
                 status = post(handle, link, True, message, nbytes, peer, 0)
             if receives and status == DONE:
@@ -196,7 +196,7 @@ def greet(handle: Object, fields: Address) -> int:
             return status
         if receives and lap:
             _keep_extremes(
-                message + CACHE_LINE, inbox + CACHE_LINE, inbox + CACHE_LINE + WITNESS_BYTES
+                message + CACHE_LINE, inbox + CACHE_LINE, inbox + CACHE_LINE + DIFFERING_CALL_BYTES
             )
         elif receives:
             _merge(message, inbox, step.kernel, role)
@@ -225,9 +225,9 @@ def judge(handle: Object, fields: Address) -> int:
         return DONE
     if has_ticket:
         store_release(channel + _TURN, operation.ticket + 1)
-    witnesses = addresses(channel_at(channel).rings)[0] + WITNESSES_OFFSET
-    copy_bytes(witnesses + WORD, message + CACHE_LINE, 2 * WITNESS_BYTES)
-    words(witnesses)[0] = operation.sequence + 1
+    differing_calls = addresses(channel_at(channel).rings)[0] + DIFFERING_CALLS_OFFSET
+    copy_bytes(differing_calls + WORD, message + CACHE_LINE, 2 * DIFFERING_CALL_BYTES)
+    words(differing_calls)[0] = operation.sequence + 1
     if not greeting_at(message).bits & 1:
         _tail_at(window.tail_of(handle, 0)).clean = operation.sequence + 1
     return MISMATCH

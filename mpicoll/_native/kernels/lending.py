@@ -18,16 +18,16 @@ from mpicoll._native.layout import CACHED, DONE, PENDING, SCRATCH, UNREADABLE, W
 from mpicoll._native.word_types import Address, Object
 
 _message_at, _input_at = record_at(layout.LendMessage), record_at(layout.LendInput)
-_parcel_at = record_at(layout.Parcel)
+_entry_at = record_at(layout.DirectoryEntry)
 _count_at, _COUNT_BYTES = record_at(layout.Count), layout.size_of(layout.Count)
 _tail_at, _borrow_at = record_at(layout.Tail), record_at(layout.Borrow)
 
 
 def lend_message(handle: Object, fields: Address) -> int:
-    """Make a Parcel say where its message lies in this process."""
+    """Make a DirectoryEntry say where its message lies in this process."""
     bases, step = addresses(operation_at(handle).bases), _message_at(fields)
     message = bases[step.message_base] + step.message_offset
-    _parcel_at(bases[step.parcel_base] + step.parcel_offset).offset = -message
+    _entry_at(bases[step.entry_base] + step.entry_offset).offset = -message
     return DONE
 
 

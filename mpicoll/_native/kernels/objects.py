@@ -95,7 +95,9 @@ plan_at: Callable[[Object], records.PlanRecord[InKernel]] = fields_of(records.Pl
 operation_at: Callable[[Object], records.OperationRecord[InKernel]] = fields_of(
     records.OperationRecord
 )
-loan_at: Callable[[Object], records.Loan[InKernel]] = fields_of(records.Loan)
+payload_block_at: Callable[[Object], records.PayloadBlock[InKernel]] = fields_of(
+    records.PayloadBlock
+)
 
 #: Whether references are counted here as `Py_INCREF` counts them, which spares a small call some
 #: thirty calls into Python. The low half of an immortal object's count is negative.

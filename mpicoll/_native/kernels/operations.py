@@ -41,7 +41,7 @@ from mpicoll._tuning import (
     CALLS_PER_TRIAL,
     HISTORY_LENGTH,
     KIB,
-    LOANS_SEARCHED,
+    PAYLOAD_BLOCKS_SEARCHED,
     REAP_BACKLOG,
     STREAMING_BYTES,
     STREAMING_HANDICAP,
@@ -56,19 +56,19 @@ _STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice o
 
 
 @helper
-def _borrow(nbytes: int) -> Object:
-    """A new reference to a Loan. One whose readers are done serves again, if it is no waste."""
-    loans = py.runtime().loans
-    for back in range(1, min(py.size_of(loans), LOANS_SEARCHED) + 1):
-        handle = py.list_item(loans, py.size_of(loans) - back)
-        loan = py.loan_at(handle)
-        fits = nbytes <= loan.nbytes <= 2 * nbytes + 2 * ANNEX_BYTES
-        if fits and loan.channel and window.is_repaid(handle):
+def _payload_block(nbytes: int) -> Object:
+    """A new reference. A block whose readers are done serves again, unless it is far too large."""
+    blocks = py.runtime().payload_blocks
+    for back in range(1, min(py.size_of(blocks), PAYLOAD_BLOCKS_SEARCHED) + 1):
+        handle = py.list_item(blocks, py.size_of(blocks) - back)
+        block = py.payload_block_at(handle)
+        fits = nbytes <= block.nbytes <= 2 * nbytes + 2 * ANNEX_BYTES
+        if fits and block.channel and window.is_free(handle):
             return py.retained(handle)
     size = py.new_int(nbytes)
-    borrowed = py.call_with(py.upcalls().borrow, 1, size, NULL) if size else NULL
+    taken = py.call_with(py.upcalls().take_payload_block, 1, size, NULL) if size else NULL
     py.release(size)
-    return borrowed
+    return taken
 
 
 @helper
@@ -83,14 +83,14 @@ def _place_payload(handle: Object, nbytes: int) -> bool:
         annexes = addresses(channel.rings)[channel.local_rank] + ANNEXES_OFFSET
         bases[SEND], channel.uses_annexes = annexes + channel.started % RING_SLOTS * ANNEX_BYTES, 1
     else:
-        borrowed = _borrow(nbytes)
-        if not borrowed:
+        taken = _payload_block(nbytes)
+        if not taken:
             return False
-        loan = py.loan_at(borrowed)
-        earlier, loan.channel = loan.channel, py.retained(plan.channel)
-        bases[SEND], loan.sequence, loan.readers = loan.address, channel.started, plan.readers
+        block = py.payload_block_at(taken)
+        earlier, block.channel = block.channel, py.retained(plan.channel)
+        bases[SEND], block.sequence, block.readers = block.address, channel.started, plan.readers
         py.release(earlier)
-        py.release(borrowed)
+        py.release(taken)
     return True
 
 
@@ -133,7 +133,7 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
     if not tagging.read(handle):
         return NULL
     is_due = channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG
-    if is_due or (plan.has_errand and _is_oldest_done(plan.channel)):
+    if is_due or (plan.uses_thread and _is_oldest_done(plan.channel)):
         outcome = py.call_with(py.upcalls().make_room, 1, handle, NULL)
         if not outcome:
             return NULL
@@ -143,8 +143,8 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
         return NULL
     sequence = operation.sequence = channel.started
     channel.started, operation.lock = sequence + 1, 1
-    # The last bit of a signature says whether the call has posted to MPI, so a skew is even.
-    operation.skew = channel.skew + 2 * operation.tag_digest
+    # The last bit of a signature says whether the call has posted to MPI, so a salt is even.
+    operation.salt = channel.salt + 2 * operation.tag_digest
     channel.unfinished += 1
     operation.progress = operation.lender = operation.sender = operation.finished_at = 0
     py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(handle))
@@ -163,7 +163,7 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
     if status < 0 and status != OVERFLOWED:
         return py.call_with(py.upcalls().fail_to_start, 1, handle, NULL)
     # While this thread was without the GIL, another may have finished and retired the operation.
-    if plan.has_errand and status == PENDING and not operation.is_over:
+    if plan.uses_thread and status == PENDING and not operation.is_over:
         _call_with_job(runtime.submit, runtime.board, handle)
     if not plan.keeps_inputs:
         inputs, operation.inputs = operation.inputs, NULL

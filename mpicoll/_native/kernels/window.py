@@ -20,7 +20,7 @@ from mpicoll._native.kernels.intrinsics import (
     store_release,
     words,
 )
-from mpicoll._native.kernels.objects import channel_at, loan_at, operation_at, plan_at
+from mpicoll._native.kernels.objects import channel_at, operation_at, payload_block_at, plan_at
 from mpicoll._native.layout import (
     CACHE_LINE,
     CHECKPOINT_OFFSET,
@@ -48,7 +48,7 @@ _header_at, _open_at = record_at(layout.Header), record_at(layout.Open)
 _publish_at = record_at(layout.Publish)
 _SETTLED = layout.offset_of(records.ChannelRecord, "settled")
 _await_at, _AWAIT_BYTES = record_at(layout.Await), layout.size_of(layout.Await)
-_parcel_at, _PARCEL_BYTES = record_at(layout.Parcel), layout.size_of(layout.Parcel)
+_entry_at, _ENTRY_BYTES = record_at(layout.DirectoryEntry), layout.size_of(layout.DirectoryEntry)
 _LINES_IN_FLIGHT = 16
 
 
@@ -101,7 +101,7 @@ def publish(handle: Object, fields: Address) -> None:
     operation, step, channel = operation_at(handle), _publish_at(fields), channel_of(handle)
     own, slot = channel_at(channel), addresses(operation.bases)[SLOT] - INLINE_OFFSET
     header = _header_at(slot)
-    header.signature, header.balance = step.signature + operation.skew, step.balance
+    header.signature, header.balance = step.signature + operation.salt, step.balance
     header.settled = own.first_pending
     header.payload = addresses(operation.bases)[SEND] - addresses(own.arenas)[own.local_rank]
     store_release(slot + PUBLISHED_OFFSET, operation.sequence + 1)
@@ -123,7 +123,7 @@ def look_ahead(handle: Object, fields: Address) -> None:
 def await_peers(handle: Object, fields: Address) -> int:
     step, peers = _await_at(fields), words(fields + _AWAIT_BYTES)
     channel, sequence = channel_of(handle), operation_at(handle).sequence
-    signature, balance = step.signature + operation_at(handle).skew, 0
+    signature, balance = step.signature + operation_at(handle).salt, 0
     agree, settled = True, sequence
     for index in range(step.peers):
         slot = slot_of(channel, peers[index], sequence)
@@ -146,17 +146,17 @@ def open_message(handle: Object, fields: Address) -> int:
         addresses(operation.bases)[RECEIVE] = payload
         return DONE
     inline = slot_of(channel_of(handle), step.peer, operation.sequence) + INLINE_OFFSET
-    directory, entries = (inline if step.in_slot else payload) + step.entry * _PARCEL_BYTES, 1
+    directory, entries = (inline if step.in_slot else payload) + step.entry * _ENTRY_BYTES, 1
     if step.entry == SEARCHED:
         entries = words(inline)[0]
         directory = inline + WORD if entries <= SEARCHED_IN_SLOT else payload
     for entry in range(entries):
-        parcel = _parcel_at(directory + entry * _PARCEL_BYTES)
-        if parcel.label == step.label:
-            addresses(operation.bases)[RECEIVE] = payload + parcel.offset
-            if parcel.offset < 0:
+        found = _entry_at(directory + entry * _ENTRY_BYTES)
+        if found.label == step.label:
+            addresses(operation.bases)[RECEIVE] = payload + found.offset
+            if found.offset < 0:
                 operation.lender = words(channel_at(channel_of(handle)).pids)[step.peer]
-                words(operation.bases)[RECEIVE] = -parcel.offset
+                words(operation.bases)[RECEIVE] = -found.offset
             return DONE
     operation.sender = 1 + step.peer_in_group
     return MISMATCH
@@ -171,20 +171,20 @@ def finish(handle: Object) -> None:
 
 
 @helper
-def is_repaid(handle: Object) -> bool:
-    """Whether every rank that reads the payload of a Loan has finished with it."""
-    loan = loan_at(handle)
-    if loan.sequence < load_acquire(loan.channel + _SETTLED):  # which spares reading their slots
+def is_free(handle: Object) -> bool:
+    """Whether every rank that reads the payload of a PayloadBlock has finished with it."""
+    block = payload_block_at(handle)
+    if block.sequence < load_acquire(block.channel + _SETTLED):  # which spares reading their slots
         return True
-    for rank in range(channel_at(loan.channel).local_size):
-        finished = slot_of(loan.channel, rank, loan.sequence) + FINISHED_OFFSET
-        if loan.readers >> rank % 64 & 1 and load_acquire(finished) <= loan.sequence:
+    for rank in range(channel_at(block.channel).local_size):
+        finished = slot_of(block.channel, rank, block.sequence) + FINISHED_OFFSET
+        if block.readers >> rank % 64 & 1 and load_acquire(finished) <= block.sequence:
             return False
     return True
 
 
-def has_been_read(loan: Object) -> int:
-    return is_repaid(loan)
+def has_been_read(block: Object) -> int:
+    return is_free(block)
 
 
 def reach_checkpoint(rings: Address, size: int, rank: int, checkpoint: int, required: int) -> int:

@@ -17,7 +17,7 @@ from mpicoll._native.memory.free_list import FreeList, making_room, size_class
 from mpicoll._tuning import HUGE_PAGE_BYTES, POOLED_BYTES
 
 
-class _Lease(np.ndarray):
+class _ResultBlock(np.ndarray):
     """The base of a pooled array, and so of all its views. It dies with the last of them."""
 
     give_back: Callable[[], object] = object  # a user's view of `.base` has nothing to return
@@ -46,17 +46,17 @@ def idle_blocks() -> FreeList[_Block]:
     return FreeList()  # dropping the last reference unmaps it
 
 
-def lease_block(nbytes: int) -> np.ndarray:
+def take_result_block(nbytes: int) -> np.ndarray:
     """At least so many bytes, which return to the pool with the last array based on them."""
     idle, size = idle_blocks(), size_class(nbytes)
     block = idle.take(size) or making_room(_Block, size)
-    lease = _Lease(size, np.uint8, block.pages, block.offset)
-    lease.give_back = functools.partial(idle.shelf(size).append, block)
-    return lease
+    owner = _ResultBlock(size, np.uint8, block.pages, block.offset)
+    owner.give_back = functools.partial(idle.shelf(size).append, block)
+    return owner
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < POOLED_BYTES:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, lease_block(nbytes))
+    return np.ndarray(shape, dtype, take_result_block(nbytes))
