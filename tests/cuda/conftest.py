@@ -54,7 +54,8 @@ def cupy():
 
 @pytest.fixture
 def use_route(cupy, monkeypatch):
-    """Sets MPICOLL_CUDA_ROUTE, also for the groups that exist."""
+    """Sets MPICOLL_CUDA_ROUTE for one test, also for the groups that exist."""
+    default = device_routes.own_policy()
 
     def use(route):
         monkeypatch.setenv(device_routes.VARIABLE, route)
@@ -74,6 +75,10 @@ def use_route(cupy, monkeypatch):
         mpicoll.progress()
     if stand_in.IS_ACTIVE:
         stand_in.expose(False)
+    # A group that kept the direct route would now hand Open MPI memory that it cannot read.
+    for channel in session.channels:
+        channel.cuda_policy = default
+    plan_cache.clear()
 
 
 @pytest.fixture(params=["staged", "staged-mpi", "moved", "direct"])
