@@ -20,7 +20,8 @@ from mpicoll._model.arithmetic import Custom
 from mpicoll._model.lengths import Float
 from mpicoll._mpi import MPI
 
-# Otherwise the entry is a function, whose result is read in the value's place.
+# Otherwise the entry is an integer, which is the offset of the word that identifies such an object,
+# or a function, whose result is read in the value's place.
 _BY_IDENTITY, _UNREADABLE, _ITEM_BY_ITEM = True, False, None
 _bounds_of = operator.attrgetter("start", "stop", "step")  # a range may be too long to list
 
@@ -59,7 +60,9 @@ def _way_to_read(kind: type) -> Any:
     if kind in np.sctypeDict.values() and np.dtype(kind).kind in "biuf":
         return operator.methodcaller("item")
     if _mpi.is_imported() and issubclass(kind, MPI.Comm | MPI.Op):
-        return operator.attrgetter("handle")  # freeing a communicator drops its plans
+        # The word with MPI's handle. Freeing a communicator drops its plans.
+        sample = MPI.COMM_NULL if issubclass(kind, MPI.Comm) else MPI.OP_NULL
+        return MPI._addressof(sample) - id(sample)
     return {np.ndarray: _integers_of, range: _bounds_of, complex: repr}.get(kind, _UNREADABLE)
 
 

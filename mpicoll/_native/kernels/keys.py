@@ -102,6 +102,8 @@ def add_value(address: Address, value: Object, integers: int, depth: int) -> int
         key.state = FAILED
     elif function == py.true():
         add_word(address, value)
+    elif py.type_of(function) == py.int_type():
+        add_word(address, words(value + py.int_value(function, overflow))[0])
     elif function == py.false() or depth > _DEEPEST or key.word_count > _MOST_WORDS:
         key.state = UNREADABLE
     elif function == py.none():
