@@ -22,6 +22,13 @@ from mpicoll._collectives.ghosts import ghost_gather, ghost_reduce
 from mpicoll._collectives.halo_exchange import halo_exchange, halo_exchange_coalesced
 from mpicoll._collectives.halo_reduce import halo_reduce
 from mpicoll._collectives.index_map import IndexMap
+from mpicoll._collectives.objects import (
+    all_gather_object,
+    all_to_all_object,
+    broadcast_object,
+    gather_object,
+    scatter_object,
+)
 from mpicoll._collectives.permute_tensor import permute_tensor
 from mpicoll._collectives.reduce import reduce
 from mpicoll._collectives.reduce_scatter import (
@@ -56,6 +63,7 @@ __all__ = [
     "ProcessGroup",
     "ReduceOp",
     "all_gather_into_tensor_coalesced",
+    "all_gather_object",
     "all_gather_single",
     "all_gather_single_autograd",
     "all_gather_single_coalesced",
@@ -65,15 +73,18 @@ __all__ = [
     "all_reduce_coalesced",
     "all_reduce_loc",
     "all_to_all",
+    "all_to_all_object",
     "all_to_all_single",
     "all_to_all_single_autograd",
     "barrier",
     "batch",
     "bind",
     "broadcast",
+    "broadcast_object",
     "exact_sum",
     "exchange",
     "gather",
+    "gather_object",
     "ghost_gather",
     "ghost_reduce",
     "halo_exchange",
@@ -92,6 +103,7 @@ __all__ = [
     "reduce_scatter_tensor_coalesced",
     "scan",
     "scatter",
+    "scatter_object",
     "shift",
     "split",
     "wait_tensor",

@@ -104,6 +104,15 @@ WIDE_GROUP = 256
 #: Seconds after which a rank that waits for another node tells it which call it is in.
 NOTE_AFTER_SECONDS = 1.0
 
+# Python objects
+
+#: An array of this size travels apart from its pickle, which saves two copies of it. A smaller one
+#: is copied in less time than it takes to handle it apart.
+OUT_OF_BAND_BYTES = 16 * KIB
+#: Off the window, a pickle takes one operation if it fits into a head of this size. That holds a
+#: few dozen settings, and costs a network no more than its length alone would (agreed).
+HEAD_BYTES = 1 * KIB
+
 # Prefetching
 
 #: From this size, kernels fetch lines ahead, which saves up to a third of a collective's time on

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
@@ -86,6 +87,16 @@ def check_options(call: str, tag: object, config: object) -> None:
         )
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"{call}: config={config!r} must be a mpicoll.Config or None")
+
+
+def without_capture(config: Config | None) -> Config:
+    """For a call whose inputs are temporaries, which nothing changes while it is pending."""
+    return _without_capture(config or default_config())
+
+
+@functools.lru_cache
+def _without_capture(config: Config) -> Config:
+    return dataclasses.replace(config, copy_input=False)
 
 
 def make_plan(

@@ -199,7 +199,17 @@ def _register() -> None:
         check_width: _check_width,
         ReduceOp.PREMUL_SUM: _premul_sum,
     }
-    for name in ("exchange", "exact_sum", "all_reduce_loc", "barrier", "bind", "progress", "split"):
+    on_objects = [name for name in mpicoll.__all__ if name.endswith("_object")]
+    for name in (
+        *on_objects,
+        "exchange",
+        "exact_sum",
+        "all_reduce_loc",
+        "barrier",
+        "bind",
+        "progress",
+        "split",
+    ):
         stand_ins[getattr(mpicoll, name)] = _untraced(f"{name} is not traced")
     for original, stand_in in stand_ins.items():
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(stand_in)

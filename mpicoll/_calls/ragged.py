@@ -1,0 +1,216 @@
+"""Moving messages whose lengths only their senders know, such as pickles. The call blocks.
+
+A round of heads comes first. They have a fixed size, and a short message travels inside its head.
+The other messages follow in a second operation.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from mpicoll import _tuning
+from mpicoll._calls import entry, planning
+from mpicoll._calls.collective import Collective, Shared
+from mpicoll._calls.describing import as_written, common_fields, same_shape
+from mpicoll._config import Config
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._model.lengths import round_up
+from mpicoll._model.pattern import Flow, Movement, Spec, cut
+from mpicoll._native.layout import CACHE_LINE, WORD
+from mpicoll._native.memory import pool
+
+#: Some bytes, alone or followed by buffers, which are contiguous 1-D arrays of uint8.
+Message: TypeAlias = bytes | tuple[Any, ...]
+
+_BYTE = np.dtype(np.uint8)
+#: A message's size, whether it lies in the head, and whether all of its sender's messages do.
+_HEAD = struct.Struct("=q??")
+
+
+@dataclass(frozen=True, eq=False)
+class Routing(Shared):
+    """Who sends to whom in a kind of call."""
+
+    call: str
+    #: The name of the call's root. Only a "src" sends, and only a "dst" receives.
+    root_name: Literal["src", "dst", ""]
+    #: Whether a sender has a message for each rank, and not one for all who receive.
+    is_personal: bool
+
+    def senders(self, root: int, size: int) -> range:
+        return range(root, root + 1) if self.root_name == "src" else range(size)
+
+    def receivers(self, root: int, size: int) -> range:
+        return range(root, root + 1) if self.root_name == "dst" else range(size)
+
+    def agreed(self, root: int, note: str) -> str:
+        return ", ".join(filter(None, (self.root_name and f"{self.root_name}={root}", note)))
+
+
+def move(
+    routing: Routing,
+    messages: tuple[Message, ...],
+    group: ProcessGroup,
+    tag: str,
+    config: Config | None,
+    root: int = 0,
+    note: str = "",
+) -> Sequence[Message]:
+    """Gives a message from each sender, or none. `note` is what else the ranks must agree on."""
+    planning.check_options(routing.call, tag, config)
+    with group._channel.keeping_step():
+        return _after_heads(routing, messages, group, tag, config, root, note)
+
+
+def _after_heads(
+    routing: Routing,
+    messages: tuple[Message, ...],
+    group: ProcessGroup,
+    tag: str,
+    config: Config | None,
+    root: int,
+    note: str,
+) -> Sequence[Message]:
+    rank, size = group._channel.rank, group._channel.size
+    senders = len(routing.senders(root, size))
+    head_bytes = _head_bytes(size if routing.is_personal else senders)
+    room = head_bytes - _HEAD.size
+    are_short = [type(message) is bytes and len(message) <= room for message in messages]
+    are_all_short = all(are_short)
+    sent, heads = [], []
+    for message, is_short in zip(messages, are_short, strict=True):
+        sent.append(0 if is_short else _offsets(_lengths(message))[-1])
+        inline: Any = message if is_short else b""
+        head = _HEAD.pack(len(inline) + sent[-1], is_short, are_all_short)
+        heads.append(head + inline.ljust(room))
+    arrived = np.empty(senders * head_bytes, _BYTE)
+    own = np.frombuffer(b"".join(heads), _BYTE)
+    entry.start_into(_HEADS, own, (arrived,), group, tag, config, routing, root, note).wait()
+
+    text, found, received, is_over = arrived.tobytes(), [], [], True
+    for start in range(0, len(text), head_bytes):
+        nbytes, is_short, is_sender_done = _HEAD.unpack_from(text, start)
+        found.append(text[start + _HEAD.size : start + _HEAD.size + nbytes * is_short])
+        received.append(0 if is_short else nbytes)
+        is_over &= is_sender_done
+    if rank not in routing.receivers(root, size):
+        found, received = [], []
+    if is_over:
+        return found
+
+    packed, block = pool.empty((sum(sent),), _BYTE), pool.empty((sum(received),), _BYTE)
+    for message, start, nbytes in zip(messages, _starts(sent), sent, strict=False):
+        if nbytes:
+            _pack(message, packed[start:])
+    options = group, tag, planning.without_capture(config), routing, root, note
+    entry.start_into(_BODIES, packed, (block,), *options, sent, received).wait()
+    return [
+        _unpack(block, start) if nbytes else short
+        for short, start, nbytes in zip(found, _starts(received), received, strict=False)
+    ]
+
+
+def _head_bytes(count: int) -> int:
+    """So many heads together ride with the greeting between nodes, unless the group is wide."""
+    share = _tuning.GREETING_BYTES // count // WORD * WORD
+    return min(max(share, 2 * WORD), _tuning.HEAD_BYTES)
+
+
+def _starts(lengths: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate(lengths, initial=0))
+
+
+# A packed message has the number of its parts, their lengths, and then each at a cache line.
+
+
+def _parts(message: Message) -> tuple[Any, ...]:
+    return (message,) if isinstance(message, bytes) else message
+
+
+def _lengths(message: Message) -> list[int]:
+    return list(map(len, _parts(message)))
+
+
+def _offsets(lengths: Sequence[int]) -> list[int]:
+    """That of each part, and of the end."""
+    sizes = (1 + len(lengths)) * WORD, *lengths
+    return list(itertools.accumulate(round_up(nbytes, CACHE_LINE) for nbytes in sizes))
+
+
+def _pack(message: Message, target: np.ndarray) -> None:
+    lengths = _lengths(message)
+    struct.pack_into(f"={1 + len(lengths)}q", target.data, 0, len(lengths), *lengths)
+    for part, offset in zip(_parts(message), _offsets(lengths), strict=False):
+        target[offset : offset + len(part)] = np.frombuffer(part, _BYTE)
+
+
+def _unpack(block: np.ndarray, start: int) -> Message:
+    (count,) = struct.unpack_from("=q", block.data, start)
+    lengths = struct.unpack_from(f"={count}q", block.data, start + WORD)
+    places = zip(_offsets(lengths), lengths, strict=False)
+    first, *buffers = (block[start + offset : start + offset + n] for offset, n in places)
+    if not buffers:
+        return first.tobytes()
+    # A small view would keep the whole block alive.
+    return first.tobytes(), *(x if 2 * len(x) > len(block) else x.copy() for x in buffers)
+
+
+def _movement(
+    spec: Spec,
+    group: ProcessGroup,
+    routing: Routing,
+    root: int,
+    agreed: str,
+    receivers: range,
+    sent: Sequence[int],
+    received: Sequence[int],
+) -> Movement:
+    senders, total = routing.senders(root, group.size()), (sum(received),)
+    is_to_all, is_from_all = len(receivers) == group.size(), routing.root_name != "src"
+    if is_to_all and not routing.is_personal:
+        flow = Flow.ALL_GATHER if is_from_all else Flow.BROADCAST
+    else:
+        flow = Flow.ALL_TO_ALL if is_to_all and is_from_all else Flow.FEW_TO_FEW
+    boxes = cut(spec.shape, 0, sent) * (1 if routing.is_personal else len(receivers))
+    return Movement(
+        **common_fields(routing.call, spec, group),
+        agreed=agreed,
+        outputs=(Spec(total, _BYTE),),
+        uniform=False,
+        flow=flow,
+        sends={rank: [box] for rank, box in zip(receivers, boxes, strict=False)},
+        receives={rank: [box] for rank, box in zip(senders, cut(total, 0, received), strict=False)},
+    )
+
+
+def _describe_heads(
+    spec: Spec, group: ProcessGroup, routing: Routing, root: int, note: str
+) -> Movement:
+    """Every rank gets the heads of a gather, to learn whether a second operation follows."""
+    size, senders = group.size(), routing.senders(root, group.size())
+    nbytes = _head_bytes(size if routing.is_personal else len(senders))
+    sent = [nbytes] * (size if routing.is_personal else 1) * (group.rank() in senders)
+    agreed = routing.agreed(root, note)
+    return _movement(spec, group, routing, root, agreed, range(size), sent, [nbytes] * len(senders))
+
+
+def _describe_bodies(
+    spec: Spec, group: ProcessGroup, routing: Routing, root: int, note: str, *lengths: Any
+) -> Movement:
+    agreed = routing.agreed(root, f"{note}, long messages" if note else "long messages")
+    receivers = routing.receivers(root, group.size())
+    return _movement(spec, group, routing, root, agreed, receivers, *lengths)
+
+
+def _check_bodies(routing: Routing, root: int, note: str, sent: Any, received: Any) -> Any:
+    return routing, root, note, tuple(sent), tuple(received)
+
+
+_HEADS = Collective("heads of messages", as_written, _describe_heads, same_shape, adjoint=None)
+_BODIES = Collective("long messages", _check_bodies, _describe_bodies, same_shape, adjoint=None)

@@ -1,0 +1,268 @@
+"""The collectives on Python objects. They block, and their results are copies."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Set, Sized
+from typing import Any
+
+import numpy as np
+
+from mpicoll._arguments import check_group_rank, integer
+from mpicoll._calls.ragged import Message, Routing, move
+from mpicoll._collectives.pickling import pickled, unpickled
+from mpicoll._config import Config
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._model.quoting import shown
+
+_BROADCAST = Routing("broadcast_object", "src", is_personal=False)
+_ALL_GATHER = Routing("all_gather_object", "", is_personal=False)
+_GATHER = Routing("gather_object", "dst", is_personal=False)
+_SCATTER = Routing("scatter_object", "src", is_personal=True)
+_ALL_TO_ALL = Routing("all_to_all_object", "", is_personal=True)
+
+
+def broadcast_object(
+    obj: Any, src: int, group: GroupLike, tag: str = "", *, config: Config | None = None
+) -> Any:
+    """Give every rank a copy of the object of group rank `src`.
+
+    Parameters
+    ----------
+    obj : object
+        Anything that can be pickled. The other ranks' is ignored, and is usually None.
+    src : int
+        The group rank that sends.
+    group : GroupLike
+        The ranks that make the call.
+    tag : str
+        Names the call. All ranks pass the same.
+    config : Config, optional
+        Its timeout and transport.
+
+    Returns
+    -------
+    object
+        A copy, on `src` too.
+
+    Raises
+    ------
+    TypeError
+        If an object cannot be pickled. Nothing has been sent then.
+    ValueError
+        If `src` is no rank of the group.
+    CollectiveMismatch
+        If the ranks made different calls.
+
+    Examples
+    --------
+    >>> broadcast_object({"dt": 0.5} if rank == 0 else None, 0, WORLD)
+    {'dt': 0.5}
+    """
+    call = _BROADCAST.call
+    own_group = resolve_group(call, group)
+    root = _checked_root(_BROADCAST, src, own_group)
+    messages = (pickled(call, obj),) if own_group._channel.rank == root else ()
+    return unpickled(call, move(_BROADCAST, messages, own_group, tag, config, root), root)[0]
+
+
+def all_gather_object(
+    obj: Any, group: GroupLike, tag: str = "", *, config: Config | None = None
+) -> list[Any]:
+    """Give every rank a list of all ranks' objects.
+
+    Parameters
+    ----------
+    obj : object
+        Anything that can be pickled.
+    group : GroupLike
+        The ranks that make the call.
+    tag : str
+        Names the call. All ranks pass the same.
+    config : Config, optional
+        Its timeout and transport.
+
+    Returns
+    -------
+    list
+        A copy of each rank's object, in rank order.
+
+    Raises
+    ------
+    TypeError
+        If an object cannot be pickled. Nothing has been sent then.
+    CollectiveMismatch
+        If the ranks made different calls.
+
+    Examples
+    --------
+    >>> all_gather_object("ab" * rank, WORLD)
+    ['', 'ab']
+    """
+    call = _ALL_GATHER.call
+    own_group = resolve_group(call, group)
+    return unpickled(call, move(_ALL_GATHER, (pickled(call, obj),), own_group, tag, config))
+
+
+def gather_object(
+    obj: Any, dst: int, group: GroupLike, tag: str = "", *, config: Config | None = None
+) -> list[Any] | None:
+    """Give group rank `dst` a list of all ranks' objects.
+
+    Parameters
+    ----------
+    obj : object
+        Anything that can be pickled.
+    dst : int
+        The group rank that receives.
+    group : GroupLike
+        The ranks that make the call.
+    tag : str
+        Names the call. All ranks pass the same.
+    config : Config, optional
+        Its timeout and transport.
+
+    Returns
+    -------
+    list or None
+        On `dst`, a copy of each rank's object, in rank order. None on the other ranks.
+
+    Raises
+    ------
+    TypeError
+        If an object cannot be pickled. Nothing has been sent then.
+    ValueError
+        If `dst` is no rank of the group.
+    CollectiveMismatch
+        If the ranks made different calls.
+
+    Examples
+    --------
+    >>> print(gather_object({rank}, 0, WORLD))  # on rank 0
+    [{0}, {1}]
+    """
+    call = _GATHER.call
+    own_group = resolve_group(call, group)
+    root = _checked_root(_GATHER, dst, own_group)
+    arrived = move(_GATHER, (pickled(call, obj),), own_group, tag, config, root)
+    return unpickled(call, arrived) if arrived else None
+
+
+def scatter_object(
+    objs: Iterable[Any] | None,
+    src: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    config: Config | None = None,
+) -> Any:
+    """Give rank r the object `objs[r]` of group rank `src`.
+
+    Parameters
+    ----------
+    objs : list
+        An object for each rank. The other ranks' is ignored, and is usually None.
+    src : int
+        The group rank that sends.
+    group : GroupLike
+        The ranks that make the call.
+    tag : str
+        Names the call. All ranks pass the same.
+    config : Config, optional
+        Its timeout and transport.
+
+    Returns
+    -------
+    object
+        A copy of this rank's object.
+
+    Raises
+    ------
+    TypeError
+        If an object cannot be pickled. Nothing has been sent then.
+    ValueError
+        If `src` is no rank of the group, or `objs` has another length than the group.
+    CollectiveMismatch
+        If the ranks made different calls.
+
+    Examples
+    --------
+    >>> scatter_object(["left", "right"] if rank == 1 else None, 1, WORLD)  # on rank 0
+    'left'
+    """
+    call = _SCATTER.call
+    own_group = resolve_group(call, group)
+    root = _checked_root(_SCATTER, src, own_group)
+    messages = _for_each_rank(call, objs, own_group) if own_group._channel.rank == root else ()
+    return unpickled(call, move(_SCATTER, messages, own_group, tag, config, root), root)[0]
+
+
+def all_to_all_object(
+    objs: Iterable[Any], group: GroupLike, tag: str = "", *, config: Config | None = None
+) -> list[Any]:
+    """Send `objs[r]` to rank r, and get an object from every rank.
+
+    Parameters
+    ----------
+    objs : list
+        An object for each rank.
+    group : GroupLike
+        The ranks that make the call.
+    tag : str
+        Names the call. All ranks pass the same.
+    config : Config, optional
+        Its timeout and transport.
+
+    Returns
+    -------
+    list
+        Entry r is a copy of what rank r addressed to this rank.
+
+    Raises
+    ------
+    TypeError
+        If an object cannot be pickled. Nothing has been sent then.
+    ValueError
+        If `objs` has another length than the group.
+    CollectiveMismatch
+        If the ranks made different calls.
+
+    Examples
+    --------
+    >>> all_to_all_object([f"{rank} to 0", f"{rank} to 1"], WORLD)  # on rank 0
+    ['0 to 0', '1 to 0']
+    """
+    call = _ALL_TO_ALL.call
+    own_group = resolve_group(call, group)
+    messages = _for_each_rank(call, objs, own_group)
+    return unpickled(call, move(_ALL_TO_ALL, messages, own_group, tag, config))
+
+
+def _checked_root(routing: Routing, given: Any, group: ProcessGroup) -> int:
+    if type(given) is int and 0 <= given < group._channel.size:
+        return given
+    root = integer(routing.call, routing.root_name, given)
+    check_group_rank(routing.call, routing.root_name, root, group._channel.size)
+    return root
+
+
+def _for_each_rank(call: str, objs: Any, group: ProcessGroup) -> tuple[Message, ...]:
+    size = group._channel.size
+    listed = objs if type(objs) in (list, tuple) else _listed(call, objs, size + 1)
+    if len(listed) != size:
+        is_endless = len(listed) > size and not isinstance(objs, Sized)
+        count = f"more than {size}" if is_endless else len(objs if len(listed) > size else listed)
+        raise ValueError(
+            f"{call}: objs has {count} entries, but must have one for each of the group's "
+            f"{size} ranks; use None for a rank that gets nothing"
+        )
+    return tuple([pickled(call, obj, index) for index, obj in enumerate(listed)])
+
+
+def _listed(call: str, objs: Any, most: int) -> list[Any]:
+    # Iterating over these would send characters, keys, or entries in no particular order.
+    is_misleading = isinstance(objs, str | bytes | bytearray | Mapping | Set)
+    if is_misleading or not np.iterable(objs):
+        raise TypeError(f"{call}: objs={shown(objs)} must be a list with an object for each rank")
+    return list(itertools.islice(objs, most))
