@@ -15,7 +15,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from mpicoll._bench import fusion, gloo, movements, overlap, reductions, simulation
+from mpicoll._bench import fusion, gloo, movements, objects, overlap, reductions, simulation
 from mpicoll._bench.case import Case
 from mpicoll._bench.nodes import NODES
 from mpicoll._bench.part import Part
@@ -43,6 +43,7 @@ _ON_CPU = (
     simulation.TRANSPOSE,
     simulation.EXCHANGE,
     simulation.HALO,
+    objects.BROADCAST,
     gloo.GLOO,  # last, so that PyTorch's threads disturb no other case
 )
 _ON_REQUEST = ("torch_backend",)

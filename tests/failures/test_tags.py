@@ -44,6 +44,7 @@ _AMONG_ALL = {
     "sizes": lambda g, **x: mpicoll.all_gather_single(_X, 0, g, sizes="auto", **x),
     "shape": lambda g, **x: mpicoll.broadcast(_X, 0, g, shape="auto", **x),
     "exchange": lambda g, **x: mpicoll.exchange(_X, [0] * 12, g, **x),
+    "object": lambda g, **x: mpicoll.all_gather_object({}, g, **x),
     "bound": lambda g, **x: mpicoll.bind(all_reduce, _X, "sum", g, **x)(),
     "batched": _in_batch,
 }

@@ -152,6 +152,12 @@ _FOR_SIMULATIONS = (
     ),
     _exchanged("exchange", "x", "dest", "float64"),
     Call(
+        "exchange_columns",
+        "arrived, got = exchange(columns, owners, WORLD); wait_tensors(arrived); out = got.wait()",
+        "arrived, got = exchange(particles, owners, WORLD); arrived.wait(); out = got.wait()",
+        in_mean=False,  # since its baseline is mpicoll too
+    ),
+    Call(
         "shift",
         "out = shift(x, 1, ring).wait()",
         "out = empty(8); comm.Sendrecv(x, after, 0, out, before)",
@@ -287,6 +293,17 @@ _FOR_TIME_LOOPS = (
     ),
 )
 
+_OBJECTS = tuple(
+    Call(f"{name}_object", f"out = {name}_object({arguments}, WORLD)", f"out = comm.{theirs}")
+    for name, arguments, theirs in (
+        ("broadcast", "settings, 0", "bcast(settings)"),
+        ("all_gather", "settings", "allgather(settings)"),
+        ("gather", "settings, 0", "gather(settings)"),
+        ("scatter", "settings_for_each, 0", "scatter(settings_for_each)"),
+        ("all_to_all", "settings_for_each", "alltoall(settings_for_each)"),
+    )
+)
+
 _NUMBERS = (
     *(
         Call(name, f"out = float(all_reduce({value}, 'sum', WORLD))", theirs)
@@ -415,6 +432,7 @@ CALLS = {
         *_OF_PYTORCH,
         *_FOR_SIMULATIONS,
         *_FOR_TIME_LOOPS,
+        *_OBJECTS,
         *_NUMBERS,
         *_GROUPS,
         *_OPS,

@@ -102,7 +102,14 @@ def _values(rng: np.random.Generator) -> dict[str, Any]:
     three_pieces = [_whole(rng, 8 * size) for _ in range(3)]
     number, second, third = (_whole(rng, 3) + 0.5).tolist()
     sizes = [4 + other % 8 for other in range(size)]
+    settings = {"step": int(number), "dt": second, "scheme": "upwind", "converged": False}
+    particles = _whole(rng, 200, 6)
     return {
+        "settings": settings,
+        "settings_for_each": [settings | {"rank": other} for other in range(size)],
+        "particles": particles,
+        "columns": list(particles.T.copy()),
+        "owners": rng.integers(size, size=len(particles)),
         "x": x,
         "y": y,
         "z": z,
