@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mpicoll._arguments import axis_of, entries, integer, integers
@@ -15,7 +16,9 @@ Widths = tuple[tuple[int, int], ...]
 Width = int | Sequence[int | Sequence[int]]
 _NO_SOURCE = 2  # in the place of a step
 _MOST_DIMENSIONS = 10  # with ghost cells, since each triples the number of boxes
+_MOST_BOXES = 3**_MOST_DIMENSIONS
 MODES = ("constant", "edge", "reflect", "symmetric", "keep")
+_MIRRORING = ("edge", "reflect", "symmetric")
 
 
 def _is_list(value: Any) -> bool:
@@ -76,6 +79,7 @@ class _Range(NamedTuple):
     source_start: int  # in the interior
     length: int
     step: int = 1
+    is_ghost: bool = True
 
 
 class Halo:
@@ -111,13 +115,22 @@ class Halo:
             rank, at = divmod(rank, extent)
             here.append(at)
         self._here = tuple(reversed(here))
-        for axis, pair in zip(self.axes, widths, strict=True):
-            if pair[0] > self.interior[axis] or pair[1] > self.interior[axis]:
-                length = f"length {self.interior[axis]}{' without its ghost cells' * is_padded}"
-                raise ValueError(
-                    f"{call}: width={_text(pair)} is wider than this rank's block, which has "
-                    f"{length} along axis {axis}; use a narrower halo or fewer ranks there"
-                )
+        self._is_padded = is_padded
+        for dim in self._dims:
+            # A rank that has the whole axis needs no cells from beyond its neighbours.
+            least = 0 if self._grid[dim] == 1 else max(widths[dim])
+            if self.interior[self.axes[dim]] < least:
+                raise self._too_wide(dim)
+
+    def _too_wide(self, dim: int) -> ValueError:
+        axis = self.axes[dim]
+        length = f"length {self.interior[axis]}{' without its ghost cells' * self._is_padded}"
+        return ValueError(
+            f"{self._call}: width={_text(self._widths[dim])} is wider than this rank's block, "
+            f"which has {length} along axis {axis}; use a narrower halo"
+            + " or fewer ranks there"
+            * (self._grid[dim] > 1)
+        )
 
     @property
     def text(self) -> str:
@@ -131,20 +144,15 @@ class Halo:
 
     def ghosts(self, mode: str) -> Iterator[tuple[Box, int | None, int]]:
         """Each box of the padded block, the rank of its source, and on how many sides it lies."""
-        choices = [[self._own(dim, side, mode) for side in self._sides(dim)] for dim in self._dims]
-        for ranges in itertools.product(*choices):
+        for ranges in self._combinations(self._own, mode):
             box = self._box([x.ghost_start for x in ranges], ranges)
-            sides = sum(x.move != 0 or x.step != 1 for x in ranges)
+            sides = sum(x.is_ghost for x in ranges)
             has_source = all(x.step != _NO_SOURCE for x in ranges)
             yield box, self._rank_at([x.move for x in ranges]) if has_source else None, sides
 
     def sources(self, mode: str) -> Iterator[tuple[Box, int, int]]:
         """Each box of the interior that a padded block needs, that rank, and the sides."""
-        choices = [
-            [x for side in self._sides(dim) for x in self._served(dim, side, mode)]
-            for dim in self._dims
-        ]
-        for ranges in itertools.product(*choices):
+        for ranges in self._combinations(self._served, mode):
             box, steps = self._box([x.source_start for x in ranges], ranges), [1] * len(self.padded)
             for axis, own in zip(self.axes, ranges, strict=True):
                 steps[axis] = own.step
@@ -152,11 +160,24 @@ class Halo:
                 box = box._replace(steps=tuple(steps))
             rank = self._rank_at([-x.move for x in ranges])
             assert rank is not None
-            yield box, rank, sum(x.move != 0 or x.step != 1 for x in ranges)
+            yield box, rank, sum(x.is_ghost for x in ranges)
 
     @property
     def _dims(self) -> range:
         return range(len(self._grid))
+
+    def _combinations(
+        self, ranges_of: Callable[[int, int, str], list[_Range]], mode: str
+    ) -> Iterator[tuple[_Range, ...]]:
+        """Every choice of one range along each dimension."""
+        choices = [
+            [x for side in self._sides(dim) for x in ranges_of(dim, side, mode)]
+            for dim in self._dims
+        ]
+        repeating = [dim for dim in self._dims if self._repeats(dim, mode)]
+        if repeating and math.prod(map(len, choices)) > _MOST_BOXES:
+            raise self._too_wide(max(repeating, key=lambda dim: len(choices[dim])))
+        return itertools.product(*choices)
 
     def _sides(self, dim: int) -> list[int]:
         before, after = self._widths[dim]
@@ -169,31 +190,64 @@ class Halo:
         (before, after), n = self._widths[dim], self.interior[self.axes[dim]]
         if side < 0:
             return _Range(side, 0, n - before, before)
-        return _Range(side, before + n, 0, after) if side else _Range(0, before, 0, n)
+        if side > 0:
+            return _Range(side, before + n, 0, after)
+        return _Range(0, before, 0, n, is_ghost=False)
 
-    def _own(self, dim: int, side: int, mode: str) -> _Range:
+    def _own(self, dim: int, side: int, mode: str) -> list[_Range]:
         """This rank's cells on one side. Beyond an edge, they may mirror its own."""
         straight, axis = self._straight(dim, side), self.axes[dim]
+        if side and self._repeats(dim, mode):
+            return self._repeated(dim, straight, mode)
         if self._has_rank(dim, side):
-            return straight
-        if mode not in ("edge", "reflect", "symmetric"):
-            return straight._replace(step=_NO_SOURCE)
+            return [straight]
+        if mode not in _MIRRORING:
+            return [straight._replace(step=_NO_SOURCE)]
         n, width, skipped = self.interior[axis], straight.length, int(mode == "reflect")
+        if mode == "edge":
+            return [straight._replace(move=0, source_start=0 if side < 0 else n - 1, step=0)]
         if width + skipped > n:
             raise ValueError(
                 f"{self._call}: mode='reflect' needs a block longer than width={width}, but this "
                 f"rank's has length {n} along axis {axis}; use a narrower halo or fewer ranks there"
             )
-        if mode == "edge":
-            return straight._replace(move=0, source_start=0 if side < 0 else n - 1, step=0)
         first = width - 1 + skipped if side < 0 else n - 1 - skipped
-        return straight._replace(move=0, source_start=first, step=-1)
+        return [straight._replace(move=0, source_start=first, step=-1)]
+
+    def _repeats(self, dim: int, mode: str) -> bool:
+        """Whether this rank has the whole axis, and its halo needs more cells than that has."""
+        if self._grid[dim] > 1 or not (self._periodic[dim] or mode in _MIRRORING):
+            return False
+        skipped = int(mode == "reflect" and not self._periodic[dim])
+        return bool(max(self._widths[dim]) + skipped > self.interior[self.axes[dim]])
+
+    def _repeated(self, dim: int, ghosts: _Range, mode: str) -> list[_Range]:
+        """Those ghost cells as copies of the block, of which every other one may be mirrored."""
+        n, wraps = int(self.interior[self.axes[dim]]), self._periodic[dim]
+        before, first, width = map(int, (self._widths[dim][0], ghosts.ghost_start, ghosts.length))
+        if n and not wraps and (mode == "edge" or n == 1):
+            return [ghosts._replace(move=0, source_start=0 if first < before else n - 1, step=0)]
+        if width > n * _MOST_BOXES:
+            raise self._too_wide(dim)
+        skipped = int(mode == "reflect" and not wraps)
+        ranges, at, end = [], first, first + width
+        while at < end:
+            copy, offset = divmod(at - before, n - skipped)
+            length = min(n - skipped - offset, end - at)
+            if wraps or copy % 2 == 0:
+                ranges.append(_Range(0, at, offset, length))
+            else:
+                ranges.append(_Range(0, at, n - 1 - offset, length, step=-1))
+            at += length
+        return ranges
 
     def _served(self, dim: int, side: int, mode: str) -> list[_Range]:
         """The cells on that side of any block, whose source is this rank."""
-        served = [self._straight(dim, side)] if self._has_rank(dim, -side) else []
         own = self._own(dim, side, mode)
-        return served + [own] * (own.step in (-1, 0))
+        if self._repeats(dim, mode):
+            return own
+        served = [self._straight(dim, side)] if self._has_rank(dim, -side) else []
+        return served + [x for x in own if x.step in (-1, 0)]
 
     def _box(self, starts: Sequence[int], ranges: Sequence[_Range]) -> Box:
         start, shape = [0] * len(self.interior), list(self.interior)

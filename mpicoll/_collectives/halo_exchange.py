@@ -37,8 +37,9 @@ def halo_exchange(
     """This rank's block with `width` ghost cells on each side.
 
     Mesh dimension d splits array axis `axes[d]`, by default d. Further axes are carried along.
-    Blocks may be uneven, but not thinner than the halo. Ghost cells wrap around on a periodic
-    dimension. Beyond any other edge `mode` rules them as in `np.pad`, or "keep" leaves them.
+    Blocks may be uneven. Along an axis that several ranks share, none may be thinner than the
+    halo. Ghost cells wrap around on a periodic dimension. Beyond any other edge `mode` rules them
+    as in `np.pad`, or "keep" leaves them.
     If `self` is the interior of `out`, only the faces are read and only ghost cells are written.
 
     >>> ring = init_device_mesh("cpu", (2,), periodic=True)

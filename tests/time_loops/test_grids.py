@@ -31,6 +31,8 @@ class Grid(NamedTuple):
         widths = rng.integers(0, 3, (mesh.ndim, 2)).tolist()
         for axis, ranks, pair in zip(axes, mesh.shape, widths, strict=True):
             shape[axis] = ranks * (max(pair) + 1) + int(rng.integers(3))
+            if ranks == 1 and rng.random() < 0.5:  # the block may be thinner than the halo
+                shape[axis], pair[rng.integers(2)] = int(rng.integers(1, 4)), 3
         return cls(
             mesh, tuple(shape), widths, [x - len(shape) * int(rng.integers(2)) for x in axes]
         )
@@ -153,6 +155,30 @@ def test_halo_reduce_is_the_adjoint(rng, rank, size, config):
         assert mpicoll.all_reduce((forth * y).sum() - (back * x).sum(), "sum", mpicoll.WORLD) == 0
 
 
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("mode", ["wrap", "constant", "edge", "reflect", "symmetric"])
+def test_an_axis_on_one_rank_may_be_thinner_than_the_halo(mode, monkeypatch, rng, rank, size):
+    monkeypatch.setattr(_tuning, "FIXED_VARIANTS", 0)
+    mesh = mpicoll.init_device_mesh("cpu", (size, 1), periodic=mode == "wrap")
+    mode = mode.replace("wrap", "constant")
+    for pair, length in itertools.product([(2, 2), (0, 5), (9, 1)], (6, 4, 3, 2, 1)):
+        grid = Grid(mesh, (2 * size, length), [(1, 1), pair], [0, 1])
+        whole, sources = rng.random(grid.shape), [grid.sources("keep", x) for x in range(size)]
+        padded = mpicoll.halo_exchange(whole[mesh.block(grid.shape)], grid.widths, mesh, mode=mode)
+        assert_same(padded, expected_halo(grid, whole, rank, mode, True, None, 0))
+        blocks, totals = [rng.integers(99, size=x.shape) for x in sources], np.zeros(whole.size + 1)
+        np.add.at(totals, np.array(sources), np.array(blocks))
+        expected = totals[:-1].reshape(grid.shape)[mesh.block(grid.shape)].astype(int)
+        assert_same(mpicoll.halo_reduce(blocks[rank], grid.widths, mesh), expected)
+
+
+def test_a_halo_cannot_repeat_a_block_without_end(size):
+    mesh = mpicoll.init_device_mesh("cpu", (size, 1, 1), periodic=True)
+    for shape, width in (((1, 0, 1), 1), ((1, 1, 1), (1, 1, 10**12)), ((1, 1, 1), (1, 999, 999))):
+        with pytest.raises(ValueError, match="is wider than this rank's block"):
+            mpicoll.halo_exchange(np.ones(shape), width, mesh)
+
+
 def test_half_precision_is_rounded_once(size, config):
     ring = mpicoll.init_device_mesh("cpu", (size,), periodic=True)
     assert mpicoll.halo_reduce(np.float16([1, 2048, 1]), 1, ring, config=config) == 2050
@@ -194,6 +220,18 @@ def test_a_cartesian_communicator_is_a_mesh(rank, size, comm):
         cart.Free()
 
 
+@pytest.mark.ranks(2, 3)
+def test_a_shared_axis_must_be_as_thick_as_the_halo(size):
+    mesh, x = mpicoll.init_device_mesh("cpu", (size, 1)), np.zeros((2, 2))
+    with pytest.raises(ValueError, match=r"width=\(0, 3\) is wider"):
+        mpicoll.halo_exchange(x, ((0, 3), 1), mesh)
+    with pytest.raises(ValueError, match="length 0 without its ghost cells along axis 0"):
+        mpicoll.halo_reduce(x, 1, mesh)
+    if mesh.get_rank() in (0, size - 1):
+        with pytest.raises(ValueError, match="needs a block longer than width=2"):
+            mpicoll.halo_exchange(x, 2, mesh, mode="reflect")
+
+
 def test_bad_arguments(size):
     mesh, x = mpicoll.init_device_mesh("cpu", (size, 1)), np.zeros((2, 2))
     for options, kind, text in (
@@ -201,15 +239,13 @@ def test_bad_arguments(size):
         ({"axes": (0,)}, ValueError, "for each of the mesh's 2 dimensions"),
         ({"axes": (0, 2)}, IndexError, "axes=2 is out of range"),
         ({"mode": "wrap"}, ValueError, "or a periodic mesh"),
-        ({"mode": "reflect", "width": 2}, ValueError, "needs a block longer than width=2"),
         ({"width": ((1, 2, 3), 1)}, ValueError, "may be a pair"),
-        ({"width": ((0, 3), 1)}, ValueError, r"width=\(0, 3\) is wider"),
         ({"corners": "no"}, TypeError, "must be True or False"),
     ):
         with pytest.raises(kind, match=text):
             mpicoll.halo_exchange(x, **{"width": 1, "mesh": mesh, **options})
     with pytest.raises(ValueError, match="without its ghost cells"):
-        mpicoll.halo_reduce(x, 1, mesh)
+        mpicoll.halo_reduce(x, (0, 2), mesh)
     with pytest.raises(ValueError, match="use 'sum', and scale it"):
         mpicoll.halo_reduce(x, 0, mesh, reduceOp="avg")
     assert mpicoll.halo_exchange(x[:2], 1, mesh, mode=" Edge").wait().shape == (4, 4)
