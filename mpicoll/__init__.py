@@ -14,6 +14,7 @@ from mpicoll._collectives.all_to_all import all_to_all
 from mpicoll._collectives.all_to_all_single import all_to_all_single
 from mpicoll._collectives.barrier import barrier
 from mpicoll._collectives.bind import bind
+from mpicoll._collectives.box_map import BoxMap
 from mpicoll._collectives.broadcast import broadcast
 from mpicoll._collectives.exact_sum import exact_sum
 from mpicoll._collectives.exchange import exchange
@@ -30,6 +31,7 @@ from mpicoll._collectives.objects import (
     scatter_object,
 )
 from mpicoll._collectives.permute_tensor import permute_tensor
+from mpicoll._collectives.redistribute import redistribute
 from mpicoll._collectives.reduce import reduce
 from mpicoll._collectives.reduce_scatter import (
     reduce_scatter_single,
@@ -53,6 +55,7 @@ __all__ = [
     "WORLD",
     "AsyncCollectiveTensor",
     "BoundCall",
+    "BoxMap",
     "CollectiveError",
     "CollectiveMismatch",
     "CollectiveTimeout",
@@ -94,6 +97,7 @@ __all__ = [
     "new_group",
     "permute_tensor",
     "progress",
+    "redistribute",
     "reduce",
     "reduce_scatter_single",
     "reduce_scatter_single_autograd",

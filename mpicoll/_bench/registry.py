@@ -41,6 +41,7 @@ _ON_CPU = (
     fusion.REDUCE_SCATTER,
     simulation.EXACT_SUM,
     simulation.TRANSPOSE,
+    simulation.REDISTRIBUTE,
     simulation.EXCHANGE,
     simulation.HALO,
     objects.BROADCAST,

@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import WORLD, all_to_all, exact_sum, exchange, halo_exchange, init_device_mesh
+from mpicoll import (
+    WORLD,
+    BoxMap,
+    all_to_all,
+    exact_sum,
+    exchange,
+    halo_exchange,
+    init_device_mesh,
+    redistribute,
+)
 from mpicoll._bench.case import HAND_WRITTEN, SUBJECT, Case, Contender, Settings, Trial, equal_to
 from mpicoll._bench.ramp import Ramp
 from mpicoll._mpi import MPI
@@ -100,6 +109,49 @@ def _transpose(settings: Settings, nbytes: int) -> Trial:
     )
 
 
+def _redistribute(settings: Settings, nbytes: int) -> Trial:
+    comm, config = MPI.COMM_WORLD, settings.config
+    n = max(round(math.cbrt(nbytes / 8)), comm.size)
+    slab = init_device_mesh("cpu", (-1,)).block((n, n, n))
+    pencil = init_device_mesh("cpu", (-1, -1)).block((n, n, n), axes=(1, 2))
+    box_map = BoxMap(slab, pencil, WORLD)
+
+    def field(box: tuple[slice, ...], version: int, out: Any = None) -> Any:
+        z, y, x = np.ogrid[box]
+        return np.add((z * n + y) * n + 0.25 * version, x, out)
+
+    x, reused, own_out = field(slab, 0), field(pencil, 0), field(pencil, 0)
+    ones, zeros = [1] * comm.size, [0] * comm.size
+    sent = [x, ones, zeros, [_subarray(slab, box) for box in comm.allgather(pencil)]]
+    received = [reused, ones, zeros, [_subarray(pencil, box) for box in comm.allgather(slab)]]
+
+    def with_subarrays() -> Any:
+        comm.Alltoallw(sent, received)
+        return reused
+
+    contenders = [
+        Contender(SUBJECT, lambda: redistribute(x, box_map, out=own_out, config=config).wait()),
+        Contender("Alltoallw", with_subarrays),
+    ]
+    return Trial(
+        contenders,
+        lambda version: field(slab, version, x),
+        equal_to(lambda version: field(pencil, version)),
+        bus_bytes=x.nbytes * (comm.size - 1) / comm.size,
+        label=f"{n}^3",
+    )
+
+
+def _subarray(own: tuple[slice, ...], other: tuple[slice, ...]) -> MPI.Datatype:
+    """The cells that two boxes share, within an array that holds the first."""
+    pairs = list(zip(own, other, strict=True))
+    return MPI.DOUBLE.Create_subarray(
+        [a.stop - a.start for a in own],
+        [min(a.stop, b.stop) - max(a.start, b.start) for a, b in pairs],
+        [max(b.start - a.start, 0) for a, b in pairs],
+    ).Commit()
+
+
 def _exchange(settings: Settings, nbytes: int) -> Trial:
     comm, config, ranks = MPI.COMM_WORLD, settings.config, MPI.COMM_WORLD.size
     n = math.ceil(nbytes / (8 * _PARTICLE_FIELDS))
@@ -171,6 +223,12 @@ TRANSPOSE = Case(
     "transposing a complex128 cube, against packing by hand around Alltoallv",
     _transpose,
     (16 * 128**3,),
+)
+REDISTRIBUTE = Case(
+    "redistribute",
+    "a float64 cube from slabs to pencils, against Alltoallw with subarray types",
+    _redistribute,
+    (8 * 64**3,),
 )
 EXCHANGE = Case(
     "exchange",

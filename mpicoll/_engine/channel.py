@@ -68,6 +68,7 @@ class Channel(ChannelRecord):
         self.next_checkpoint = self._checkpoint = CHECKPOINT_INTERVAL
         self.next_peer_check = 0.0
         self.buckets: dict[Hashable, object] = {}
+        self.maps_made = 0
         self._why_unusable = ""
         self._release: Callable[[], None] | None = None
         self._guard: Callable[[Channel], None] | None = None

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpicoll import _mpi
 from mpicoll._arguments import entries, integer, integers
-from mpicoll._groups import cartesian, communicators, habits
+from mpicoll._groups import blocks, cartesian, communicators, habits
 from mpicoll._groups.process_group import (
     OF_WORLD,
     WORLD,
@@ -219,6 +219,36 @@ class DeviceMesh(Grid):
     def get_all_groups(self) -> list[ProcessGroup]:
         self._position("get_all_groups")
         return list(self._groups)
+
+    def block(
+        self, shape: Sequence[int] | int, axes: Sequence[int] | int | None = None
+    ) -> tuple[slice, ...]:
+        """This rank's block of an array, cut as `block_slice` cuts each axis.
+
+        Parameters
+        ----------
+        shape : tuple of int
+            The shape of the whole array.
+        axes : tuple of int, optional
+            Mesh dimension d splits array axis `axes[d]`, by default d. Other axes stay whole.
+
+        Returns
+        -------
+        tuple of slice
+            A slice with a start and a stop for every axis, as `BoxMap` takes them.
+
+        Raises
+        ------
+        ValueError, IndexError
+            If `axes` does not name a different axis of `shape` for each mesh dimension.
+
+        Examples
+        --------
+        >>> init_device_mesh("cpu", (2,)).block((4, 5), axes=(1,))  # on rank 0
+        (slice(0, 4, None), slice(0, 3, None))
+        """
+        self._position("block")
+        return blocks.block_of(shape, axes, self.ndim, self.block_slice)
 
     def block_slice(self, n: int, dim: Dimension | None = None) -> slice:
         """This rank's share of `n` items along a dimension, cut as `np.array_split` cuts them.

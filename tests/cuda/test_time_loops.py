@@ -19,7 +19,9 @@ from tests.cuda.support import (
     widened,
 )
 from tests.support.arrays import UFUNCS, pick, random_shape, values
+from tests.time_loops.test_boxes import cells, random_boxes
 from tests.time_loops.test_ghosts import random_map
+from tests.time_loops.test_global_ids import random_map_of_ids
 from tests.time_loops.test_grids import Grid, expected_halo
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(1, 2, 3)]
@@ -70,14 +72,14 @@ def test_halo_reduce_equals_its_definition(cupy, route, rng, rank, size, in_plac
     local = rng.spawn(size)[rank]
     for op, dtype in _OPS:
         grid = Grid.random(rng, size)
-        cells = [grid.sources("keep", peer) for peer in range(size)]
-        blocks = [values(rng, own.shape, dtype) for own in cells]
+        sources = [grid.sources("keep", peer) for peer in range(size)]
+        blocks = [values(rng, own.shape, dtype) for own in sources]
         whole = np.empty(grid.shape, dtype)
         for peer, block in enumerate(blocks):
             whole[tuple(grid.block(peer))] = grid.interior(block)
-        ghosts = [(grid.sides(own.shape) > 0) & (own >= 0) for own in cells]
+        ghosts = [(grid.sides(own.shape) > 0) & (own >= 0) for own in sources]
         indices, arriving = (
-            [x[at] for x, at in zip(xs, ghosts, strict=True)] for xs in (cells, blocks)
+            [x[at] for x, at in zip(xs, ghosts, strict=True)] for xs in (sources, blocks)
         )
         total = combined(op, whole.ravel(), indices, arriving).reshape(grid.shape)
         own = on_device(local, blocks[rank])
@@ -89,8 +91,8 @@ def test_halo_reduce_equals_its_definition(cupy, route, rng, rank, size, in_plac
 
 def test_ghost_rows_go_both_ways_with_the_hosts_rounding(cupy, route, rng, rank, size):
     local = rng.spawn(size)[rank]
-    for op, dtype in _OPS * 2:
-        (index_map, total, ghosts, own), row = random_map(rng, rank, size), random_shape(rng)
+    for (op, dtype), draw_map in itertools.product(_OPS, (random_map, random_map_of_ids)):
+        (index_map, total, ghosts, own), row = draw_map(rng, rank, size), random_shape(rng)
         whole = inexact(rng, (total, *row), dtype)
         rows, expected = on_device(local, whole[own]), whole[ghosts[rank]]
         out = pick(local, (None, on_device(local, np.zeros_like(expected))))
@@ -100,6 +102,28 @@ def test_ghost_rows_go_both_ways_with_the_hosts_rounding(cupy, route, rng, rank,
         out = pick(local, (None, rows))
         result = mpicoll.ghost_reduce(rows, ghost_rows, op, index_map, out=out, config=route)
         assert_equal(result, combined(op, whole, ghosts, given)[own])
+
+
+def test_ids_may_lie_on_the_device(cupy, rank, size):
+    ids = cupy.asarray([rank + 50, -rank])
+    index_map = mpicoll.IndexMap(ids, cupy.asarray([1 - size, 50]), WORLD)
+    assert_equal(mpicoll.ghost_gather(ids, index_map), [1 - size, 50])
+
+
+def test_redistribute_equals_indexing(cupy, route, rng, rank, size):
+    local = rng.spawn(size)[rank]
+    for ndim in (1, 2, 3, 4) * 2:
+        shape, held, wanted = random_boxes(rng, size, ndim)
+        box_map = mpicoll.BoxMap(held[rank], wanted[rank], WORLD)
+        whole = values(rng, shape + random_shape(rng)[:1], pick(rng, MOVABLE))
+        own, expected = (cells(whole, boxes[rank], ndim) for boxes in (held, wanted))
+        result = mpicoll.redistribute(on_device(local, own), box_map, config=route)
+        assert_equal(result, expected)
+        field = cupy.asarray(np.zeros_like(whole))
+        cells(field, held[rank], ndim)[...] = cupy.asarray(own)
+        own, out = (cells(field, boxes[rank], ndim) for boxes in (held, wanted))
+        mpicoll.bind(mpicoll.redistribute, own, box_map, out=out, config=route)()
+        assert_equal(out, expected)
 
 
 @pytest.mark.ranks(2)

@@ -81,14 +81,16 @@ def test_the_mpi_transport_compares_them(rank, group):
     )
 
 
-@pytest.mark.parametrize("kind", ["halo", "shift", "ghosts", "exchange"])
+@pytest.mark.parametrize("kind", ["halo", "shift", "ghosts", "boxes", "exchange"])
 def test_neighbours_compare_them(kind, rank, size, comm):
     cart = comm.Create_cart([size], [True])
     rows = mpicoll.IndexMap(12, [12 * ((rank + 1) % size)], cart)
+    held, wanted = (np.s_[12 * x : 12 * x + 12] for x in (rank, (rank + 1) % size))
     calls = {
         "halo": functools.partial(mpicoll.halo_exchange, _X, 1, cart),
         "shift": functools.partial(mpicoll.shift, _X, 1, cart),
         "ghosts": functools.partial(mpicoll.ghost_gather, _X, rows),
+        "boxes": functools.partial(mpicoll.redistribute, _X, mpicoll.BoxMap(held, wanted, cart)),
         "exchange": functools.partial(_exchange_nearby, rows.group),
     }
     mpicoll.wait_tensor(calls[kind](tag="u"))

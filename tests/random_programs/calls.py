@@ -111,7 +111,7 @@ def halo_reduce(rng, mesh, scale):
 
 
 class Ghosts:
-    """An IndexMap, with every rank's part of it."""
+    """An IndexMap and a BoxMap, with every rank's part of them."""
 
     ROWS = 3
 
@@ -119,6 +119,15 @@ class Ghosts:
         self._place = place
         self._ghosts = [rng.integers(self.ROWS * place.size, size=4) for _ in range(place.size)]
         self._map = mpicoll.IndexMap(self.ROWS, self._ghosts[place.rank], place.group)
+        bounds = np.sort(rng.integers(self.ROWS * place.size + 1, size=(place.size, 3)))
+        self._wanted = slice(*bounds[place.rank, ::2])
+        held = slice(self.ROWS * place.rank, self.ROWS * (place.rank + 1))
+        self._box_map = mpicoll.BoxMap(held, self._wanted, place.group)
+
+    def redistribute(self, rng, scale):
+        whole, own = self._draw_rows(rng, scale)
+        make = functools.partial(made, mpicoll.redistribute, own, self._box_map)
+        return Call(make, [own], [whole[self._wanted]])
 
     def ghost_gather(self, rng, scale):
         whole, own = self._draw_rows(rng, scale)
@@ -149,7 +158,11 @@ ON_ANY_GROUP = {
     "barrier": _barrier,
 }
 ON_A_MESH = {"halo_exchange": halo_exchange, "halo_reduce": halo_reduce}
-ON_GHOSTS = {"ghost_gather": Ghosts.ghost_gather, "ghost_reduce": Ghosts.ghost_reduce}
+ON_GHOSTS = {
+    "ghost_gather": Ghosts.ghost_gather,
+    "ghost_reduce": Ghosts.ghost_reduce,
+    "redistribute": Ghosts.redistribute,
+}
 NAMES = [*ON_ANY_GROUP, *ON_A_MESH, *ON_GHOSTS]
 
 

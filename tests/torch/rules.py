@@ -200,6 +200,16 @@ def simulation_rules(torch, size):
             lambda xs, ks, r, f=first: reduced_rows(xs, r, f),
         )
 
+    # The wanted boxes overlap, nobody wants the first column, and later ranks want nothing.
+    held = [np.s_[sum(owned[:r]) : sum(owned[: r + 1]), 0:3] for r in range(size)]
+    wanted = [np.s_[r % 2 : total, 1 : 3 - r % 2] if r < 2 else np.s_[:0, :0] for r in range(size)]
+    box_map = mpicoll.BoxMap(held[own], wanted[own] if own < 2 else None, WORLD)
+    rules["redistribute"] = Rule(
+        lambda r: (owned[r], 3, 2),
+        lambda x, k: mpicoll.redistribute(x, box_map),
+        lambda xs, ks, r: cat(xs)[wanted[r]],
+    )
+
     dest = [np.array([(r + i * i) % size for i in range(2 * r + 1)]) for r in range(size)]
     everyone = [r for r in range(size) if r != own]
 

@@ -316,6 +316,13 @@ def test_each_index_map_gets_its_own_graph(torch, compiled, rank):
         assert step(x, mpicoll.IndexMap(2, ghosts, WORLD)).tolist() == ghosts
 
 
+def test_each_box_map_gets_its_own_graph(torch, compiled, rank):
+    step = compiled(lambda x, boxes: mpicoll.redistribute(x, boxes) * 1)
+    x, held = torch.arange(2.0) + 2 * rank, slice(2 * rank, 2 * rank + 2)
+    for wanted in ((0, 2), (1, 3), (0, 4)):
+        assert step(x, mpicoll.BoxMap(held, slice(*wanted), WORLD)).tolist() == [*range(*wanted)]
+
+
 def test_wait_tensor_ends_a_collective_of_pytorchs(torch, dist, compiled, backend):
     name = dist.group.WORLD.group_name
 

@@ -51,6 +51,7 @@ def test_on_the_stand_in(tmp_path):
 def _calls(rank):
     ring = mpicoll.init_device_mesh("cpu", (2,), periodic=True)
     rows = mpicoll.IndexMap(4, [7 - rank, 0, 0], WORLD)
+    boxes = mpicoll.BoxMap(ring.block((8, 2)), (slice(1, 7), slice(rank, 2)), WORLD)
     return {
         "all_reduce": lambda x: all_reduce(x, "sum", WORLD),
         "all_gather": lambda x: mpicoll.all_gather_single(x, 1, WORLD),
@@ -61,6 +62,7 @@ def _calls(rank):
         "halo_reduce": lambda x: mpicoll.halo_reduce(x, 1, ring),
         "ghost_gather": lambda x: mpicoll.ghost_gather(x, rows),
         "ghost_reduce": lambda x: mpicoll.ghost_reduce(x, x.detach()[:3], "sum", rows),
+        "redistribute": lambda x: mpicoll.redistribute(x, boxes),
     }
 
 

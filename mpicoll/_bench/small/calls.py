@@ -281,6 +281,11 @@ _FOR_TIME_LOOPS = (
         """,
     ),
     Call(
+        "redistribute",
+        "out = redistribute(x, box_map).wait()",
+        "out = empty(4); comm.Sendrecv(x[2:6], before, 0, out, after)",
+    ),
+    Call(
         "exchange_neighbours",
         "out = exchange(x, near_dest, ring, neighbours=neighbours)[0].wait()",
         """

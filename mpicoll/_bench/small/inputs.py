@@ -83,6 +83,9 @@ def _neighbourhood() -> dict[str, Any]:
     return {
         "shared_rows": shared_rows,
         "index_map": mpicoll.IndexMap(8, 8 * after + shared_rows, mpicoll.WORLD),
+        "box_map": mpicoll.BoxMap(
+            np.s_[8 * rank : 8 * rank + 8], np.s_[8 * after + 2 : 8 * after + 6], mpicoll.WORLD
+        ),
         "neighbours": neighbours,
         "near_ranks": near_ranks,
         "near_dest": np.resize(near_ranks, 8),

@@ -104,7 +104,9 @@ def _restore(value: Any, numbers: Iterator[int]) -> Any:
         return _fill(value.removeprefix(_FILL))
     if isinstance(value, str) and value.startswith(_SHARED):
         if value not in _shared:
-            raise ValueError("this graph uses an IndexMap of another process; trace it again here")
+            raise ValueError(
+                "this graph uses an IndexMap or BoxMap of another process; trace it again here"
+            )
         return _shared[value]
     return next(numbers) if value == _INTEGER else value
 
