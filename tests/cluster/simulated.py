@@ -3,6 +3,7 @@
 Usage: python -m tests.cluster.simulated [RANKS...]
 """
 
+import functools
 import itertools
 import statistics
 import sys
@@ -15,6 +16,7 @@ from unittest import mock
 import numpy as np
 
 import mpicoll
+from mpicoll._collectives import box_map
 from mpicoll._engine import plan_cache
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.plan import Plan
@@ -53,11 +55,25 @@ def group_of(size):
     return ProcessGroup(channel.name, channel)
 
 
+def overlap_map(group):
+    """A BoxMap from each rank's slab of a cube to that slab and a plane on each side."""
+    size = group.size()
+    held = np.zeros((size, 2, 3), int)
+    held[:, 1], held[..., 0] = 8, 8 * np.arange(size)[:, None] + (0, 8)
+    wanted = held.copy()
+    wanted[1:, 0, 0] -= 1
+    wanted[:-1, 1, 0] += 1
+    rounds = np.full((size, 2), 3), np.stack([held, wanted], 1), np.zeros((size, 2), int)
+    with mock.patch.object(box_map, "told_to_all", side_effect=rounds):
+        own = (tuple(map(slice, *boxes[group.rank()])) for boxes in (held, wanted))
+        return mpicoll.BoxMap(*own, group)
+
+
 def calls_on(group):
     rank, size, rng = group.rank(), group.size(), np.random.default_rng(0)
     x, rows, near = np.ones(8), np.ones((2 * ROWS, 3)), [(rank - 1) % size, rank + 1]
     anywhere, nearby = rng.integers(size, size=2 * ROWS), rng.choice(near, 2 * ROWS)
-    lengths = itertools.count(ROWS)
+    lengths, slab, overlaps = itertools.count(ROWS), np.ones((8, 8, 8)), overlap_map(group)
 
     def exchange(dest, **options):
         n = next(lengths)
@@ -66,6 +82,7 @@ def calls_on(group):
     return {
         "all_reduce": lambda: mpicoll.all_reduce(x, "sum", group),
         "shift": lambda: mpicoll.shift(x, 1, group),
+        "redistribute": lambda: mpicoll.redistribute(slab, overlaps),
         "exchange among neighbours": lambda: exchange(nearby, neighbours=near),
         "exchange": lambda: exchange(anywhere),
         "all_gather_single": lambda: mpicoll.all_gather_single(x[:1], 0, group),
@@ -112,6 +129,8 @@ def main():
             first, nbytes, step = cost_of(call)
             times = f"{first * 1e3:10.2f} ms {nbytes / 1024:8.0f} KiB {step * 1e6:10.1f} us"
             print(f"{name:26} {size:7} {times}", flush=True)
+        making = functools.partial(overlap_map, group_of(size))
+        print(f"{'BoxMap':26} {size:7} {min(_timed(making) for _ in range(3)) * 1e3:10.2f} ms")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,9 @@ def bytes_to_plan(name, size):
     return simulated.cost_of(simulated.calls_on(simulated.group_of(size))[name]).first_bytes
 
 
-@pytest.mark.parametrize("name", ["all_reduce", "shift", "exchange among neighbours"])
+@pytest.mark.parametrize(
+    "name", ["all_reduce", "shift", "redistribute", "exchange among neighbours"]
+)
 def test_a_plan_does_not_grow_with_the_group(name):
     counts = 8 * 100_000 * name.startswith("exchange")  # which the call returns
     assert bytes_to_plan(name, 100_000) - counts < 1.5 * bytes_to_plan(name, 1000)
