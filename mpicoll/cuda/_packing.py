@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -139,10 +140,20 @@ def _turns(schedule: Schedule, boxes: list[tuple[Box, Grid]]) -> list[list[tuple
     if any(box.rows is not None for box, _ in boxes):
         return _turns_of_rows(schedule, boxes)
     turns: list[list[tuple[Box, Grid]]] = []
-    for box, source in boxes:
+    for box, source in itertools.chain(*itertools.starmap(_without_repeats, boxes)):
         met = [at for at, turn in enumerate(turns) if any(_meet(box, x) for x, _ in turn)]
         _put(turns, max(met, default=-1) + 1, (box, source))
     return turns
+
+
+def _without_repeats(box: Box, source: Grid) -> Iterator[tuple[Box, Grid]]:
+    """The gradient of an "edge" halo folds several cells onto one, which threads cannot share."""
+    steps = box.steps or (1,) * len(box.shape)
+    shape = tuple(n if step else 1 for n, step in zip(box.shape, steps, strict=True))
+    repeats = [range(1 if step else n) for n, step in zip(box.shape, steps, strict=True)]
+    for start in itertools.product(*repeats):
+        offset = sum(at * stride for at, stride in zip(start, source.strides, strict=True))
+        yield box._replace(shape=shape), source._replace(offset=source.offset + offset)
 
 
 def _turns_of_rows(schedule: Schedule, boxes: list[tuple[Box, Grid]]) -> list[Any]:
@@ -169,5 +180,11 @@ def _put(turns: list[Any], at: int, entry: Any) -> None:
 
 
 def _meet(first: Box, second: Box) -> bool:
-    axes = zip(first.start, first.shape, second.start, second.shape, strict=True)
+    axes = zip(_lowest(first), first.shape, _lowest(second), second.shape, strict=True)
     return all(a < b + m and b < a + n for a, n, b, m in axes)
+
+
+def _lowest(box: Box) -> list[int]:
+    """A box that runs backwards starts at its highest cell."""
+    axes = itertools.zip_longest(box.start, box.shape, box.steps, fillvalue=1)
+    return [at - n + 1 if step < 0 else at for at, n, step in axes]

@@ -1,6 +1,7 @@
 """Results in place, bound calls, halos, ghost rows and migration, against NumPy's definitions."""
 
 import contextlib
+import dataclasses
 import itertools
 
 import numpy as np
@@ -8,6 +9,10 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD, ReduceOp
+from mpicoll._calls import entry
+from mpicoll._calls.collective import by_name
+from mpicoll._collectives.halo import check_geometry
+from mpicoll.cuda import _packing
 from mpicoll.cuda._device import gpus
 from tests.cuda.support import (
     MOVABLE,
@@ -124,6 +129,50 @@ def test_redistribute_equals_indexing(cupy, route, rng, rank, size):
         own, out = (cells(field, boxes[rank], ndim) for boxes in (held, wanted))
         mpicoll.bind(mpicoll.redistribute, own, box_map, out=out, config=route)()
         assert_equal(out, expected)
+
+
+def test_the_gradient_of_redistribute(cupy, route, rng, rank, size):
+    """Only tensors make this call, and they need a CUDA build of PyTorch."""
+    for ndim, dtype in zip((1, 2, 3, 4), ("f8", "f2", "c8", "f4"), strict=True):
+        shape, held, wanted = random_boxes(rng, size, ndim)
+        box_map, total = mpicoll.BoxMap(held[rank], wanted[rank], WORLD), np.zeros(shape, dtype)
+        upstream = [values(rng, cells(total, box, ndim).shape, dtype) for box in wanted]
+        for box, gradient in zip(wanted, upstream, strict=True):
+            cells(total, box, ndim)[...] += gradient
+        adjoint, own = by_name["adjoint of redistribute"], cupy.asarray(upstream[rank])
+        result = entry.launch(adjoint, own, None, WORLD, "", route, box_map._routes)
+        assert_equal(result, cells(total, held[rank], ndim))
+
+
+@pytest.mark.parametrize("route", ["moved"], indirect=True)
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric"])
+def test_the_gradient_of_a_mirrored_halo(cupy, route, mode, monkeypatch, rng, rank, size):
+    """The stand-in runs threads in turn, so this also looks for cells that two would share."""
+    turns_of = _packing._turns
+
+    def checked_turns(schedule, boxes):
+        turns = turns_of(schedule, boxes)
+        for turn in turns:
+            writers = np.zeros(schedule.pattern.outputs[0].shape, int)
+            for box, _ in turn:
+                writers[box.slices] += box.size // writers[box.slices].size
+            assert writers.max() == 1
+        return turns
+
+    monkeypatch.setattr(_packing, "_turns", checked_turns)
+    # Only autograd passes a mode. The copy that takes one registers itself, which is undone.
+    monkeypatch.setitem(by_name, "halo_reduce", by_name["halo_reduce"])
+    adjoint = dataclasses.replace(by_name["halo_reduce"], check=lambda *arguments: arguments)
+    mesh = mpicoll.init_device_mesh("cuda", (size, 1))
+    for columns, widths in ((2, [(3, 2), (2, 3)]), (4, [(0, 0), (3, 1)])):
+        grid = Grid(mesh, (4 * size, columns), widths, [0, 1])
+        sources = np.array([grid.sources(mode, peer) for peer in range(size)])
+        upstream, total = rng.integers(99, size=sources.shape), np.zeros(grid.shape, int)
+        np.add.at(total.reshape(-1), sources, upstream)
+        arguments = "sum", *check_geometry("", widths, mesh, None), mode, True
+        own = cupy.asarray(upstream[rank])
+        result = entry.launch(adjoint, own, None, mesh, "", route, *arguments)
+        assert_equal(result, total[mesh.block(grid.shape)])
 
 
 @pytest.mark.ranks(2)
