@@ -21,8 +21,8 @@ from mpicoll._bench.case import (
     Unavailable,
     equal_to,
 )
+from mpicoll._bench.collectives import all_reduce_bus_bytes
 from mpicoll._bench.ramp import Ramp
-from mpicoll._bench.reductions import all_reduce_bus_bytes
 from mpicoll._mpi import MPI
 from mpicoll._transports import device_routes
 from mpicoll.cuda import bind_device

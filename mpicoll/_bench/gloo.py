@@ -11,9 +11,9 @@ from collections.abc import Iterator
 
 from mpicoll import WORLD, all_reduce
 from mpicoll._bench.case import SUBJECT, Case, Contender, Settings, Trial, Unavailable, equal_to
+from mpicoll._bench.collectives import all_reduce_bus_bytes
 from mpicoll._bench.machine import count_nodes
 from mpicoll._bench.ramp import Ramp
-from mpicoll._bench.reductions import all_reduce_bus_bytes
 from mpicoll._mpi import MPI
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,15 @@ class Measurement(NamedTuple):
     calls: int
     #: The contenders that gave a wrong result on some rank.
     wrong: list[str]
+    #: The seconds of each call, by contender. Calls at the same index are from the same round.
+    samples: Mapping[str, np.ndarray] = {}
+
+    def ratio(self, first: str, second: str) -> float:
+        """The first's time over the second's, as the median over the rounds.
+
+        A virtual machine may move its cores between dies, which changes both times at once.
+        """
+        return float(np.median(self.samples[first] / self.samples[second]))
 
 
 def settle_allocator() -> None:
@@ -59,7 +68,20 @@ def measure(trial: Trial, seconds: float, longest_turn: int = _MAX_CALLS_IN_TURN
         contender.name: _summarise(contender, *samples[:, index].T)
         for index, contender in enumerate(trial.contenders)
     }
-    return Measurement(timings, len(samples), sorted(set().union(*comm.allgather(rounds.wrong))))
+    by_name = dict(zip(timings, samples[:, :, 1].T, strict=True))
+    return Measurement(timings, len(samples), on_any_rank(rounds.wrong), by_name)
+
+
+def on_any_rank(names: set[str]) -> list[str]:
+    return sorted(set().union(*MPI.COMM_WORLD.allgather(names)))
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    """On the slowest rank."""
+    MPI.COMM_WORLD.Barrier()
+    began = time.perf_counter()
+    call()
+    return float(MPI.COMM_WORLD.allreduce(time.perf_counter() - began, MPI.MAX))
 
 
 def orders(count: int) -> Iterator[list[int]]:

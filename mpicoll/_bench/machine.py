@@ -6,12 +6,18 @@ import contextlib
 import os
 import platform
 import re
+import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import mpicoll
 from mpicoll._mpi import MPI
+
+#: Ten ticks of the kernel's clock.
+_PROBE_SECONDS = 0.1
+#: A run is disturbed once other work takes so many cores.
+BUSY_CORES = 0.5
 
 
 def count_nodes() -> int:
@@ -35,6 +41,27 @@ def hardware() -> dict[str, Any]:
     }
 
 
+def thread_level() -> str:
+    """As MPI4PY_RC_THREAD_LEVEL spells it. MPICH is much faster at "single" than at "multiple"."""
+    levels = ("single", "funneled", "serialized", "multiple")
+    return {getattr(MPI, f"THREAD_{name.upper()}"): name for name in levels}[MPI.Query_thread()]
+
+
+def busy_cores() -> float:
+    """The cores that other work takes while all ranks sleep, on the busiest node. Collective."""
+    MPI.COMM_WORLD.Barrier()
+    began, before = time.perf_counter(), _busy_seconds()
+    time.sleep(_PROBE_SECONDS)
+    cores = (_busy_seconds() - before) / (time.perf_counter() - began)
+    return float(MPI.COMM_WORLD.allreduce(cores, MPI.MAX))
+
+
+def _busy_seconds() -> float:
+    fields = Path("/proc/stat").read_text().split(maxsplit=9)[1:9]
+    user, nice, system, _idle, _iowait, irq, softirq, steal = map(int, fields)
+    return (user + nice + system + irq + softirq + steal) / os.sysconf("SC_CLK_TCK")
+
+
 def software() -> dict[str, str]:
     vendor, version = MPI.get_vendor()
     versions = {
@@ -42,7 +69,7 @@ def software() -> dict[str, str]:
         "mpicoll": mpicoll.__version__,
         "python": platform.python_version(),
     }
-    for package in ("mpi4py", "numpy", "numba", "numba-mpi", "torch"):
+    for package in ("mpi4py", "numpy", "numba", "torch"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-import mpicoll
-from mpicoll import WORLD
-from mpicoll._bench import harness, loopback
+from mpicoll._bench import collectives, harness, loopback
 from mpicoll._bench.case import KIB, MIB, SUBJECT, Contender, Settings, Trial, equal_to
+from mpicoll._bench.collectives import Collective
 from mpicoll._bench.part import BASELINE, Effort, Part, row
-from mpicoll._bench.ramp import Ramp
 from mpicoll._bench.results import Record
 from mpicoll._bench.units import size_text
 from mpicoll._mpi import MPI
@@ -25,120 +24,46 @@ _LOOP_LENGTH, _CROWDED_LOOP_LENGTH = 100, 10
 _COUNTED_LARGE_CALLS, _COUNTED_SMALL_CALLS = 4, 100
 
 
-class _Calls(NamedTuple):
-    ramp: Ramp
-    #: mpicoll's call, which gives a lazy result.
-    ours: Callable[[], Any]
-    #: The blocking mpi4py call, which fills `out`.
-    theirs: Callable[[], object]
-    out: np.ndarray
-    expected: Callable[[int], np.ndarray]
-    #: The least that can cross between the nodes, as a multiple of one rank's input.
-    least: float
+def _max(nbytes: int, dtype: Any) -> Collective:
+    total = collectives.all_reduce(nbytes, np.empty(0, dtype).real.dtype)  # complex has no order
 
+    def expected(version: int) -> np.ndarray:
+        return functools.reduce(np.maximum, collectives.inputs(total.ramp, version))
 
-def _sum(settings: Settings, nbytes: int, nodes: Sequence[int]) -> _Calls:
-    ramp = Ramp.of_bytes(nbytes, settings.dtype)
-    x, out, comm, config = ramp.array, np.empty_like(ramp.array), MPI.COMM_WORLD, settings.config
-    return _Calls(
-        ramp,
-        lambda: mpicoll.all_reduce(x, "sum", WORLD, config=config),
-        lambda: comm.Allreduce(x, out),
-        out,
-        ramp.total,
-        2 * (len(nodes) - 1),
+    return dataclasses.replace(
+        total, arguments=("max",), mpi_arguments=(MPI.MAX,), expected=expected
     )
 
 
-def _max(settings: Settings, nbytes: int, nodes: Sequence[int]) -> _Calls:
-    ramp = Ramp.of_bytes(nbytes, np.empty(0, settings.dtype).real.dtype)  # complex has no order
-    x, out, comm, config = ramp.array, np.empty_like(ramp.array), MPI.COMM_WORLD, settings.config
-    return _Calls(
-        ramp,
-        lambda: mpicoll.all_reduce(x, "max", WORLD, config=config),
-        lambda: comm.Allreduce(x, out, MPI.MAX),
-        out,
-        lambda version: functools.reduce(np.maximum, _inputs(ramp, version)),
-        2 * (len(nodes) - 1),
-    )
-
-
-def _all_gather(settings: Settings, nbytes: int, nodes: Sequence[int]) -> _Calls:
-    ramp, comm, config = Ramp.of_bytes(nbytes, settings.dtype), MPI.COMM_WORLD, settings.config
-    x, out = ramp.array, np.empty(ramp.array.size * comm.size, settings.dtype)
-    return _Calls(
-        ramp,
-        lambda: mpicoll.all_gather_single(x, 0, WORLD, config=config),
-        lambda: comm.Allgather(x, out),
-        out,
-        lambda version: np.concatenate(list(_inputs(ramp, version))),
-        (len(nodes) - 1) * comm.size,
-    )
-
-
-def _reduce_scatter(settings: Settings, nbytes: int, nodes: Sequence[int]) -> _Calls:
-    comm, config = MPI.COMM_WORLD, settings.config
-    ramp = Ramp.of_bytes(nbytes, settings.dtype, pieces=comm.size)
-    x, out = ramp.array, np.empty_like(ramp.array[_own_piece(ramp)])
-    return _Calls(
-        ramp,
-        lambda: mpicoll.reduce_scatter_single(x, "sum", 0, WORLD, config=config),
-        lambda: comm.Reduce_scatter_block(x, out),
-        out,
-        lambda version: ramp.total(version)[_own_piece(ramp)],
-        len(nodes) - 1,
-    )
-
-
-def _all_to_all(settings: Settings, nbytes: int, nodes: Sequence[int]) -> _Calls:
-    comm, config = MPI.COMM_WORLD, settings.config
-    ramp = Ramp.of_bytes(nbytes, settings.dtype, pieces=comm.size)
-    x, out = ramp.array, np.empty_like(ramp.array)
-    return _Calls(
-        ramp,
-        lambda: mpicoll.all_to_all_single(x, None, None, WORLD, config=config),
-        lambda: comm.Alltoall(x, out),
-        out,
-        lambda version: np.concatenate(list(_inputs(ramp, version, _own_piece(ramp)))),
-        sum(ranks * (comm.size - ranks) for ranks in nodes) / comm.size,
-    )
-
-
-def _broadcast(settings: Settings, nbytes: int, nodes: Sequence[int]) -> _Calls:
-    ramp, comm, config = Ramp.of_bytes(nbytes, settings.dtype), MPI.COMM_WORLD, settings.config
-    x = ramp.array
-    out = np.empty_like(x) if comm.rank else x
-    return _Calls(
-        ramp,
-        lambda: mpicoll.broadcast(x, 0, WORLD, config=config),
-        lambda: comm.Bcast(out),
-        out,
-        lambda version: ramp.on_rank(0, version),
-        len(nodes) - 1,
-    )
-
-
-def _inputs(ramp: Ramp, version: int, part: slice = slice(None)) -> Iterator[np.ndarray]:
-    return (ramp.on_rank(rank, version, part) for rank in range(ramp.ranks))
-
-
-def _own_piece(ramp: Ramp) -> slice:
-    length = ramp.array.size // ramp.ranks
-    return slice(ramp.rank * length, (ramp.rank + 1) * length)
+def _all_gather(nbytes: int, dtype: Any) -> Collective:
+    return collectives.all_gather(nbytes * MPI.COMM_WORLD.size, dtype)
 
 
 #: With the bytes of each rank's input.
 _MEMBERS = {
-    "sum": (_sum, MIB),
+    "sum": (collectives.all_reduce, MIB),
     "max": (_max, MIB),
     "all_gather": (_all_gather, MIB),
-    "reduce_scatter": (_reduce_scatter, MIB),
-    "all_to_all": (_all_to_all, MIB),
-    "broadcast": (_broadcast, MIB),
-    "sum_8": (_sum, 8),
-    "sum_512": (_sum, 512),
-    "all_to_all_512": (_all_to_all, 512),
+    "reduce_scatter": (collectives.reduce_scatter, MIB),
+    "all_to_all": (collectives.all_to_all, MIB),
+    "broadcast": (collectives.broadcast, MIB),
+    "sum_8": (collectives.all_reduce, 8),
+    "sum_512": (collectives.all_reduce, 512),
+    "all_to_all_512": (collectives.all_to_all, 512),
 }
+
+
+def _least_bytes(collective: Collective, nodes: Sequence[int]) -> float:
+    """That can cross between nodes with so many ranks on each."""
+    ranks, links = sum(nodes), len(nodes) - 1
+    inputs = {
+        "Allreduce": 2 * links,
+        "Allgather": links * ranks,
+        "Reduce_scatter_block": links,
+        "Alltoall": sum(here * (ranks - here) for here in nodes) / ranks,
+        "Bcast": links,
+    }
+    return inputs[collective.method] * collective.ramp.array.nbytes
 
 
 @functools.cache
@@ -151,37 +76,34 @@ def _ranks_on_nodes() -> list[int]:
 
 def _measure(member: str, settings: Settings, effort: Effort) -> Iterator[Record]:
     (build, nbytes), nodes = _MEMBERS[member], _ranks_on_nodes()
-    calls, is_small = build(settings, nbytes, nodes), nbytes <= _SMALL_BYTES
+    collective, is_small = build(nbytes, settings.dtype), nbytes <= _SMALL_BYTES
     length = (_CROWDED_LOOP_LENGTH if effort.crowded else _LOOP_LENGTH) if is_small else 1
-    ours, theirs = calls.ours, calls.theirs
-
-    def our_loop() -> Any:
-        for _ in range(length):
-            result = ours().wait()
-        return result
-
-    def their_loop() -> np.ndarray:
-        for _ in range(length):
-            theirs()
-        return calls.out
-
-    contenders = [Contender(SUBJECT, our_loop), Contender(BASELINE, their_loop)]
-    trial = Trial(contenders, calls.ramp.rewrite, equal_to(calls.expected))
+    calls = {SUBJECT: collective.ours(settings.config), BASELINE: collective.blocking()}
+    contenders = [Contender(name, _repeated(call, length)) for name, call in calls.items()]
+    trial = Trial(contenders, collective.ramp.rewrite, equal_to(collective.expected))
     measured = harness.measure(trial, effort.seconds, longest_turn=1)
-    details = {"ranks_on_nodes": nodes, **_traffic(calls, is_small)}
+    traffic = _traffic(calls, _least_bytes(collective, nodes), is_small)
+    details = {"ranks_on_nodes": nodes, **traffic}
     label = f"{member.rstrip('_0123456789')}, {size_text(nbytes)}"
     yield row(member, label, measured, length, in_mean=not is_small, details=details)
 
 
-def _traffic(calls: _Calls, is_small: bool) -> Record:
-    least = calls.least * calls.ramp.array.nbytes
+def _repeated(call: Callable[[], Any], length: int) -> Callable[[], Any]:
+    def loop() -> Any:
+        for _ in range(length):
+            result = call()
+        return result
+
+    return loop
+
+
+def _traffic(calls: dict[str, Callable[[], Any]], least: float, is_small: bool) -> Record:
     if not least:
         return {"traffic": None, "note": "one node"}
     if not loopback.is_shared():
         return {"traffic": None}
     repeats = _COUNTED_SMALL_CALLS if is_small else _COUNTED_LARGE_CALLS
-    ours = loopback.traffic_of(lambda: calls.ours().wait(), repeats)
-    theirs = loopback.traffic_of(calls.theirs, repeats)
+    ours, theirs = (loopback.traffic_of(call, repeats) for call in calls.values())
     note = f"bytes {ours.nbytes / least:.2f} and {theirs.nbytes / least:.2f} times the least"
     return {
         "least_bytes": least,

@@ -1,4 +1,4 @@
-"""What a headline part provides: named members, whose ratios make one summary line.
+"""What a part provides: named members, whose ratios make one summary line.
 
 Like a module of cases, a part is imported before MPI starts, and must not start it.
 """
@@ -6,14 +6,20 @@ Like a module of cases, a part is imported before MPI starts, and must not start
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from mpicoll._bench.case import Settings
-from mpicoll._bench.harness import Measurement
+from mpicoll._bench.case import SUBJECT, Settings
+from mpicoll._bench.harness import Measurement, seconds_of
 from mpicoll._bench.results import Record
 
+#: The usual blocking form. The names of mpicoll's forms begin with SUBJECT.
 BASELINE = "mpi4py"
+CROWDED_LOOP_LENGTH = 3
+#: Long beside the ranks' spread as they leave a barrier, and short enough for a round of all
+#: contenders to see the machine in one state.
+_LOOP_SECONDS = 5e-4
+_SHORTEST_LOOP, _LONGEST_LOOP = 20, 1000
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,14 @@ class Part:
     measure: Callable[[str, Settings, Effort], Iterator[Record]]
 
 
+def calls_in_loop(loop: Callable[[int], object], effort: Effort) -> int:
+    """How many calls to time at once. All ranks get the same answer."""
+    if effort.crowded:
+        return CROWDED_LOOP_LENGTH
+    seconds = min(seconds_of(lambda: loop(_SHORTEST_LOOP)) for _ in range(3)) / _SHORTEST_LOOP
+    return min(max(round(_LOOP_SECONDS / seconds), _SHORTEST_LOOP), _LONGEST_LOOP)
+
+
 def row(
     name: str,
     label: str,
@@ -41,9 +55,13 @@ def row(
     loop_length: int,
     *,
     in_mean: bool = True,
+    aside: Collection[str] = (),
     details: Mapping[str, object],
 ) -> Record:
-    """A row of times for one pass of a loop, from the times of whole loops."""
+    """A row of times for one pass of a loop, from the times of whole loops.
+
+    It compares the fastest form of each side. The contenders in `aside` count for neither.
+    """
     seconds = {
         contender: {
             "median": timing.median / loop_length,
@@ -52,16 +70,20 @@ def row(
         }
         for contender, timing in measured.timings.items()
     }
-    subject, *rivals = seconds
-    fastest = min(rivals, key=lambda rival: seconds[rival]["median"])
+    forms = [form for form in seconds if form not in aside]
+    forms.sort(key=lambda form: measured.ratio(form, SUBJECT))
+    ours = next(form for form in forms if form.startswith(SUBJECT))
+    theirs = next(form for form in forms if not form.startswith(SUBJECT))
     return {
         "name": name,
         "label": label,
         "loops": measured.calls,
         "loop_length": loop_length,
         "seconds": seconds,
-        "baseline": fastest,
-        "ratio": seconds[fastest]["median"] / seconds[subject]["median"],
+        "subject": ours,
+        "baseline": theirs,
+        "ratio": measured.ratio(theirs, ours),
+        "usual_ratio": measured.ratio(BASELINE, SUBJECT),
         "in_mean": in_mean,
         "wrong": measured.wrong,
         **details,
@@ -69,8 +91,16 @@ def row(
 
 
 def summarise(rows: Sequence[Record]) -> Record:
-    ratios = {row["label"]: row["ratio"] for row in rows if row["in_mean"]}
+    counted = [row for row in rows if row["in_mean"]]
+    worst = min(counted, key=lambda row: row["ratio"], default=None)
+
+    def mean(field: str) -> float | None:
+        ratios = [row[field] for row in counted if field in row]
+        return statistics.geometric_mean(ratios) if ratios else None
+
     return {
-        "geometric_mean": statistics.geometric_mean(ratios.values()) if ratios else None,
-        "worst": min(ratios, key=ratios.__getitem__, default=None),
+        "geometric_mean": mean("ratio"),
+        "worst": worst and worst["label"],
+        "usual_geometric_mean": mean("usual_ratio"),
+        "uncopied_geometric_mean": mean("uncopied_ratio"),
     }

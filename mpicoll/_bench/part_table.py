@@ -1,4 +1,4 @@
-"""A headline part as text, a line at a time."""
+"""A part as text, a line at a time."""
 
 from __future__ import annotations
 
@@ -7,28 +7,26 @@ from mpicoll._bench.part import BASELINE
 from mpicoll._bench.results import Record
 
 CROWDED = "  Ranks outnumber cores, so the loops are short, and times show no latency."
-#: A summary line has room for each ratio of this many rows.
-_LISTED_ROWS = 8
 
 
 def heading() -> str:
-    return _line("", SUBJECT, BASELINE, "ratio", [])
+    return _line("", SUBJECT, "fastest", "ratio", "usual", [])
 
 
 def lines(row: Record) -> str:
-    ours, theirs = (
-        f"{row['seconds'][name]['median'] * 1e6:.2f} us" for name in (SUBJECT, row["baseline"])
-    )
-    baseline = row["baseline"]
+    forms = row.get("subject", SUBJECT), row["baseline"]
+    ours, theirs = (f"{row['seconds'][form]['median'] * 1e6:.2f} us" for form in forms)
+    notes = [form for form in forms if form not in (SUBJECT, BASELINE)]
     if "communication_share" in row:
-        notes = [f"{row['size']}; {baseline} communicates {row['communication_share']:.0%}"]
-    else:
-        notes = [baseline] if baseline != BASELINE else []
+        notes.append(f"{row['size']}; {BASELINE} communicates {row['communication_share']:.0%}")
+    if "uncopied_ratio" in row:
+        notes.append(f"copy_input=False {row['uncopied_ratio']:.2f}x")
     if "note" in row:
         notes.append(row["note"])
     if not row["in_mean"]:
         notes.append("outside the mean")
-    text = [_line(row["label"], ours, theirs, f"{row['ratio']:.2f}x", notes)]
+    usual = f"{row['usual_ratio']:.2f}x" if "usual_ratio" in row else ""
+    text = [_line(row["label"], ours, theirs, f"{row['ratio']:.2f}x", usual, notes)]
     return "\n".join(text + [f"  WRONG RESULT from {name}" for name in row["wrong"]])
 
 
@@ -40,13 +38,13 @@ def summary_line(part: Record) -> str:
         count = sum(row["in_mean"] for row in rows)
         clauses.append(f"geometric mean {part['geometric_mean']:.2f}x of {count}")
         clauses.append(f"worst {ratios[part['worst']]} ({part['worst']})")
-    for row in rows:
-        if not row["in_mean"]:
-            clauses.append(f"apart: {row['label']} {ratios[row['label']]}")
-        elif 1 < len(rows) <= _LISTED_ROWS:
-            clauses.append(f"{row['label']} {ratios[row['label']]}")
+    if usual := part.get("usual_geometric_mean"):
+        clauses.append(f"usual forms {usual:.2f}x")
+    if uncopied := part.get("uncopied_geometric_mean"):
+        clauses.append(f"copy_input=False {uncopied:.2f}x the default")
+    clauses += [f"apart: {r['label']} {ratios[r['label']]}" for r in rows if not r["in_mean"]]
     return f"{part['name']}: {'; '.join(clauses)}"
 
 
-def _line(label: str, ours: str, theirs: str, ratio: str, notes: list[str]) -> str:
-    return f"  {label:32}{ours:>12}{theirs:>12}{ratio:>8}  {', '.join(notes)}".rstrip()
+def _line(label: str, ours: str, theirs: str, ratio: str, usual: str, notes: list[str]) -> str:
+    return f"  {label:32}{ours:>12}{theirs:>12}{ratio:>8}{usual:>8}  {', '.join(notes)}".rstrip()

@@ -1,4 +1,4 @@
-"""Every headline part and every case, in the order of a run.
+"""Every part and every case, in the order of a run.
 
 Two modules are imported only when they are asked for:
 
@@ -15,25 +15,21 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from mpicoll._bench import fusion, gloo, movements, objects, overlap, reductions, simulation
+from mpicoll._bench import fusion, gloo, half_precision, objects, overlap, simulation, sweeps
 from mpicoll._bench.case import Case
+from mpicoll._bench.large_calls import LARGE_CALLS
 from mpicoll._bench.nodes import NODES
 from mpicoll._bench.part import Part
 from mpicoll._bench.programs.timing import PROGRAMS
+from mpicoll._bench.small.bound_calls import BOUND_CALLS
 from mpicoll._bench.small.loops import SMALL_CALLS
+from mpicoll._bench.small.plain_calls import PLAIN_CALLS
 
-PARTS = (SMALL_CALLS, PROGRAMS)
+HEADLINE = (PLAIN_CALLS, BOUND_CALLS, LARGE_CALLS, PROGRAMS)
+PARTS = (*HEADLINE, SMALL_CALLS)
 _ON_CPU = (
-    reductions.ALL_REDUCE,
-    reductions.REDUCE_SCATTER,
-    movements.ALL_GATHER,
-    movements.ALL_TO_ALL,
-    movements.BROADCAST,
-    movements.PERMUTE,
-    *movements.WITHOUT_COPIES,
-    reductions.PREMUL_SUM,
-    reductions.FLOAT16,
-    reductions.BFLOAT16,
+    half_precision.FLOAT16,
+    half_precision.BFLOAT16,
     overlap.OVERLAP,
     fusion.ALL_REDUCE,
     fusion.BATCH,
@@ -47,10 +43,16 @@ _ON_CPU = (
     objects.BROADCAST,
     gloo.GLOO,  # last, so that PyTorch's threads disturb no other case
 )
-_ON_REQUEST = ("torch_backend",)
 
-CPU_NAMES = (*(case.name for case in _ON_CPU), *_ON_REQUEST)
+#: The sweeps repeat `large_calls` at any size, so like `torch_backend` they run only when named.
+CPU_NAMES = (*(case.name for case in (*sweeps.CASES, *_ON_CPU)), "torch_backend")
 PART_NAMES = tuple(part.name for part in PARTS)
+
+
+def expanded(names: Sequence[str]) -> list[str]:
+    """With the headline parts in place of "headline"."""
+    headline = [part.name for part in HEADLINE]
+    return [found for name in names for found in (headline if name == "headline" else [name])]
 
 
 def select_parts(device: str, names: Sequence[str] | None) -> list[Part]:
@@ -84,7 +86,8 @@ def select(device: str, names: Sequence[str] | None) -> list[Case]:
         if name not in known and name.partition(".")[0] not in parts:
             choices = ", ".join((*known, *parts))
             raise ValueError(f"--cases: {name!r} is unknown; choose from {choices}")
-    return [usual.get(name) or _load(name).CASE for name in known if name in (names or usual)]
+    loaded = {case.name: case for case in sweeps.CASES} | usual
+    return [loaded.get(name) or _load(name).CASE for name in known if name in (names or usual)]
 
 
 def device_hardware(device: str) -> dict[str, Any]:

@@ -32,12 +32,14 @@ def run_cases(
             "device": device,
             "dtype": settings.dtype.name,
             "seconds": seconds,
+            "thread_level": machine.thread_level(),
             **dataclasses.asdict(settings.config or default_config()),
         },
         "parts": [],
         "cases": [],
     }
     _say(table.preamble(report))
+    busy_at_start = _warn_if_busy()
     harness.settle_allocator()
     effort = Effort(seconds, crowded=report["hardware"]["ranks"] > report["hardware"]["cpus"])
     count = len(parts) + len(cases)
@@ -47,7 +49,15 @@ def run_cases(
     for number, case in enumerate(cases, len(parts) + 1):
         _say(f"\n[{number}/{count}] {case.name}: {case.summary}")
         report["cases"].append(_run_case(case, settings, sizes or case.sizes, seconds))
+    report["hardware"]["is_busy"] = _warn_if_busy() or busy_at_start
     return report
+
+
+def _warn_if_busy() -> bool:
+    cores = machine.busy_cores()
+    if is_busy := cores >= machine.BUSY_CORES:
+        _say(f"WARNING: other work keeps {cores:.1f} cores busy, so these figures are unreliable.")
+    return is_busy
 
 
 def _run_part(part: Part, settings: Settings, effort: Effort) -> Record:

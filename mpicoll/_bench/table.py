@@ -6,6 +6,7 @@ from mpicoll._bench.results import Record
 from mpicoll._bench.units import size_text, time_text
 
 _LABEL, _TIME, _BANDWIDTH, _RIVAL = 15, 11, 10, 22
+_SHOWN_SETTINGS = ("device", "dtype", "transport", "copy_input", "thread_level")
 
 
 def describe_run(report: Record) -> list[str]:
@@ -13,9 +14,7 @@ def describe_run(report: Record) -> list[str]:
     return [
         f"mpicoll {software['mpicoll']} on {software['mpi']}: ranks={hardware['ranks']}, "
         f"nodes={hardware['nodes']}, cpus={hardware['cpus']} ({hardware['processor']})",
-        ", ".join(
-            f"{key}={settings[key]}" for key in ("device", "dtype", "transport", "copy_input")
-        ),
+        ", ".join(f"{key}={settings[key]}" for key in _SHOWN_SETTINGS if key in settings),
     ]
 
 

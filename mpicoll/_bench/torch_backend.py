@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from mpicoll._bench.case import SUBJECT, Case, Contender, Settings, Trial, equal_to
+from mpicoll._bench.collectives import all_reduce_bus_bytes
 from mpicoll._bench.gloo import gloo_world
 from mpicoll._bench.ramp import Ramp
-from mpicoll._bench.reductions import all_reduce_bus_bytes
 
 _groups: dict[str, Any] = {}
 

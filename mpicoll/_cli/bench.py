@@ -30,13 +30,13 @@ _FAILED, _BAD_USAGE = 1, 2
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Start it with a launcher: mpiexec -n 2 python -m mpicoll bench. "
-        f"Headline parts: {', '.join(registry.PART_NAMES)}; one member is named like "
-        "small_calls.all_reduce or programs.krylov. "
+        f"Parts: {', '.join(registry.PART_NAMES)}. The first four together are named headline, "
+        "and one member is named like plain_calls.sum or programs.krylov. "
         "The part nodes, for a world that spans nodes, runs only when it is named. "
         f"Cases on the CPU: {', '.join(registry.CPU_NAMES)}."
     )
     add = parser.add_argument
-    add("--cases", type=_names, metavar="A,B", help="what to time (default: all but torch_backend)")
+    add("--cases", type=_names, metavar="A,B", help="the parts and cases to time")
     add("--sizes", type=_sizes, metavar="8,64KiB", help="sizes to use in place of each case's own")
     add("--dtype", choices=_DTYPES, default="float32", help="the element type (default: float32)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="where the arrays are")
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+    return registry.expanded([name.strip() for name in text.split(",")])
 
 
 def _sizes(text: str) -> list[int]:

@@ -10,7 +10,7 @@ import mpicoll
 from mpicoll import _mpi
 
 _COMMANDS = {
-    "bench": "time the collectives against hand-written mpi4py",
+    "bench": "time the collectives against the fastest mpi4py",
     "compile": "compile the kernels that a job will need, so that it starts at once",
     "doctor": "report on the MPI library and the machine, and run a self-test",
     "diagnose": "find where the ranks of a failed job diverged",

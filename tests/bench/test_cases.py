@@ -10,7 +10,8 @@ from mpicoll._bench.ramp import Ramp
 
 pytestmark = pytest.mark.mpi
 
-CASES = {case.name: case for case in registry.select("cpu", None) if case.name != "gloo"}
+WITHOUT_TORCH = [name for name in registry.CPU_NAMES if name not in ("gloo", "torch_backend")]
+CASES = {case.name: case for case in registry.select("cpu", WITHOUT_TORCH)}
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +27,7 @@ def run_once(contender, trial, version):
     return contender.call()
 
 
-def assert_all_right(case, settings, nbytes):
-    trial = case.build(settings, nbytes)
+def assert_all_right(trial):
     assert trial.contenders[0].name == "mpicoll"
     for version, contender in enumerate(trial.contenders):
         result = run_once(contender, trial, version)
@@ -41,7 +41,7 @@ def assert_all_right(case, settings, nbytes):
 @pytest.mark.parametrize("nbytes", [1, 5000])
 @pytest.mark.parametrize("name", CASES)
 def test_results(name, nbytes):
-    assert_all_right(CASES[name], Settings(np.dtype(np.float32), None), nbytes)
+    assert_all_right(CASES[name].build(Settings(np.dtype(np.float32), None), nbytes))
 
 
 @pytest.mark.ranks(2)
@@ -49,7 +49,7 @@ def test_results(name, nbytes):
 @pytest.mark.parametrize("name", CASES)
 def test_other_settings(name, dtype):
     config = mpicoll.Config(transport="mpi", copy_input=False)
-    assert_all_right(CASES[name], Settings(np.dtype(dtype), config), 3000)
+    assert_all_right(CASES[name].build(Settings(np.dtype(dtype), config), 3000))
 
 
 @pytest.mark.ranks(3)

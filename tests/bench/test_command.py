@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import subprocess
 import sys
 
 import pytest
@@ -28,7 +29,7 @@ def test_help_lists_the_cases_without_starting_mpi():
 
 def test_the_manual_names_every_case():
     manual = (jobs.ROOT / "docs/benchmark.md").read_text()
-    members = [member for part in registry.PARTS for member in part.members]
+    members = [member for part in registry.HEADLINE for member in part.members]
     assert [name for name in (*NAMES, *members) if f"`{name}`" not in manual] == []
 
 
@@ -38,7 +39,7 @@ def test_the_parts_come_first_and_are_stored(tmp_path):
     flags = (f"--cases={cases}", "--sizes=8", "--seconds=0", "--json=out.json", "--plot=out.svg")
     job = bench(*flags, cwd=tmp_path).succeeded()
     report = json.loads((tmp_path / "out.json").read_text())
-    small, programs = report["parts"]
+    programs, small = report["parts"]
     assert [case["name"] for case in report["cases"]] == ["all_reduce"]
     assert [row["name"] for row in small["rows"]] == ["scan", "mpi_transport"]
     assert small["geometric_mean"] == pytest.approx(small["rows"][0]["ratio"])
@@ -49,30 +50,26 @@ def test_the_parts_come_first_and_are_stored(tmp_path):
     assert "conservation_law x10" in (tmp_path / "out.svg").read_text()
 
 
-def test_the_compiled_loop_is_timed_beside_numba_mpi(tmp_path):
-    if not importlib.util.find_spec("numba_mpi"):  # importing it would start MPI
-        pytest.skip("needs numba-mpi")
-    job = bench("--cases=programs.compiled_loop", "--seconds=0", "--json=out.json", cwd=tmp_path)
-    assert "numba-mpi communicates" in job.succeeded().stdout
-    row, _ = json.loads((tmp_path / "out.json").read_text())["parts"][0]["rows"]
-    assert row["baseline"] == "numba-mpi"
-    assert 0 <= row["communication_share"] < 1
-
-
-@pytest.mark.parametrize(("cases", "status"), [("programs", 0), ("programs.compiled_loop", 1)])
-def test_without_numba_mpi_its_program_is_skipped_and_fails_only_if_named(cases, status, tmp_path):
+@pytest.mark.parametrize(("cases", "status"), [("bound_calls", 0), ("bound_calls.sum", 1)])
+def test_without_a_c_compiler_a_member_is_skipped_and_fails_only_if_named(cases, status, tmp_path):
     pytest.importorskip("matplotlib")
-    preparation = (
-        "import dataclasses, sys; from mpicoll._bench import registry\n"
-        "sys.modules['numba_mpi'] = None\n"
-        "registry.PARTS = [dataclasses.replace(registry.PARTS[1], members=('compiled_loop',))]"
-    )
     flags = (f"--cases={cases}", "--json=out.json", "--plot=out.svg")
-    job = bench_after(preparation, *flags, cwd=tmp_path)
+    job = bench(*flags, cwd=tmp_path, env={"CC": str(tmp_path / "no-compiler")})
     assert job.status == status, job.output
-    assert job.stdout.count("compiled_loop is skipped: it needs numba-mpi; run `pip") == 1
-    (programs,) = json.loads((tmp_path / "out.json").read_text())["parts"]
-    assert list(programs["skipped_members"]) == ["compiled_loop"]
+    assert job.stdout.count("sum is skipped: it needs a C compiler") == 1
+    (bound,) = json.loads((tmp_path / "out.json").read_text())["parts"]
+    assert "sum" in bound["skipped_members"]
+
+
+def test_a_busy_machine_is_reported(tmp_path):
+    flags = ("--cases=all_reduce", "--sizes=8", "--seconds=0", "--json=out.json")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
+        try:
+            job = bench(*flags, cwd=tmp_path).succeeded()
+        finally:
+            spinner.kill()
+    assert "WARNING: other work keeps" in job.stdout
+    assert json.loads((tmp_path / "out.json").read_text())["hardware"]["is_busy"]
 
 
 def test_a_wrong_small_call_fails_the_run():
@@ -143,8 +140,8 @@ def test_a_case_that_cannot_run_fails_only_if_it_was_named(flags, status):
 
 def test_a_wrong_result_fails_the_run_and_is_recorded(tmp_path):
     wrong_op = (
-        "import mpicoll; from mpicoll._bench import reductions\n"
-        "reductions.all_reduce = lambda x, op, group, config: mpicoll.all_reduce(x, 'max', group)"
+        "import mpicoll; right = mpicoll.all_reduce\n"
+        "mpicoll.all_reduce = lambda x, op, group, **options: right(x, 'max', group)"
     )
     job = bench_after(wrong_op, "--cases=all_reduce", "--sizes=8", "--json=out.json", cwd=tmp_path)
     assert job.status == 1

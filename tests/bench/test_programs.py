@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 import mpicoll
+from mpicoll._bench import harness
 from mpicoll._bench.programs import timing
 
 pytestmark = pytest.mark.mpi
 
 
-def load(name):
-    program = timing.load(name)
-    if program.needs:
-        pytest.importorskip(program.needs)
-    return program
+def wrong(program, config=None):
+    with timing.versions(program, 40, config) as set_ups:
+        assert len(set_ups) == 1 + 2 ** len(program.options)
+        return harness.on_any_rank(timing.wrong_here(program, set_ups, 6, 0))
 
 
 def whole(comm, block):
@@ -26,19 +26,19 @@ def whole(comm, block):
 
 
 @pytest.mark.parametrize("name", timing.PROGRAMS.members)
-def test_both_versions_agree(name, config):
-    assert timing.agree(load(name), 40, 6, 0, config)
+def test_all_versions_agree(name, config):
+    assert wrong(timing.load(name), config) == []
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", timing.PROGRAMS.members)
 def test_a_missing_step_is_noticed(name):
-    program = load(name)
+    program = timing.load(name)
 
     def one_short(*arguments):
         return lambda steps: program.with_mpicoll(*arguments)(steps - 1)
 
-    assert not timing.agree(dataclasses.replace(program, with_mpicoll=one_short), 40, 6, 0, None)
+    assert wrong(dataclasses.replace(program, with_mpicoll=one_short)) == ["mpicoll"]
 
 
 @pytest.mark.ranks(1, 2)
@@ -142,3 +142,30 @@ def test_the_compiled_loop_equals_its_serial_form(comm):
         u += loop.DT * (u - u**3 + loop.COUPLING * (u.mean() - u))
     got = loop.PROGRAM.with_mpicoll(10, 0, None)(12)
     np.testing.assert_allclose(np.concatenate(comm.allgather(got)), u, atol=1e-13)
+
+
+@pytest.mark.ranks(1, 3, 4)
+def test_the_spectral_solver_equals_its_serial_form(comm):
+    from mpicoll._bench.programs import spectral
+
+    def cube(pencil):
+        return np.moveaxis(whole(comm, np.moveaxis(pencil, 2, 0)), 0, 2)
+
+    u, squares = cube(spectral.wave(5**3, 0)), np.fft.fftfreq(5, 1 / 5) ** 2
+    propagator = np.exp(-1j * spectral.DT * sum(np.meshgrid(squares, squares, squares)))
+    for _ in range(4):
+        u = np.fft.ifftn(np.fft.fftn(u) * propagator)
+        u *= 1 - 1j * spectral.DT * abs(u) ** 2
+    np.testing.assert_allclose(cube(spectral.PROGRAM.with_mpicoll(5**3, 0, None)(4)), u, atol=1e-13)
+
+
+@pytest.mark.ranks(1, 3)
+def test_diffusion_equals_its_serial_form(comm):
+    from mpicoll._bench.programs import diffusion
+
+    u = np.concatenate(comm.allgather(diffusion.block(4**3, 0)))
+    for _ in range(4):
+        moved = [np.roll(u, move, (0, 1, 2)) for move in itertools.product((-1, 0, 1), repeat=3)]
+        u = u + diffusion.RATE * (np.mean(moved, 0) - u)
+    got = diffusion.PROGRAM.with_mpicoll(4**3, 0, None)(4)
+    np.testing.assert_allclose(np.concatenate(comm.allgather(got)), u, rtol=1e-12)

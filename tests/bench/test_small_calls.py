@@ -81,10 +81,10 @@ class TestOnRanks:
     @pytest.mark.parametrize("name", [name for name in CALLS if name.startswith("new_lengths")])
     def test_a_length_returns_only_after_more_than_1024_others(self, name):
         names, lengths = inputs.namespace(None, 0), []
-        statement = "note(len(item[0] if type(item) is tuple else item))"
+        statement = "out = note(len(item[0] if type(item) is tuple else item))"
         feed = CALLS[name].feed
         loop = loops.Loop(statement, names | {"note": lengths.append}, feed, loops.LOOP_LENGTH)
-        for version in range(5):
+        for version in range(5000 // loops.LOOP_LENGTH):
             loop.refill(version)
             loop.run()
         assert len(lengths) == 5000

@@ -1,23 +1,28 @@
 """Bistable cells coupled to their mean, with the whole time loop inside `numba.njit`.
 
-Each step has a sum of one element. The baseline is numba-mpi, since mpi4py cannot be called there.
+Each step has a sum of one element. mpi4py cannot be called there, so the baseline calls
+the C library directly, as numba-mpi does.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from mpicoll import WORLD, all_reduce, bind
+from mpicoll import all_reduce, bind
+from mpicoll._bench import communicators
+from mpicoll._bench.baseline import PERSISTENT_COLLECTIVES, Baseline
 from mpicoll._bench.programs.program import Program, Run, kernel
+from mpicoll._bench.small.from_c import STATUS, word
 from mpicoll._config import Config
-from mpicoll._mpi import MPI
+from mpicoll._mpi import MPI, function_address
 
 DT, COUPLING = 1e-3, 0.5
+_LEFT_OUT, _BLOCKING, _PERSISTENT = range(3)
 
 
 def states(cells: int, seed: int) -> np.ndarray:
@@ -37,59 +42,73 @@ def _advance(u: Any, mean: float) -> float:
 
 
 @kernel
-def _loop(u: Any, local: Any, total: Any, count: int, steps: int, add_up: Any) -> None:
-    local[0] = u.sum()
+def _loop(u: Any, total: Any, count: int, steps: int, add_up: Any) -> None:
+    total[0] = u.sum()
     for _ in range(steps):
         add_up()
-        local[0] = _advance(u, total[0] / count)
+        total[0] = _advance(u, total[0] / count)
+
+
+def _from_library(name: str, arguments: int) -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * arguments)(function_address(name))
 
 
 @functools.cache
 def _baseline_loop() -> Callable[..., None]:
-    allreduce = importlib.import_module("numba_mpi").allreduce
+    allreduce = _from_library("MPI_Allreduce", 6)
+    start, wait = _from_library("MPI_Start", 1), _from_library("MPI_Wait", 2)
 
     @kernel
-    def loop(u: Any, local: Any, total: Any, count: int, steps: int, communicates: bool) -> None:
-        total[0] = local[0] = u.sum()
+    def loop(u: Any, total: Any, count: int, steps: int, form: int, words: Any) -> None:
+        """`words` holds the arguments of MPI_Allreduce, or those of MPI_Wait."""
+        total[0] = u.sum()
         for _ in range(steps):
-            if communicates:
-                allreduce(local, total)
-            local[0] = _advance(u, total[0] / count)
+            if form == _BLOCKING:
+                allreduce(words[0], words[1], words[2], words[3], words[4], words[5])
+            elif form == _PERSISTENT:
+                start(words[0])
+                wait(words[0], words[1])
+            total[0] = _advance(u, total[0] / count)
 
     return loop
 
 
 def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
-    u, local, total, count = states(cells, seed), np.empty(1), np.empty(1), cells * WORLD.size()
-    add_up = bind(all_reduce, local, "sum", WORLD, out=total, config=config)
+    comm = communicators.duplicate()
+    u, total, count = states(cells, seed), np.empty(1), cells * comm.size
+    add_up = bind(all_reduce, total, "sum", comm, out=total, config=config)
 
     def run(steps: int) -> np.ndarray:
-        _loop(u, local, total, count, steps, add_up)
+        _loop(u, total, count, steps, add_up)
         return u
 
     return run
 
 
-def _with_numba_mpi(cells: int, seed: int, comm: Any, communicates: bool = True) -> Run:
-    u, local, total, count = states(cells, seed), np.empty(1), np.empty(1), cells * comm.size
-    loop = _baseline_loop()
+def _with_mpi(cells: int, seed: int, mpi: Baseline, form: int = _BLOCKING) -> Run:
+    comm, loop = communicators.duplicate(), _baseline_loop()
+    u, total, count = states(cells, seed), np.empty(1), cells * comm.size
+    arguments: tuple[object, ...] = MPI.IN_PLACE, total, 1, MPI.DOUBLE, MPI.SUM, comm
+    if mpi.persists("Allreduce"):
+        request = mpi.owned(comm.Allreduce_init(MPI.IN_PLACE, total))
+        form, arguments = _PERSISTENT, (MPI._addressof(request), STATUS)
+    words = np.array(list(map(word, arguments)), np.uint64)
 
     def run(steps: int) -> np.ndarray:
-        loop(u, local, total, count, steps, communicates)
+        loop(u, total, count, steps, form, words)
         return u
 
     return run
 
 
 PROGRAM = Program(
-    "cells",
+    "cells each",
     4000,
-    2000,
     _with_mpicoll,
-    _with_numba_mpi,
+    _with_mpi,
     lambda u: (u,),
+    (PERSISTENT_COLLECTIVES,),
     1e-9,
-    baseline="numba-mpi",
-    needs="numba_mpi",
-    without_calls=functools.partial(_with_numba_mpi, communicates=False),
+    most_steps=2000,
+    without_calls=functools.partial(_with_mpi, form=_LEFT_OUT),
 )

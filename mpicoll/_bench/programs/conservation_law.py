@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import all_reduce, init_device_mesh, shift
+from mpicoll import all_reduce, shift
+from mpicoll._bench import communicators
+from mpicoll._bench.baseline import (
+    PERSISTENT_COLLECTIVES,
+    PERSISTENT_MESSAGES,
+    Baseline,
+    Swap,
+    overlapped,
+)
 from mpicoll._bench.programs.program import Program, Run, kernel
 from mpicoll._config import Config
 from mpicoll._mpi import MPI
@@ -35,7 +43,7 @@ def _advance(u: Any, ghost: Any, new: Any, dt_over_dx: float) -> float:
 
 
 def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
-    ring = init_device_mesh("cpu", (-1,), periodic=True)
+    ring = communicators.ring()
     fields = wave(cells, seed), np.empty(cells)
 
     def run(steps: int) -> np.ndarray:
@@ -52,24 +60,33 @@ def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
     return run
 
 
-def _with_mpi4py(cells: int, seed: int, comm: Any) -> Run:
-    before, after = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
+def _with_mpi4py(cells: int, seed: int, mpi: Baseline) -> Run:
+    ring = communicators.ring()
+    before, after = ring.Shift(0, 1)
     fields, ghost, one = (wave(cells, seed), np.empty(cells)), np.empty(1), np.empty(1)
-    in_place, maximum, double = MPI.IN_PLACE, MPI.MAX, MPI.DOUBLE
-    into_ghost, scalar = [ghost, double], [one, double]  # the kernel reads it where it arrives
+    maximum = mpi.all_reduce(ring, one, MPI.MAX)
+    shifts = [mpi.swaps(ring, [Swap(u[-1:], after, ghost, before)]) for u in fields]
+    both = [overlapped(maximum, calls) for calls in shifts]
 
     def run(steps: int) -> np.ndarray:
-        u, new = fields
-        last, new_last, one[0] = [u[-1:], double], [new[-1:], double], u.max()
+        (u, new), (calls, new_calls) = fields, both
+        one[0] = u.max()
         for _ in range(steps):
-            comm.Sendrecv(last, after, 0, into_ghost, before)
-            comm.Allreduce(in_place, scalar, maximum)
+            for call in calls:
+                call()
             one[0] = _advance(u, ghost, new, _COURANT / one.item())
             u, new = new, u
-            last, new_last = new_last, last
+            calls, new_calls = new_calls, calls
         return u
 
     return run
 
 
-PROGRAM = Program("cells", 1500, 1000, _with_mpicoll, _with_mpi4py, lambda u: (u,))
+PROGRAM = Program(
+    "cells each",
+    1500,
+    _with_mpicoll,
+    _with_mpi4py,
+    lambda u: (u,),
+    (PERSISTENT_MESSAGES, PERSISTENT_COLLECTIVES),
+)

@@ -7,15 +7,15 @@ Strided faces are packed by a kernel, which is as fast as a derived datatype or 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from mpicoll._bench import communicators
+from mpicoll._bench.baseline import Baseline, Calls, Swap
 from mpicoll._bench.programs.program import kernel
 from mpicoll._mpi import MPI
-
-Calls = list[tuple[Callable[..., Any], tuple[Any, ...]]]
 
 
 def block_shape(cells: int) -> tuple[int, int]:
@@ -28,6 +28,10 @@ def mesh_shape() -> tuple[int, int]:
     """There are never more columns than rows."""
     rows, columns = MPI.Compute_dims(MPI.COMM_WORLD.size, 2)
     return rows, columns
+
+
+def mesh(periodic: bool) -> MPI.Cartcomm:
+    return communicators.cartesian(mesh_shape(), periodic)
 
 
 def coordinates() -> tuple[int, int]:
@@ -78,20 +82,17 @@ def _add(u: Any, faces: Any, fold_columns: bool) -> None:
             u[row, 1] += u[row, -1]
 
 
-def _around(comm: Any, axis: int, faces: np.ndarray) -> tuple[Calls, np.ndarray]:
+def _around(mpi: Baseline, axis: int, faces: np.ndarray) -> tuple[Calls, np.ndarray]:
     """Sends face 0 back and face 1 on, around a ring. Also gives the array in which they arrive."""
-    before, after = rank_at(axis - 1, -axis), rank_at(1 - axis, axis)
-    if before == comm.rank:
+    torus = mesh(periodic=True)
+    before, after = torus.Shift(axis, 1)
+    if before == torus.rank:
         return [], faces
     got = np.empty_like(faces)
     if before == after:  # one message, as mpicoll sends
-        return [_sendrecv(comm, faces, before, got, after)], got
-    back = _sendrecv(comm, faces[0], before, got[0], after)
-    return [back, _sendrecv(comm, faces[1], after, got[1], before)], got
-
-
-def _sendrecv(comm: Any, sent: Any, dest: int, got: Any, source: int) -> tuple[Any, Any]:
-    return comm.Sendrecv, ([sent, MPI.DOUBLE], dest, 0, [got, MPI.DOUBLE], source)
+        return mpi.swaps(torus, [Swap(faces, before, got, after)]), got
+    swaps = Swap(faces[0], before, got[0], after), Swap(faces[1], after, got[1], before)
+    return mpi.swaps(torus, swaps), got
 
 
 def _axes_of_torus() -> tuple[list[int], bool]:
@@ -100,45 +101,53 @@ def _axes_of_torus() -> tuple[list[int], bool]:
     return [0] if is_one_column else [1, 0], is_one_column
 
 
-def periodic_halo(comm: Any, planes: np.ndarray) -> Calls:
+def periodic_halo(mpi: Baseline, planes: np.ndarray) -> Calls:
     """For a stack of padded blocks. Rows follow columns, and so carry the corners."""
     calls: Calls = []
     axes, is_one_column = _axes_of_torus()
     for axis in axes:
         view = planes.swapaxes(1, 1 + axis)
         faces = np.empty((2, len(view), view.shape[2]))
-        messages, got = _around(comm, axis, faces)
-        calls += [(_pack, (view, faces, is_one_column)), *messages, (_unpack, (view, got))]
+        messages, got = _around(mpi, axis, faces)
+        calls += [
+            partial(_pack, view, faces, is_one_column),
+            *messages,
+            partial(_unpack, view, got),
+        ]
     return calls
 
 
-def periodic_fold(comm: Any, u: np.ndarray) -> Calls:
+def periodic_fold(mpi: Baseline, u: np.ndarray) -> Calls:
     """Adds the ghost cells of one padded block to the cells that they mirror."""
     calls: Calls = []
     axes, is_one_column = _axes_of_torus()
     for axis in reversed(axes):
         view = u.swapaxes(0, axis)
         faces = np.empty((2, view.shape[1]))
-        messages, got = _around(comm, axis, faces)
-        calls += [(_pack_ghosts, (view, faces)), *messages, (_add, (view, got, is_one_column))]
+        messages, got = _around(mpi, axis, faces)
+        calls += [
+            partial(_pack_ghosts, view, faces),
+            *messages,
+            partial(_add, view, got, is_one_column),
+        ]
     return calls
 
 
-def bounded_halo(comm: Any, u: np.ndarray) -> Calls:
+def bounded_halo(mpi: Baseline, u: np.ndarray) -> Calls:
     """For one padded block, with zeros beyond the edges. Rows travel from where they lie."""
-    calls = _in_pairs(comm, 0, (u[1], u[0]), (u[-2], u[-1]))
+    calls = _in_pairs(mpi, 0, (u[1], u[0]), (u[-2], u[-1]))
     if mesh_shape()[1] > 1:
         view, (faces, got) = u.T[None], np.zeros((2, 2, 1, len(u)))
-        messages = _in_pairs(comm, 1, (faces[0], got[1]), (faces[1], got[0]))
-        calls += [(_pack, (view, faces, False)), *messages, (_unpack, (view, got))]
+        messages = _in_pairs(mpi, 1, (faces[0], got[1]), (faces[1], got[0]))
+        calls += [partial(_pack, view, faces, False), *messages, partial(_unpack, view, got)]
     return calls
 
 
-def _in_pairs(comm: Any, axis: int, back: tuple[Any, Any], on: tuple[Any, Any]) -> Calls:
+def _in_pairs(mpi: Baseline, axis: int, back: tuple[Any, Any], on: tuple[Any, Any]) -> Calls:
     """Each neighbour along a line swaps with this rank, in an order that forms no chain."""
-    place, calls = coordinates()[axis], []
+    place, swaps = coordinates()[axis], []
     for step, (sent, got) in ((-1, back), (1, on)) if place % 2 else ((1, on), (-1, back)):
         if 0 <= place + step < mesh_shape()[axis]:
             peer = rank_at(step * (1 - axis), step * axis)
-            calls.append(_sendrecv(comm, sent, peer, got, peer))
-    return calls
+            swaps.append(Swap(sent, peer, got, peer))
+    return mpi.swaps(mesh(periodic=False), swaps)

@@ -6,7 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import all_reduce, bind, halo_exchange, init_device_mesh
+from mpicoll import all_reduce, bind, halo_exchange
+from mpicoll._bench.baseline import (
+    PERSISTENT_COLLECTIVES,
+    PERSISTENT_MESSAGES,
+    Baseline,
+    overlapped,
+)
 from mpicoll._bench.programs import grid
 from mpicoll._bench.programs.program import Program, Run, kernel
 from mpicoll._config import Config
@@ -40,7 +46,7 @@ def _sweep(u: Any, new: Any, right_side: Any, squares: Any) -> None:
 
 
 def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
-    mesh, right_side = init_device_mesh("cpu", grid.mesh_shape()), source(cells, seed)
+    mesh, right_side = grid.mesh(periodic=False), source(cells, seed)
     fields, residual = tuple(_fields(right_side)), np.empty(1)
     total = bind(all_reduce, residual, "sum", mesh, out=residual, config=config)
     options = {"mode": "keep", "corners": False, "config": config}
@@ -61,21 +67,20 @@ def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
     return run
 
 
-def _with_mpi4py(cells: int, seed: int, comm: Any) -> Run:
+def _with_mpi4py(cells: int, seed: int, mpi: Baseline) -> Run:
     right_side = source(cells, seed)
     fields, residual = tuple(_fields(right_side)), np.empty(1)
-    in_place, scalar = MPI.IN_PLACE, [residual, MPI.DOUBLE]
-    halos = [grid.bounded_halo(comm, u) for u in fields]
+    total = mpi.all_reduce(grid.mesh(periodic=False), residual, MPI.SUM)
+    both = [overlapped(total, grid.bounded_halo(mpi, u)) for u in fields]
 
     def run(steps: int) -> tuple[np.ndarray, np.ndarray]:
-        (u, new), (halo, new_halo) = fields, halos
+        (u, new), (calls, new_calls) = fields, both
         for _ in range(steps):
             _sweep(u, new, right_side, residual)
             u, new = new, u
-            halo, new_halo = new_halo, halo
-            for call, arguments in halo:
-                call(*arguments)
-            comm.Allreduce(in_place, scalar)
+            calls, new_calls = new_calls, calls
+            for call in calls:
+                call()
             if residual.item() < _TOLERANCE:
                 break
         return u[1:-1, 1:-1], residual
@@ -83,4 +88,12 @@ def _with_mpi4py(cells: int, seed: int, comm: Any) -> Run:
     return run
 
 
-PROGRAM = Program("cells", 2500, 500, _with_mpicoll, _with_mpi4py, tuple, 1e-12)
+PROGRAM = Program(
+    "cells each",
+    2500,
+    _with_mpicoll,
+    _with_mpi4py,
+    tuple,
+    (PERSISTENT_MESSAGES, PERSISTENT_COLLECTIVES),
+    1e-12,
+)

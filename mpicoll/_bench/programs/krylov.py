@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import WORLD, all_gather_single, all_reduce
+from mpicoll import all_gather_single, all_reduce
+from mpicoll._bench import communicators
+from mpicoll._bench.baseline import PERSISTENT_COLLECTIVES, Baseline, prepared
 from mpicoll._bench.programs.program import Program, Run, kernel
 from mpicoll._config import Config
 from mpicoll._mpi import MPI
@@ -56,40 +58,47 @@ def _turn(p: Any, r: Any, beta: float) -> None:
 
 
 def _with_mpicoll(rows: int, seed: int, config: Config | None) -> Run:
+    comm = communicators.duplicate()
     starts, columns, values, r = system(rows, seed)
     x, p, q = np.zeros(rows), r.copy(), np.empty(rows)
 
     def run(steps: int) -> np.ndarray:
-        rr = float(all_reduce(r @ r, "sum", WORLD, config=config))
+        rr = float(all_reduce(r @ r, "sum", comm, config=config))
         for _ in range(steps):
-            whole = all_gather_single(p, 0, WORLD, config=config).wait()
+            whole = all_gather_single(p, 0, comm, config=config).wait()
             partial = _multiply(starts, columns, values, whole, p, q)
-            pq = float(all_reduce(partial, "sum", WORLD, config=config))
+            pq = float(all_reduce(partial, "sum", comm, config=config))
             partial = _descend(x, r, p, q, rr / pq)
-            old, rr = rr, float(all_reduce(partial, "sum", WORLD, config=config))
+            old, rr = rr, float(all_reduce(partial, "sum", comm, config=config))
             _turn(p, r, rr / old)
         return x
 
     return run
 
 
-def _with_mpi4py(rows: int, seed: int, comm: Any) -> Run:
+def _with_mpi4py(rows: int, seed: int, mpi: Baseline) -> Run:
+    comm = communicators.duplicate()
     starts, columns, values, r = system(rows, seed)
     x, q, whole, one = np.zeros(rows), np.empty(rows), np.empty(rows * comm.size), np.empty(1)
     p = whole[comm.rank * rows :][:rows]
     p[:] = r
-    in_place, vector, scalar = MPI.IN_PLACE, [whole, MPI.DOUBLE], [one, MPI.DOUBLE]
+    gather = mpi.collective(comm, "Allgather", MPI.IN_PLACE, prepared(whole, comm.size))
+    total = mpi.all_reduce(comm, one, MPI.SUM)
 
     def run(steps: int) -> np.ndarray:
         one[0] = r @ r
-        comm.Allreduce(in_place, scalar)
+        for call in total:
+            call()
         rr = one.item()
         for _ in range(steps):
-            comm.Allgather(in_place, vector)
+            for call in gather:
+                call()
             one[0] = _multiply(starts, columns, values, whole, p, q)
-            comm.Allreduce(in_place, scalar)
+            for call in total:
+                call()
             one[0] = _descend(x, r, p, q, rr / one.item())
-            comm.Allreduce(in_place, scalar)
+            for call in total:
+                call()
             old, rr = rr, one.item()
             _turn(p, r, rr / old)
         return x
@@ -97,4 +106,6 @@ def _with_mpi4py(rows: int, seed: int, comm: Any) -> Run:
     return run
 
 
-PROGRAM = Program("rows", 300, 200, _with_mpicoll, _with_mpi4py, lambda x: (x,), 1e-9)
+PROGRAM = Program(
+    "rows each", 300, _with_mpicoll, _with_mpi4py, lambda x: (x,), (PERSISTENT_COLLECTIVES,), 1e-9
+)

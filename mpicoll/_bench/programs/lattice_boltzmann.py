@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import bind, halo_exchange, init_device_mesh
+from mpicoll import bind, halo_exchange
+from mpicoll._bench.baseline import PERSISTENT_MESSAGES, Baseline
 from mpicoll._bench.programs import grid
 from mpicoll._bench.programs.program import Program, Run, kernel
 from mpicoll._config import Config
@@ -54,7 +55,7 @@ def _arrays(cells: int, seed: int) -> tuple[tuple[np.ndarray, np.ndarray], np.nd
 
 
 def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
-    torus = init_device_mesh("cpu", grid.mesh_shape(), periodic=True)
+    torus = grid.mesh(periodic=True)
     fields, moments = _arrays(cells, seed)
     halos = [
         bind(halo_exchange, f[:, 1:-1, 1:-1], 1, torus, axes=(1, 2), out=f, config=config)
@@ -73,15 +74,15 @@ def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
     return run
 
 
-def _with_mpi4py(cells: int, seed: int, comm: Any) -> Run:
+def _with_mpi4py(cells: int, seed: int, mpi: Baseline) -> Run:
     fields, moments = _arrays(cells, seed)
-    halos = [grid.periodic_halo(comm, f) for f in fields]
+    halos = [grid.periodic_halo(mpi, f) for f in fields]
 
     def run(steps: int) -> np.ndarray:
         (f, new), (halo, new_halo) = fields, halos
         for _ in range(steps):
-            for call, arguments in halo:
-                call(*arguments)
+            for call in halo:
+                call()
             _stream_and_collide(f, new, moments)
             f, new = new, f
             halo, new_halo = new_halo, halo
@@ -90,4 +91,6 @@ def _with_mpi4py(cells: int, seed: int, comm: Any) -> Run:
     return run
 
 
-PROGRAM = Program("cells", 144, 300, _with_mpicoll, _with_mpi4py, lambda f: (f,), 1e-12)
+PROGRAM = Program(
+    "cells each", 144, _with_mpicoll, _with_mpi4py, lambda f: (f,), (PERSISTENT_MESSAGES,), 1e-12
+)

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import bind, exchange, halo_exchange, halo_reduce, init_device_mesh
+from mpicoll import bind, exchange, halo_exchange, halo_reduce
+from mpicoll._bench.baseline import PERSISTENT_MESSAGES, Baseline
 from mpicoll._bench.programs import grid
 from mpicoll._bench.programs.program import Program, Run, kernel
 from mpicoll._config import Config
@@ -117,9 +118,17 @@ def _arrays(count: int, seed: int, box_of: dict[int, int]) -> tuple[np.ndarray, 
     return rows, np.empty(padded), np.zeros((3, *padded)), layout, boxes, book
 
 
+def _sources() -> dict[int, int]:
+    """Each neighbour once, with the rank that lies in the opposite direction."""
+    directions = itertools.product((-1, 0, 1), repeat=2)
+    source_of = {grid.rank_at(y, x): grid.rank_at(-y, -x) for y, x in directions}
+    del source_of[MPI.COMM_WORLD.rank]
+    return source_of
+
+
 def _with_mpicoll(count: int, seed: int, config: Config | None) -> Run:
-    torus = init_device_mesh("cpu", grid.mesh_shape(), periodic=True)
-    near = torus.neighbours()
+    torus = grid.mesh(periodic=True)
+    near = sorted(_sources())
     rows, charge, fields, layout, boxes, book = _arrays(count, seed, dict.fromkeys(near, 0))
     fold = bind(halo_reduce, charge, 1, torus, out=charge[1:-1, 1:-1], config=config)
     interior = fields[:, 1:-1, 1:-1]
@@ -146,32 +155,30 @@ def _with_mpicoll(count: int, seed: int, config: Config | None) -> Run:
     return run
 
 
-def _with_mpi4py(count: int, seed: int, comm: Any) -> Run:
-    # Each neighbour once, with the rank that lies in the opposite direction.
-    directions = itertools.product((-1, 0, 1), repeat=2)
-    source_of = {grid.rank_at(y, x): grid.rank_at(-y, -x) for y, x in directions}
-    del source_of[comm.rank]
+def _with_mpi4py(count: int, seed: int, mpi: Baseline) -> Run:
+    source_of, sendrecv = _sources(), mpi.watched(grid.mesh(periodic=True).Sendrecv)
     box_of = {dest: box for box, dest in enumerate(source_of)}
     rows, charge, fields, layout, boxes, book = _arrays(count, seed, box_of)
-    fold, halo = grid.periodic_fold(comm, charge), grid.periodic_halo(comm, fields)
+    fold, halo = grid.periodic_fold(mpi, charge), grid.periodic_halo(mpi, fields)
     double, status, any_tag = MPI.DOUBLE, MPI.Status(), MPI.ANY_TAG
     routes: list[tuple[int, list[Any], int, int]] = [
-        (box, [boxes[box], 0, double], dest, source_of[dest]) for dest, box in box_of.items()
+        (box, [MPI.buffer(boxes[box]), 0, double], dest, source_of[dest])
+        for dest, box in box_of.items()
     ]
 
     def run(steps: int) -> np.ndarray:
         held = count
         for _ in range(steps):
             _deposit(rows, held, charge, layout)
-            for call, arguments in fold:
-                call(*arguments)
+            for call in fold:
+                call()
             _relax(charge, fields)
-            for call, arguments in halo:
-                call(*arguments)
+            for call in halo:
+                call()
             held = _push(rows, held, fields, layout, boxes, book)
             for box, leavers, dest, source in routes:  # the status spares a round of counts
                 leavers[1] = _COLUMNS * book.item(1, box)
-                comm.Sendrecv(leavers, dest, 0, [rows[held:], double], source, any_tag, status)
+                sendrecv(leavers, dest, 0, [rows[held:], double], source, any_tag, status)
                 held += status.Get_count(double) // _COLUMNS
         return rows[:held]
 
@@ -182,4 +189,6 @@ def _by_identity(rows: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(rows[rows[:, -1].argsort()].T)
 
 
-PROGRAM = Program("particles", 200, 200, _with_mpicoll, _with_mpi4py, _by_identity, 1e-9)
+PROGRAM = Program(
+    "particles each", 200, _with_mpicoll, _with_mpi4py, _by_identity, (PERSISTENT_MESSAGES,), 1e-9
+)

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import WORLD, all_reduce, exchange
+from mpicoll import all_reduce, exchange
+from mpicoll._bench import communicators
+from mpicoll._bench.baseline import PERSISTENT_COLLECTIVES, Baseline, overlapped, prepared
 from mpicoll._bench.programs.program import Program, Run, kernel
 from mpicoll._config import Config
 from mpicoll._mpi import MPI
@@ -71,7 +73,8 @@ def _pack(rows: Any, count: int, dest: Any, rank: int, outbox: Any, sent: Any, w
 
 
 def _with_mpicoll(count: int, seed: int, config: Config | None) -> Run:
-    ranks, first = WORLD.size(), cloud(count, seed)
+    comm = communicators.duplicate()
+    ranks, first = comm.size, cloud(count, seed)
     total = count * ranks
     dest = np.empty(total, np.int64)
 
@@ -79,32 +82,34 @@ def _with_mpicoll(count: int, seed: int, config: Config | None) -> Run:
         rows, scale = first, 1.0
         for _ in range(steps):
             held = len(rows)
-            energy = all_reduce(_push(rows, held, scale, ranks, dest), "sum", WORLD, config=config)
-            rows = exchange(rows, dest[:held], WORLD, config=config)[0].wait()
+            energy = all_reduce(_push(rows, held, scale, ranks, dest), "sum", comm, config=config)
+            rows = exchange(rows, dest[:held], comm, config=config)[0].wait()
             scale = math.sqrt(total / float(energy))
         return rows
 
     return run
 
 
-def _with_mpi4py(count: int, seed: int, comm: Any) -> Run:
+def _with_mpi4py(count: int, seed: int, mpi: Baseline) -> Run:
+    comm = communicators.duplicate()
     rank, ranks, total = comm.rank, comm.size, count * comm.size
     rows, outbox, one = np.empty((total, _FIELDS)), np.empty(total * _FIELDS), np.empty(1)
     rows[:count] = cloud(count, seed)
     dest, work, sent, got = (np.empty(n, np.int64) for n in (total, ranks + total, ranks, ranks))
-    in_place, double = MPI.IN_PLACE, MPI.DOUBLE
-    scalar, from_sent, into_got = [one, double], [sent, MPI.INT64_T], [got, MPI.INT64_T]
+    counting = mpi.collective(comm, "Alltoall", prepared(sent, ranks), prepared(got, ranks))
+    energy_and_counts = overlapped(mpi.all_reduce(comm, one, MPI.SUM), counting)
+    alltoallv, leavers, double = mpi.watched(comm.Alltoallv), MPI.buffer(outbox), MPI.DOUBLE
 
     def run(steps: int) -> np.ndarray:
         held, scale = count, 1.0
         for _ in range(steps):
             one[0] = _push(rows, held, scale, ranks, dest)
             held = _pack(rows, held, dest, rank, outbox, sent, work)
-            comm.Alltoall(from_sent, into_got)
+            for call in energy_and_counts:
+                call()
             counts = got.tolist()
-            comm.Alltoallv([outbox, sent.tolist(), double], [rows[held:], counts, double])
+            alltoallv([leavers, sent.tolist(), double], [rows[held:], counts, double])
             held += sum(counts) // _FIELDS
-            comm.Allreduce(in_place, scalar)
             scale = math.sqrt(total / one.item())
         return rows[:held]
 
@@ -115,4 +120,12 @@ def _by_identity(rows: np.ndarray) -> tuple[np.ndarray, ...]:
     return tuple(rows[rows[:, 2].argsort()].T)
 
 
-PROGRAM = Program("particles", 600, 200, _with_mpicoll, _with_mpi4py, _by_identity, 1e-9)
+PROGRAM = Program(
+    "particles each",
+    600,
+    _with_mpicoll,
+    _with_mpi4py,
+    _by_identity,
+    (PERSISTENT_COLLECTIVES,),
+    1e-9,
+)

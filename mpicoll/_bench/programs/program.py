@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from mpicoll._bench.part import BASELINE
+from mpicoll._bench.baseline import Baseline
 from mpicoll._config import Config
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -19,24 +19,25 @@ Run = Callable[[int], Any]
 
 @dataclass(frozen=True)
 class Program:
-    #: What a size counts, on each rank.
+    #: What a size counts.
     unit: str
     #: Where the baseline spends a third or more of its time in MPI.
     size: int
-    steps: int
     #: These two set up a run, untimed, from a size and a seed.
     with_mpicoll: Callable[[int, int, Config | None], Run]
-    #: It communicates through the communicator, so that those calls can be timed.
-    with_baseline: Callable[[int, int, Any], Run]
+    with_baseline: Callable[[int, int, Baseline], Run]
     #: The final state as arrays in which both versions must agree.
     answer: Callable[[Any], tuple[np.ndarray, ...]]
+    #: The choices that the baseline has. It is timed with every combination of them.
+    options: tuple[str, ...]
     #: Relative to an array's largest element. Sums round differently in another order.
     tolerance: float = 0.0
-    baseline: str = BASELINE
-    #: An optional module, without which the program is skipped.
-    needs: str | None = None
-    #: For a baseline whose calls bypass the communicator: its loop with those left out.
-    without_calls: Callable[[int, int, Any], Run] | None = None
+    #: The second size, as a multiple of the first.
+    scale: int = 10
+    #: In one run. A solver must not have converged by then.
+    most_steps: int = 200
+    #: For a baseline whose calls cannot be watched from Python: its loop with those left out.
+    without_calls: Callable[[int, int, Baseline], Run] | None = None
 
 
 def kernel(function: _Function) -> _Function:

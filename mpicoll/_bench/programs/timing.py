@@ -1,29 +1,36 @@
-"""Timing the two versions of a program, and checking that they agree."""
+"""Timing the versions of a program, and checking that they agree."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from mpicoll._bench import harness, part
-from mpicoll._bench.case import SUBJECT, Contender, Settings, Trial, Unavailable
-from mpicoll._bench.part import Effort, Part
+from mpicoll._bench.baseline import Baseline
+from mpicoll._bench.case import SUBJECT, Contender, Settings, Trial
+from mpicoll._bench.part import BASELINE, Effort, Part
 from mpicoll._bench.programs.program import Program, Run
 from mpicoll._bench.results import Record
 from mpicoll._config import Config
 from mpicoll._mpi import MPI
 
-_SCALES = (1, 10)
-_CROWDED_STEPS = 3
-_SHARE_RUNS = 5
-#: A row here weighs as much in its part as ten small calls, so it gets more time.
-_SECONDS_FACTOR = 5
+#: A run lasts about this long, so that a round of all versions sees the machine in one state.
+_RUN_SECONDS = 2e-3
+_TRIAL_STEPS = 10
+_FEWEST_STEPS = 4
+_SHARE_RUNS = 3
+#: Each run is set up anew, which takes about as long as the run itself.
+_SECONDS_FACTOR = 2
+
+#: Sets up a run from a seed.
+SetUp = Callable[[int], Run]
 
 
 def load(name: str) -> Program:
@@ -31,50 +38,32 @@ def load(name: str) -> Program:
     return program
 
 
-def why_not(program: Program) -> str | None:
-    """What keeps its baseline from running on some rank. All ranks get the same answer."""
-    reason = None
-    try:
-        if program.needs:
-            importlib.import_module(program.needs)
-    except ModuleNotFoundError:
-        reason = f"it needs {program.baseline}; run `pip install {program.baseline}`"
-    except (ImportError, OSError, RuntimeError) as error:  # as when it finds no MPI library
-        reason = f"{program.baseline} cannot be imported: {error}"
-    return next(filter(None, MPI.COMM_WORLD.allgather(reason)), None)
+@contextlib.contextmanager
+def versions(program: Program, size: int, config: Config | None) -> Iterator[dict[str, SetUp]]:
+    """mpicoll's, and the baseline with each combination of its options."""
+
+    def set_up(baseline: Baseline, seed: int) -> Run:
+        baseline.close()  # the requests of its last run
+        return program.with_baseline(size, seed, baseline)
+
+    found: dict[str, SetUp] = {SUBJECT: lambda seed: program.with_mpicoll(size, seed, config)}
+    with contextlib.ExitStack() as cleanup:
+        for count in range(len(program.options) + 1):
+            for options in itertools.combinations(program.options, count):
+                baseline = cleanup.enter_context(contextlib.closing(Baseline(options)))
+                found[" and ".join(options) or BASELINE] = functools.partial(set_up, baseline)
+        yield found
 
 
-def agree(program: Program, size: int, steps: int, seed: int, config: Config | None) -> bool:
-    """Whether both versions end in the same state on all ranks."""
-    comm = MPI.COMM_WORLD
-    ours = program.answer(program.with_mpicoll(size, seed, config)(steps))
-    theirs = program.answer(program.with_baseline(size, seed, comm)(steps))
-    here = all(
-        got.shape == wanted.shape
-        and bool(np.all(abs(got - wanted) <= program.tolerance * abs(wanted).max(initial=0)))
-        for got, wanted in zip(ours, theirs, strict=True)
-    )
-    return all(comm.allgather(here))
+def wrong_here(program: Program, set_ups: dict[str, SetUp], steps: int, seed: int) -> set[str]:
+    """The versions that end in another state than blocking mpi4py does, on this rank."""
+    answers = {name: program.answer(set_up(seed)(steps)) for name, set_up in set_ups.items()}
 
+    def agree(got: np.ndarray, wanted: np.ndarray) -> bool:
+        slack = program.tolerance * abs(wanted).max(initial=0)
+        return got.shape == wanted.shape and bool(np.all(abs(got - wanted) <= slack))
 
-class _TimedComm:
-    """Stands in for the world, and adds up the time inside its calls."""
-
-    def __init__(self) -> None:
-        self.rank, self.size, self.seconds = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, 0.0
-        # Set here, since a `__getattr__` would slow the loop and so lower the share.
-        for name in ("Allgather", "Allreduce", "Alltoall", "Alltoallv", "Sendrecv"):
-            setattr(self, name, self._timed(getattr(MPI.COMM_WORLD, name)))
-
-    def _timed(self, method: Callable[..., None]) -> Callable[..., None]:
-        now = time.perf_counter
-
-        def call(*arguments: Any) -> None:
-            began = now()
-            method(*arguments)
-            self.seconds += now() - began
-
-        return call
+    return {name for name, got in answers.items() if not all(map(agree, got, answers[BASELINE]))}
 
 
 def _seconds_in(run: Run, steps: int) -> float:
@@ -86,21 +75,29 @@ def _seconds_in(run: Run, steps: int) -> float:
 
 
 def _communication_share(program: Program, size: int, steps: int) -> float:
-    """From runs of their own, because reading the clock would slow the baseline."""
-    comm, shares = MPI.COMM_WORLD, []
+    """Of the blocking form. From runs of their own, because reading the clock would slow it."""
+    shares = []
     for seed in range(_SHARE_RUNS):
-        timed = _TimedComm()
-        elapsed = _seconds_in(program.with_baseline(size, seed, timed), steps)
-        if program.without_calls:
-            computing = _seconds_in(program.without_calls(size, seed, comm), steps)
-            shares.append(max(1 - computing / elapsed, 0))
-        else:
-            shares.append(comm.allreduce(timed.seconds) / elapsed)
+        with contextlib.closing(Baseline(is_timed=True)) as timed:
+            elapsed = _seconds_in(program.with_baseline(size, seed, timed), steps)
+            if program.without_calls:
+                computing = _seconds_in(program.without_calls(size, seed, timed), steps)
+                shares.append(max(1 - computing / elapsed, 0))
+            else:
+                shares.append(MPI.COMM_WORLD.allreduce(timed.seconds) / elapsed)
     return float(statistics.median(shares))
 
 
-def _contender(name: str, set_up: Callable[[int], Run], steps: int) -> Contender:
-    # Both versions get the same seeds, and none twice, so a run never replays another's counts.
+def _steps_in_run(set_up: SetUp, most: int, effort: Effort) -> int:
+    if effort.crowded:
+        return part.CROWDED_LOOP_LENGTH
+    runs = (functools.partial(set_up(seed), _TRIAL_STEPS) for seed in range(2))
+    seconds = min(map(harness.seconds_of, runs)) / _TRIAL_STEPS
+    return min(max(round(_RUN_SECONDS / seconds), _FEWEST_STEPS), most)
+
+
+def _contender(name: str, set_up: SetUp, steps: int) -> Contender:
+    # All versions get the same seeds, and none twice, so a run never replays another's counts.
     seeds = itertools.count(2)
     ready: list[Run] = []
 
@@ -111,19 +108,18 @@ def _contender(name: str, set_up: Callable[[int], Run], steps: int) -> Contender
 
 
 def _measure_size(name: str, scale: int, config: Config | None, effort: Effort) -> Record:
-    program, comm = load(name), MPI.COMM_WORLD
-    size, steps = scale * program.size, _CROWDED_STEPS if effort.crowded else program.steps
-    agreed = agree(program, size, steps, 0, config)
-    contenders = [
-        _contender(SUBJECT, lambda seed: program.with_mpicoll(size, seed, config), steps),
-        _contender(program.baseline, lambda seed: program.with_baseline(size, seed, comm), steps),
-    ]
-    trial = Trial(contenders, rewrite=int, is_right=lambda result, version: True)
-    measured = harness.measure(trial, _SECONDS_FACTOR * effort.seconds, longest_turn=1)
-    if not (agreed and agree(program, size, steps, 1, config)):
-        measured = measured._replace(wrong=[SUBJECT])
+    program = load(name)
+    size = scale * program.size
+    with versions(program, size, config) as set_ups:
+        wrong = wrong_here(program, set_ups, _FEWEST_STEPS, 0)
+        steps = _steps_in_run(set_ups[SUBJECT], program.most_steps, effort)
+        contenders = [_contender(version, set_up, steps) for version, set_up in set_ups.items()]
+        trial = Trial(contenders, rewrite=int, is_right=lambda result, version: True)
+        measured = harness.measure(trial, _SECONDS_FACTOR * effort.seconds, longest_turn=1)
+        wrong |= wrong_here(program, set_ups, steps, 1)
+    measured = measured._replace(wrong=harness.on_any_rank(wrong))
     details = {
-        "size": f"{size:,} {program.unit} each",
+        "size": f"{size:,} {program.unit}",
         "communication_share": _communication_share(program, size, steps),
     }
     label = name if scale == 1 else f"{name} x{scale}"
@@ -131,15 +127,13 @@ def _measure_size(name: str, scale: int, config: Config | None, effort: Effort) 
 
 
 def _measure(name: str, settings: Settings, effort: Effort) -> Iterator[Record]:
-    if reason := why_not(load(name)):
-        raise Unavailable(reason)
-    for scale in _SCALES:
+    for scale in (1, load(name).scale):
         yield _measure_size(name, scale, settings.config, effort)
 
 
 PROGRAMS = Part(
     "programs",
-    "time for a step of a whole program, against careful mpi4py",
+    "time for a step of a whole program, against blocking and persistent mpi4py",
     (
         "krylov",
         "conservation_law",
@@ -149,6 +143,8 @@ PROGRAMS = Part(
         "particle_in_cell",
         "unstructured",
         "compiled_loop",
+        "spectral",
+        "diffusion",
     ),
     _measure,
 )

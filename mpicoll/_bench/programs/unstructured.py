@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll import WORLD, IndexMap, bind, ghost_gather
+from mpicoll import IndexMap, bind, ghost_gather
+from mpicoll._bench import communicators
+from mpicoll._bench.baseline import PERSISTENT_MESSAGES, Baseline, Swap
 from mpicoll._bench.programs.program import Program, Run, kernel
 from mpicoll._config import Config
 from mpicoll._mpi import MPI
@@ -57,7 +59,7 @@ def _pack(x: Any, wanted: Any, outbox: Any) -> None:
 
 def _with_mpicoll(rows: int, seed: int, config: Config | None) -> Run:
     (starts, columns, values), ghosts, vectors = _local_form(rows, seed)
-    index_map = IndexMap(rows, ghosts, WORLD)
+    index_map = IndexMap(rows, ghosts, communicators.split())
     gathers = [
         bind(ghost_gather, x[:rows], index_map, out=x[rows:], config=config) for x in vectors
     ]
@@ -75,9 +77,9 @@ def _with_mpicoll(rows: int, seed: int, config: Config | None) -> Run:
 
 
 def _messages(rows: int, ghosts: np.ndarray, vectors: np.ndarray) -> tuple[Any, Any, list[Any]]:
-    """The rows to pack, their buffer, and for each vector the arguments of every Sendrecv."""
-    comm = MPI.COMM_WORLD
-    rank, size, double = comm.rank, comm.size, MPI.DOUBLE
+    """The rows to pack, their buffer, and for each vector its swaps."""
+    comm = communicators.split()
+    rank, size = comm.rank, comm.size
     bounds = ghosts.searchsorted(rows * np.arange(1, size))
     asked = comm.alltoall(np.split(ghosts % rows, bounds))
     wanted = np.concatenate(asked).astype(np.uint32)
@@ -88,9 +90,9 @@ def _messages(rows: int, ghosts: np.ndarray, vectors: np.ndarray) -> tuple[Any, 
     def peer(other: int, piece: np.ndarray) -> int:
         return other if len(piece) else MPI.PROC_NULL
 
-    def into(got: list[np.ndarray]) -> list[tuple[Any, ...]]:
+    def into(got: list[np.ndarray]) -> list[Swap]:
         return [
-            ([sent[to], double], peer(to, sent[to]), 0, [got[by], double], peer(by, got[by]))
+            Swap(sent[to], peer(to, sent[to]), got[by], peer(by, got[by]))
             for to, by in shifts
             if len(sent[to]) or len(got[by])
         ]
@@ -98,16 +100,17 @@ def _messages(rows: int, ghosts: np.ndarray, vectors: np.ndarray) -> tuple[Any, 
     return wanted, outbox, [into(np.split(x[rows:], bounds)) for x in vectors]
 
 
-def _with_mpi4py(rows: int, seed: int, comm: Any) -> Run:
+def _with_mpi4py(rows: int, seed: int, mpi: Baseline) -> Run:
     (starts, columns, values), ghosts, vectors = _local_form(rows, seed)
-    wanted, outbox, gathers = _messages(rows, ghosts, vectors)
+    wanted, outbox, swaps = _messages(rows, ghosts, vectors)
+    gathers = [mpi.swaps(communicators.split(), of_vector) for of_vector in swaps]
 
     def run(steps: int) -> Any:
         (x, new), (gather, new_gather) = vectors, gathers
         for _ in range(steps):
             _pack(x, wanted, outbox)
-            for arguments in gather:
-                comm.Sendrecv(*arguments)
+            for call in gather:
+                call()
             _multiply(starts, columns, values, x, new)
             x, new = new, x
             gather, new_gather = new_gather, gather
@@ -116,4 +119,6 @@ def _with_mpi4py(rows: int, seed: int, comm: Any) -> Run:
     return run
 
 
-PROGRAM = Program("rows", 200, 500, _with_mpicoll, _with_mpi4py, lambda x: (x,), 1e-12)
+PROGRAM = Program(
+    "rows each", 200, _with_mpicoll, _with_mpi4py, lambda x: (x,), (PERSISTENT_MESSAGES,), 1e-12
+)

@@ -1,7 +1,8 @@
 """Every small call, as source text that `loops` compiles the way `timeit` does.
 
 A wrapper function would cost a tenth of such a call. Each statement leaves its finished result
-in `out`, and may use the names of `inputs.namespace`.
+in `out`, and may use the names of `inputs.namespace`. mpicoll makes a new result in each call.
+The baselines reuse theirs, and prepare their arguments in `setup`.
 """
 
 from __future__ import annotations
@@ -18,12 +19,12 @@ class Call:
     name: str
     ours: str
     theirs: str
+    #: Runs once for each contender, untimed, and defines further names.
+    setup: str = ""
     #: Other careful ways to the same result, by name. The fastest baseline counts.
     others: Mapping[str, str] = field(default_factory=dict)
     #: The name of a sequence, whose items the statements get in turn as `item`.
     feed: str = "nothing"
-    #: For results whose rounding depends on the order of the ranks.
-    rtol: float = 0.0
     in_mean: bool = True
 
     @property
@@ -31,275 +32,222 @@ class Call:
         return {SUBJECT: self.ours, BASELINE: self.theirs, **self.others}
 
 
-def _reduced(
-    name: str, op: str = "'sum'", mpi_op: str = "", group: str = "WORLD", comm: str = "comm"
-) -> Call:
-    arguments = f"x, out, {mpi_op}" if mpi_op else "x, out"
-    return Call(
-        name,
-        f"out = all_reduce(x, {op}, {group}).wait()",
-        f"out = empty(8); {comm}.Allreduce({arguments})",
-        rtol=1e-12 if mpi_op == "PROD" else 0.0,
+def _into(result: str, source: str = "x", *, sent_pieces: str = "1", pieces: str = "1") -> str:
+    """A setup that makes `result`, and prepares it as `into` and the source as `sent`."""
+    return (
+        f"result = {result}; into = prepared(result, {pieces}); "
+        f"sent = prepared({source}, {sent_pieces})"
     )
+
+
+def _one_call(name: str, ours: str, theirs: str, setup: str = _into("zeros(8)")) -> Call:
+    return Call(name, f"out = {ours}.wait()", f"{theirs}; out = result", setup)
+
+
+def _reduced(name: str, arguments: str, theirs: str = "comm.Allreduce(sent, into)") -> Call:
+    return _one_call(name, f"all_reduce(x, {arguments})", theirs)
 
 
 def _exchanged(name: str, rows: str, dest: str, dtype: str, feed: str = "nothing") -> Call:
     def by_hand(keys: str) -> str:
         return f"""
         ordered = {rows}.take({keys}.argsort(kind='stable'))
-        sent = bincount({dest}, minlength=size); got = empty(size, int64)
-        comm.Alltoall(sent, got)
-        counts = got.tolist(); arrived = empty(sum(counts), {dtype})
-        comm.Alltoallv([ordered, sent.tolist()], [arrived, counts])
-        out = arrived, got
+        leaving = bincount({dest}, minlength=size); comm.Alltoall(leaving, into_got)
+        counts = got.tolist(); comm.Alltoallv([ordered, leaving.tolist()], [room, counts])
+        out = room[: sum(counts)], got
         """
 
     return Call(
         name,
-        f"arrived, got = exchange({rows}, {dest}, WORLD); out = arrived.wait(), got.wait()",
+        f"arrived, counts = exchange({rows}, {dest}, comm); out = arrived.wait(), counts.wait()",
         by_hand(dest),
+        f"got = empty(size, int64); into_got = prepared(got, size); room = empty(most, {dtype})",
         {"radix argsort": by_hand(f"{dest}.astype(narrow)")},
         feed,
     )
 
 
 _OF_PYTORCH = (
-    _reduced("all_reduce"),
-    Call(
+    _reduced("all_reduce", "'sum', comm"),
+    _one_call(
         "all_gather_single",
-        "out = all_gather_single(x, 0, WORLD).wait()",
-        "out = empty(joined); comm.Allgather(x, out)",
+        "all_gather_single(x, 0, comm)",
+        "comm.Allgather(sent, into)",
+        _into("empty(joined)", pieces="size"),
     ),
-    Call(
+    _one_call(
         "reduce_scatter_single",
-        "out = reduce_scatter_single(pieces, 'sum', 0, WORLD).wait()",
-        "out = empty(8); comm.Reduce_scatter_block(pieces, out)",
+        "reduce_scatter_single(pieces, 'sum', 0, comm)",
+        "comm.Reduce_scatter_block(sent, into)",
+        _into("empty(8)", "pieces", sent_pieces="size"),
     ),
-    Call(
+    _one_call(
         "all_to_all_single",
-        "out = all_to_all_single(pieces, None, None, WORLD).wait()",
-        "out = empty(joined); comm.Alltoall(pieces, out)",
+        "all_to_all_single(pieces, None, None, comm)",
+        "comm.Alltoall(sent, into)",
+        _into("empty(joined)", "pieces", sent_pieces="size", pieces="size"),
     ),
-    Call(
-        "broadcast",
-        "out = broadcast(x, 0, WORLD).wait()",
-        "out = empty(8) if rank else x; comm.Bcast(out)",
+    _one_call(
+        "broadcast", "broadcast(x, 0, comm)", "comm.Bcast(into)", _into("empty(8) if rank else x")
     ),
-    Call(
+    _one_call(
         "permute_tensor",
-        "out = permute_tensor(x, rotation, WORLD).wait()",
-        "out = empty(8); comm.Sendrecv(x, after, 0, out, before)",
+        "permute_tensor(x, rotation, comm)",
+        "comm.Sendrecv(sent, after, 0, into, before)",
     ),
+    # The baselines keep three arrays as the rows of one, and so need one call and no packing.
     Call(
         "all_reduce_coalesced",
-        "out = wait_tensors(all_reduce_coalesced(three, 'sum', WORLD))",
-        """
-        a = empty(8); comm.Allreduce(x, a)
-        b = empty(8); comm.Allreduce(y, b)
-        c = empty(8); comm.Allreduce(z, c)
-        out = a, b, c
-        """,
-        {
-            "packed": """
-            flat = concatenate(three); comm.Allreduce(IN_PLACE, flat)
-            out = flat[:8], flat[8:16], flat[16:]
-            """
-        },
+        "out = wait_tensors(all_reduce_coalesced(three, 'sum', comm))",
+        "comm.Allreduce(sent, into); out = rows",
+        _into("empty((3, 8))", "stack(three)") + "; rows = list(result)",
     ),
     Call(
         "all_gather_single_coalesced",
-        "out = wait_tensors(all_gather_single_coalesced(three, WORLD))",
-        """
-        a = empty(joined); comm.Allgather(x, a)
-        b = empty(joined); comm.Allgather(y, b)
-        c = empty(joined); comm.Allgather(z, c)
-        out = a, b, c
-        """,
-        {
-            "packed": """
-            flat = empty((size, 3, 8)); comm.Allgather(concatenate(three), flat)
-            out = flat[:, 0].ravel(), flat[:, 1].ravel(), flat[:, 2].ravel()
-            """
-        },
+        "out = wait_tensors(all_gather_single_coalesced(three, comm))",
+        "comm.Allgather(sent, into); joint[...] = by_array; out = rows",
+        _into("empty((size, 3, 8))", "stack(three)", pieces="size")
+        + "; by_array = result.swapaxes(0, 1); joint = by_array.copy()"
+        + "; rows = list(joint.reshape(3, -1))",
     ),
     Call(
         "reduce_scatter_single_coalesced",
-        "out = wait_tensors(reduce_scatter_single_coalesced(three_pieces, 'sum', dims, WORLD))",
-        """
-        a, b, c = three_pieces
-        d = empty(8); comm.Reduce_scatter_block(a, d)
-        e = empty(8); comm.Reduce_scatter_block(b, e)
-        f = empty(8); comm.Reduce_scatter_block(c, f)
-        out = d, e, f
-        """,
-        {
-            "packed": """
-            flat = empty(24); comm.Reduce_scatter_block(concatenate(three_by_rank, 1), flat)
-            out = flat[:8], flat[8:16], flat[16:]
-            """
-        },
+        "out = wait_tensors(reduce_scatter_single_coalesced(three_pieces, 'sum', dims, comm))",
+        "packed[...] = by_rank; comm.Reduce_scatter_block(sent, into); out = rows",
+        "by_rank = stack(three_pieces).reshape(3, size, 8).swapaxes(0, 1); "
+        + "packed = by_rank.copy(); "
+        + _into("empty((3, 8))", "packed", sent_pieces="size")
+        + "; rows = list(result)",
     ),
 )
 
 _FOR_SIMULATIONS = (
-    Call(
+    _one_call(
         "all_to_all",
-        "out = all_to_all(slab, 1, 0, WORLD).wait()",
-        """
-        out = empty((2 * size, 4))
-        comm.Alltoall(slab.reshape(2, size, 4).swapaxes(0, 1).copy(), out)
-        """,
+        "all_to_all(slab, 1, 0, comm)",
+        "packed[...] = by_rank; comm.Alltoall(sent, into)",
+        "by_rank = slab.reshape(2, size, 4).swapaxes(0, 1); packed = by_rank.copy(); "
+        + _into("empty((2 * size, 4))", "packed", sent_pieces="size", pieces="size"),
     ),
     _exchanged("exchange", "x", "dest", "float64"),
     Call(
         "exchange_columns",
-        "arrived, got = exchange(columns, owners, WORLD); wait_tensors(arrived); out = got.wait()",
-        "arrived, got = exchange(particles, owners, WORLD); arrived.wait(); out = got.wait()",
+        "arrived, got = exchange(columns, owners, comm); wait_tensors(arrived); out = got.wait()",
+        "arrived, got = exchange(particles, owners, comm); arrived.wait(); out = got.wait()",
         in_mean=False,  # since its baseline is mpicoll too
     ),
-    Call(
-        "shift",
-        "out = shift(x, 1, ring).wait()",
-        "out = empty(8); comm.Sendrecv(x, after, 0, out, before)",
-    ),
-    Call(
-        "shift_with_edge",
-        "out = shift(x, 1, WORLD).wait()",
-        "out = zeros(8); comm.Sendrecv(x, after_or_null, 0, out, before_or_null)",
-    ),
-    Call(
-        "halo_exchange",
-        "out = halo_exchange(x, 1, ring).wait()",
-        """
-        out = empty(10); out[1:-1] = x
-        comm.Sendrecv(x[-1:], after, 0, out[:1], before)
-        comm.Sendrecv(x[:1], before, 0, out[-1:], after)
-        """,
-    ),
-    Call(
-        "halo_exchange_2d",
-        "out = halo_exchange(block, 1, torus).wait()",
-        """
-        out = empty((6, 6)); out[1:-1, 1:-1] = block; edge = empty(4)
-        comm.Sendrecv(block[:, 0].copy(), left, 0, edge, right); out[1:-1, -1] = edge
-        comm.Sendrecv(block[:, -1].copy(), right, 0, edge, left); out[1:-1, 0] = edge
-        comm.Sendrecv(out[1], up, 0, out[-1], down)
-        comm.Sendrecv(out[-2], down, 0, out[0], up)
-        """,
-    ),
-    Call("scan", "out = scan(x, 'sum', WORLD).wait()", "out = empty(8); comm.Scan(x, out)"),
-    Call(
-        "scan_exclusive",
-        "out = scan(x, 'sum', WORLD, exclusive=True).wait()",
-        """
-        out = empty(8); comm.Exscan(x, out)
-        if not rank: out.fill(0)
-        """,
-    ),
-    Call(
+    _one_call("shift", "shift(x, 1, ring)", "ring.Sendrecv(sent, after, 0, into, before)"),
+    _one_call("scan", "scan(x, 'sum', comm)", "comm.Scan(sent, into)"),
+    _one_call(
         "reduce",
-        "out = reduce(x, 'sum', 0, WORLD).wait()",
-        "out = empty(0 if rank else 8); comm.Reduce(x, out)",
+        "reduce(x, 'sum', 0, comm)",
+        "comm.Reduce(sent, into)",
+        _into("empty(0 if rank else 8)"),
     ),
-    Call(
+    _one_call(
         "gather",
-        "out = gather(x, 0, 0, WORLD).wait()",
-        "out = empty(0 if rank else joined); comm.Gather(x, out)",
+        "gather(x, 0, 0, comm)",
+        "comm.Gather(sent, into)",
+        _into("empty(0 if rank else joined)", pieces="size"),
     ),
-    Call(
+    _one_call(
         "scatter",
-        "out = scatter(pieces, 0, 0, WORLD).wait()",
-        "out = empty(8); comm.Scatter(pieces, out)",
+        "scatter(pieces, 0, 0, comm)",
+        "comm.Scatter(sent, into)",
+        _into("empty(8)", "pieces", sent_pieces="size"),
     ),
     Call(
         "exact_sum",
-        "out = float(exact_sum(wide, WORLD))",
-        "terms = empty(joined); comm.Allgather(wide, terms); out = fsum(terms.tolist())",
+        "out = float(exact_sum(wide, comm))",
+        "comm.Allgather(sent, into); out = fsum(result.tolist())",
+        _into("empty(joined)", "wide", pieces="size"),
     ),
     Call(
         "all_reduce_loc",
-        "a, b = all_reduce_loc(x, rank, 'min', WORLD); out = a.wait(), b.wait()",
+        "a, b = all_reduce_loc(x, rank, 'min', comm); out = a.wait(), b.wait()",
         """
-        pairs = empty(8, pair); a = pairs['value']; b = pairs['index']; a[...] = x; b.fill(rank)
-        comm.Allreduce(IN_PLACE, [pairs, DOUBLE_INT], MINLOC); out = a, b
+        value[...] = x; index.fill(rank)
+        comm.Allreduce(IN_PLACE, into, MINLOC); out = value, index
+        """,
+        """
+        pairs = empty(8, pair); value = pairs['value']; index = pairs['index']
+        into = buffer(pairs), 8, DOUBLE_INT
         """,
     ),
-    Call("barrier", "out = barrier(WORLD)", "out = comm.Barrier()"),
+    Call("barrier", "out = barrier(comm)", "out = comm.Barrier()"),
 )
 
 _FOR_TIME_LOOPS = (
-    Call(
-        "bound_all_reduce",
-        "out = bound()",
-        "comm.Allreduce(from_four, into_four); out = four_by_hand",
-        in_mean=False,
-    ),
-    Call(
-        "all_reduce_out",
-        "out = all_reduce(x, 'sum', WORLD, out=eight).wait()",
-        "comm.Allreduce(x, eight_by_hand); out = eight_by_hand",
-    ),
-    Call(
-        "halo_in_place",
-        "out = halo_exchange(interior, 1, ring, out=padded).wait()",
+    _one_call(
+        "halo_exchange",
+        "halo_exchange(x, 1, ring)",
+        "ring.Sendrecv(*onwards); ring.Sendrecv(*backwards)",
         """
-        comm.Sendrecv(last_cell, after, 0, first_ghost, before)
-        comm.Sendrecv(first_cell, before, 0, last_ghost, after)
-        out = padded_by_hand
+        result = pad(x, 1)
+        onwards = prepared(result[-2:-1]), after, 0, prepared(result[:1]), before
+        backwards = prepared(result[1:2]), before, 0, prepared(result[-1:]), after
         """,
     ),
     Call(
         "halo_exchange_coalesced",
         "out = wait_tensors(halo_exchange_coalesced(three, 1, ring))",
+        "ring.Sendrecv(*onwards); ring.Sendrecv(*backwards); out = fields",
         """
-        out = empty((3, 10)); out[:, 1:-1] = three; edge = empty(3)
-        comm.Sendrecv(out[:, -2].copy(), after, 0, edge, before); out[:, 0] = edge
-        comm.Sendrecv(out[:, 1].copy(), before, 0, edge, after); out[:, -1] = edge
-        out = out[0], out[1], out[2]
+        cells = pad(stack(three), ((0, 0), (1, 1))).T.copy(); fields = list(cells.T)
+        onwards = prepared(cells[-2]), after, 0, prepared(cells[0]), before
+        backwards = prepared(cells[1]), before, 0, prepared(cells[-1]), after
         """,
     ),
     Call(
         "halo_reduce",
         "out = halo_reduce(ten, 1, ring).wait()",
         """
-        out = ten[1:-1].copy(); edge = empty(1)
-        comm.Sendrecv(ten[-1:], after, 0, edge, before); out[0] += edge[0]
-        comm.Sendrecv(ten[:1], before, 0, edge, after); out[-1] += edge[0]
+        ring.Sendrecv(*onwards); ring.Sendrecv(*backwards)
+        add(rim, edges, new_rim); out = result
+        """,
+        """
+        result = ten[1:-1].copy(); rim = ten[1:-1:7]; new_rim = result[::7]; edges = empty(2)
+        onwards = prepared(ten[-1:]), after, 0, prepared(edges[:1]), before
+        backwards = prepared(ten[:1]), before, 0, prepared(edges[1:]), after
         """,
     ),
-    Call(
+    _one_call(
         "ghost_gather",
-        "out = ghost_gather(x, index_map).wait()",
-        "out = empty(4); comm.Sendrecv(x[shared_rows], before, 0, out, after)",
+        "ghost_gather(x, index_map)",
+        "comm.Sendrecv((x[shared_rows], 4, DOUBLE), before, 0, into, after)",
+        _into("empty(4)"),
     ),
     Call(
         "ghost_reduce",
         "out = ghost_reduce(x, four, 'sum', index_map).wait()",
         """
-        got = empty(4); comm.Sendrecv(four, after, 0, got, before)
-        out = x.copy(); out[shared_rows] += got
+        comm.Sendrecv(sent, after, 0, into, before)
+        total[shared_rows] = x[shared_rows] + result; out = total
         """,
+        _into("empty(4)", "four") + "; total = x.copy()",
     ),
-    Call(
+    _one_call(
         "redistribute",
-        "out = redistribute(x, box_map).wait()",
-        "out = empty(4); comm.Sendrecv(x[2:6], before, 0, out, after)",
+        "redistribute(x, box_map)",
+        "comm.Sendrecv(sent, before, 0, into, after)",
+        _into("empty(4)", "x[2:6]"),
     ),
     Call(
         "exchange_neighbours",
         "out = exchange(x, near_dest, ring, neighbours=neighbours)[0].wait()",
         """
         parts = {rank: x[near_dest == rank]}
-        for to, source in routes:
-            comm.Sendrecv(x[near_dest == to], to, 0, inbox := empty(8), source, 0, status)
+        for to, source, inbox, into in inboxes:
+            ring.Sendrecv(x[near_dest == to], to, 0, into, source, 0, status)
             parts[source] = inbox[: status.Get_count(DOUBLE)]
         out = concatenate([parts[source] for source in near_ranks])
         """,
+        "inboxes = [(*route, box, prepared(box)) for route, box in zip(routes, empty((2, 8)))]",
     ),
 )
 
 _OBJECTS = tuple(
-    Call(f"{name}_object", f"out = {name}_object({arguments}, WORLD)", f"out = comm.{theirs}")
+    Call(f"{name}_object", f"out = {name}_object({arguments}, comm)", f"out = comm.{theirs}")
     for name, arguments, theirs in (
         ("broadcast", "settings, 0", "bcast(settings)"),
         ("all_gather", "settings", "allgather(settings)"),
@@ -311,123 +259,83 @@ _OBJECTS = tuple(
 
 _NUMBERS = (
     *(
-        Call(name, f"out = float(all_reduce({value}, 'sum', WORLD))", theirs)
-        for name, value, theirs in (
-            ("python_float", "number", "out = comm.allreduce(number)"),
-            ("python_int", "integer", "out = float(comm.allreduce(integer))"),
-            # Pickling a NumPy scalar takes several times as long as the rest of the call.
-            ("numpy_float64", "double", "out = comm.allreduce(float(double))"),
-            ("numpy_float32", "single", "out = comm.allreduce(float(single))"),
+        Call(
+            name,
+            f"out = {kind}(all_reduce({value}, 'sum', comm))",
+            f"cell[0] = {value}; comm.Allreduce(IN_PLACE, into); out = cell[0]",
+            f"result = empty(1, {kind}); into = prepared(result); cell = result.data",
         )
-    ),
-    Call(
-        "python_float_max",
-        "out = float(all_reduce(number, 'max', WORLD))",
-        "out = comm.allreduce(number, MAX)",
+        for name, kind, value in (
+            ("python_float", "float", "number"),
+            ("python_int", "int", "integer"),
+        )
     ),
     Call(
         "batch",
         """
         with batch():
-            a = all_reduce(number, 'sum', WORLD)
-            b = all_reduce(second, 'sum', WORLD)
-            c = all_reduce(third, 'sum', WORLD)
+            a = all_reduce(number, 'sum', comm)
+            b = all_reduce(second, 'sum', comm)
+            c = all_reduce(third, 'sum', comm)
         out = float(a), float(b), float(c)
         """,
-        "out = comm.allreduce(number), comm.allreduce(second), comm.allreduce(third)",
+        """
+        cells[0], cells[1], cells[2] = number, second, third
+        comm.Allreduce(IN_PLACE, into); out = cells.tolist()
+        """,
+        _into("empty(3)") + "; cells = result.data",
     ),
 )
 
-_GROUPS = (
-    _reduced("group_process_group", group="process_group"),
-    _reduced("group_name", group="group_name"),
-    _reduced("group_communicator", group="comm"),
-    _reduced("group_list", group="ranks"),
-    _reduced("group_nested_lists", group="nested_ranks"),
-    _reduced("group_mesh", group="torus"),
-    _reduced("group_mesh_dim", group="(torus, 0)", comm="column"),
-    _reduced("group_mesh_dim_name", group="(torus, 'y')", comm="column"),
-)
-
-_OPS = (
-    _reduced("op_upper_case", "'SUM'"),
-    _reduced("op_reduce_op", "ReduceOp.SUM"),
-    _reduced("op_mpi", "SUM"),
-    _reduced("op_max", "'max'", "MAX"),
-    _reduced("op_min", "'min'", "MIN"),
-    _reduced("op_product", "'product'", "PROD"),
-    Call(
-        "op_avg",
-        "out = all_reduce(x, 'avg', WORLD).wait()",
-        "out = empty(8); comm.Allreduce(x, out); out /= divisor",
-        rtol=1e-12,
-    ),
-    Call(
-        "op_bxor",
-        "out = all_reduce(integers, 'bxor', WORLD).wait()",
-        "out = empty(8, int32); comm.Allreduce(integers, out, BXOR)",
-    ),
-    Call(
-        "ops_in_turn",
-        "out = all_reduce(x, item[0], WORLD).wait()",
-        "out = empty(8); comm.Allreduce(x, out, item[1])",
-        feed="ops",
-    ),
-    Call(
+_VARIANTS = (
+    _reduced("group_list", "'sum', ranks"),
+    _reduced("group_mesh_dim", "'sum', (torus, 'y')", "column.Allreduce(sent, into)"),
+    _reduced("op_max", "'max', comm", "comm.Allreduce(sent, into, MAX)"),
+    _reduced(
         "premul_sum",
-        "out = all_reduce(x, ReduceOp.PREMUL_SUM(number), WORLD).wait()",
-        "out = x * number; comm.Allreduce(IN_PLACE, out)",
+        "ReduceOp.PREMUL_SUM(number), comm",
+        "multiply(x, number, result); comm.Allreduce(IN_PLACE, into)",
+    ),
+    _reduced("tag", "'sum', comm, 'residual'"),
+    _one_call(
+        "strided",
+        "all_reduce(strided, 'sum', comm)",
+        "result[...] = strided; comm.Allreduce(IN_PLACE, into)",
+    ),
+    _one_call(
+        "uneven_sizes",
+        "all_gather_single(uneven, 0, comm, sizes=sizes)",
+        "comm.Allgatherv(sent, into)",
+        "result = empty(total); into = buffer(result), sizes, DOUBLE; sent = prepared(uneven)",
     ),
 )
 
 _NEW_LENGTHS = (
     Call(
         "new_lengths_all_reduce",
-        "out = all_reduce(item, 'sum', WORLD).wait()",
-        "out = empty(len(item), float32); comm.Allreduce(item, out)",
+        "out = all_reduce(item, 'sum', comm).wait()",
+        "out = room[: len(item)]; comm.Allreduce(item, out)",
+        "room = empty(most, float32)",
         feed="same_on_all_ranks",
     ),
     _exchanged("new_lengths_exchange", "item[0]", "item[1]", "float32", "rows_and_dests"),
     Call(
         "new_lengths_all_gather",
-        "out = all_gather_single(item, 0, WORLD, sizes='auto').wait()",
+        "out = all_gather_single(item, 0, comm, sizes='auto').wait()",
         """
-        lengths[rank] = len(item); comm.Allgather(IN_PLACE, lengths); counts = lengths.tolist()
-        out = empty(sum(counts), float32); comm.Allgatherv(item, [out, counts])
+        result[rank] = len(item); comm.Allgather(IN_PLACE, into); counts = result.tolist()
+        out = room[: sum(counts)]; comm.Allgatherv(item, [out, counts])
         """,
+        _into("empty(size, int64)", pieces="size") + "; room = empty(most, float32)",
         feed="own_to_each_rank",
     ),
 )
 
-_VARIANTS = (
-    Call(
-        "int32",
-        "out = all_reduce(integers, 'sum', WORLD).wait()",
-        "out = empty(8, int32); comm.Allreduce(integers, out)",
-    ),
-    Call(
-        "three_dimensions",
-        "out = all_reduce(cube, 'sum', WORLD).wait()",
-        "out = empty((2, 2, 2)); comm.Allreduce(cube, out)",
-    ),
-    Call(
-        "strided",
-        "out = all_reduce(strided, 'sum', WORLD).wait()",
-        "out = strided.copy(); comm.Allreduce(IN_PLACE, out)",
-    ),
-    Call(
-        "uneven_sizes",
-        "out = all_gather_single(uneven, 0, WORLD, sizes=sizes).wait()",
-        "out = empty(total); comm.Allgatherv(uneven, [out, sizes])",
-    ),
-    _reduced("tag", group="WORLD, 'residual'"),
-    _reduced("config", group="WORLD, config=with_timeout"),
-)
-
 _MPI_TRANSPORT = Call(
     "mpi_transport",
-    "out = all_reduce(x, 'sum', WORLD, config=over_mpi).wait()",
-    "out = empty(8); comm.Iallreduce(x, out).Wait()",
+    "out = all_reduce(x, 'sum', comm, config=over_mpi).wait()",
+    "comm.Iallreduce(sent, into).Wait(); out = result",
+    _into("empty(8)"),
     in_mean=False,
 )
 
@@ -439,8 +347,6 @@ CALLS = {
         *_FOR_TIME_LOOPS,
         *_OBJECTS,
         *_NUMBERS,
-        *_GROUPS,
-        *_OPS,
         *_NEW_LENGTHS,
         *_VARIANTS,
         _MPI_TRANSPORT,
