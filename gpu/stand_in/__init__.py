@@ -52,6 +52,8 @@ class Counters(ctypes.Structure):
             "without_context",  # calls of the driver that failed for want of one
             "ipc_mappings",
             "contexts",  # a bit for each GPU that has one
+            "allocated",  # bytes of device memory, whether freed since or not
+            *("pinned", "most_pinned"),  # bytes from cudaHostAlloc: now, and at the peak
         )
     )
 

@@ -83,12 +83,18 @@ const Block* block_at(uintptr_t address) {
     return address < block.start + block.size ? &block : nullptr;
 }
 
+static bool is_on_gpu(uintptr_t address) {
+    const Block* block = block_at(address);
+    return block && block->gpu >= 0;
+}
+
 int allocate(void** address, size_t size) {
     map_memory();
     if (size + PAGE > CAPACITY - used) return OUT_OF_MEMORY;
     add_block(*address = forbidden + used, size, current, allowed + used);
     memset(allowed + used, 0xA5, std::min(size, SCRIBBLED));
     used += (size / PAGE + 1) * PAGE;
+    counters.allocated += size;
     return OK;
 }
 
@@ -168,7 +174,8 @@ static Stream* default_stream(bool is_per_thread) {
 
 Stream* stream_of(void* handle) {
     if ((uintptr_t)handle <= 2) return default_stream((uintptr_t)handle == 2);
-    if (!streams.count(handle)) fault("a stream was used that does not exist");
+    if (!streams.count(handle) || ((Stream*)handle)->is_destroyed)
+        fault("a stream was used that does not exist");
     return (Stream*)handle;
 }
 
@@ -178,10 +185,11 @@ void* new_stream(bool is_blocking, int priority) {
     return stream.get();
 }
 
+// It returns at once. Work that is still queued runs when something waits for it.
 int destroy_stream(void* handle) {
     Stream* stream = stream_of(handle);
-    stream->run(stream->end(), true);
-    streams.erase(handle);
+    stream->is_destroyed = true;
+    if (stream->tasks.empty()) streams.erase(handle);
     return OK;
 }
 
@@ -263,26 +271,37 @@ int wait_for(void* handle, Event* event) {
     return OK;
 }
 
+// Pageable memory is only known by its address, so a late copy may find it freed or changed.
+static char* on_host(uintptr_t address, size_t size, bool is_pageable) {
+    return is_pageable ? (char*)address : bytes_at(address, size);
+}
+
+// CUDA says only that a copy to or from pageable memory *might* block, so this one never does.
 int copy(void* target, const void* source, size_t size, void* stream) {
     if (!size) return OK;
     uintptr_t to = (uintptr_t)target, from = (uintptr_t)source;
-    const Block *into = block_at(to), *out_of = block_at(from);
-    bool to_gpu = into && into->gpu >= 0, from_gpu = out_of && out_of->gpu >= 0;
+    bool to_gpu = is_on_gpu(to), from_gpu = is_on_gpu(from);
     counters.copies++;
     if (to_gpu || from_gpu)
         (!to_gpu ? counters.to_host : from_gpu ? counters.on_device : counters.to_device) += size;
-    if (!into) {  // a copy to pageable memory blocks
-        TRY(synchronise(stream));
-        memcpy(target, out_of ? bytes_at(from, size) : source, size);
-    } else if (!out_of) {  // one from it reads its source at once
-        enqueue(stream, [to, values = std::string((const char*)source, size)] {
-            memcpy(bytes_at(to, values.size()), values.data(), values.size());
-        });
-    } else {
-        if (to < from + size && from < to + size) fault("the two ends of a copy overlap");
-        enqueue(stream, [=] { memcpy(bytes_at(to, size), bytes_at(from, size), size); });
+    if (to < from + size && from < to + size) fault("the two ends of a copy overlap");
+    enqueue(stream, [=, to_pageable = !block_at(to), from_pageable = !block_at(from)] {
+        memcpy(on_host(to, size, to_pageable), on_host(from, size, from_pageable), size);
+    });
+    return to_gpu || from_gpu ? OK : synchronise(stream);
+}
+
+// That of cudaMemcpy, which promises less than its name: only that the host's side is done.
+int blocking_copy(void* target, const void* source, size_t size) {
+    uintptr_t to = (uintptr_t)target, from = (uintptr_t)source;
+    if (is_on_gpu(to) && !block_at(from) && size) {
+        TRY(synchronise((void*)nullptr));
+        auto staged = std::make_shared<std::string>((const char*)source, size);
+        TRY(copy(target, staged->data(), size, nullptr));
+        return enqueue(nullptr, [staged] {}), OK;
     }
-    return OK;
+    TRY(copy(target, source, size, nullptr));
+    return is_on_gpu(to) && is_on_gpu(from) ? OK : synchronise((void*)nullptr);
 }
 
 int fill(void* target, int byte, size_t size, void* stream) {

@@ -27,7 +27,7 @@ constexpr size_t CAPACITY = size_t{64} << 30;
 // `Counters` in __init__.py has the same fields.
 struct Counters {
     int64_t synchronisations, queries, launches, copies, to_host, to_device, on_device;
-    int64_t without_context, ipc_mappings, contexts;
+    int64_t without_context, ipc_mappings, contexts, allocated, pinned, most_pinned;
 };
 
 extern std::recursive_mutex& the_lock;
@@ -63,7 +63,7 @@ char* reach(uintptr_t address, size_t size, int gpu, bool is_written);
 // Its tasks run as late as CUDA allows: only when something waits for them.
 struct Stream : std::enable_shared_from_this<Stream> {
     int gpu, priority = 0, capture = 0;  // the last is a cudaStreamCaptureStatus
-    bool is_blocking, was_asked = false;
+    bool is_blocking, was_asked = false, is_destroyed = false;
     std::deque<std::function<bool(bool may_block)>> tasks;
     uint64_t done = 0;
 
@@ -87,6 +87,7 @@ int query(Event* event);
 int record(Event* event, void* stream);
 int wait_for(void* stream, Event* event);
 int copy(void* target, const void* source, size_t size, void* stream);
+int blocking_copy(void* target, const void* source, size_t size);
 int fill(void* target, int byte, size_t size, void* stream);
 
 // Kernels

@@ -58,6 +58,10 @@ ENTRY cuMemcpyAsync(void* target, const void* source, size_t size, void* stream)
     IN_CONTEXT;
     return copy(target, source, size, stream);
 }
+ENTRY cuMemcpy(void* target, const void* source, size_t size) {
+    IN_CONTEXT;
+    return blocking_copy(target, source, size);
+}
 ENTRY cuMemGetAddressRange_v2(uintptr_t* start, size_t* size, uintptr_t address) {
     IN_CONTEXT;
     const Block* block = block_at(address);
@@ -105,8 +109,12 @@ ENTRY cuIpcOpenMemHandle_v2(void** address, IpcHandle handle, unsigned) {
     IN_CONTEXT;
     return import_block(address, &handle);
 }
+ENTRY cuIpcOpenMemHandle(void** address, IpcHandle handle, unsigned flags) {  // Open MPI 4's
+    return cuIpcOpenMemHandle_v2(address, handle, flags);
+}
 ENTRY cuIpcCloseMemHandle(void* address) { IN_CONTEXT; return release(address); }
 ENTRY cuIpcGetEventHandle(IpcHandle* handle, Event*) { IN_CONTEXT; return *handle = {}, OK; }
+ENTRY cuIpcOpenEventHandle() { return NOT_SUPPORTED; }
 
 // Streams and events
 
@@ -124,6 +132,13 @@ ENTRY cuEventCreate(Event** event, unsigned) { IN_CONTEXT; return *event = new E
 ENTRY cuEventDestroy_v2(Event* event) { LOCKED; return delete event, OK; }
 ENTRY cuEventRecord(Event* event, void* stream) { IN_CONTEXT; return record(event, stream); }
 ENTRY cuEventQuery(Event* event) { LOCKED; return query(event); }
+ENTRY cuEventSynchronize(Event* event) { LOCKED; return synchronise(event); }
+ENTRY cuStreamWaitEvent(void* stream, Event* event, unsigned) { IN_CONTEXT; return wait_for(stream, event); }
+ENTRY cuStreamIsCapturing(void* stream, int* status) {
+    IN_CONTEXT;
+    return *status = stream_of(stream)->capture, OK;
+}
+ENTRY cuThreadExchangeStreamCaptureMode(int*) { return OK; }
 
 // Kernels
 

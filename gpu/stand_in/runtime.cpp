@@ -34,11 +34,15 @@ ENTRY cudaFree(void* address) { IN_CONTEXT; return release(address); }
 ENTRY cudaMemGetInfo(size_t* spare, size_t* total) { IN_CONTEXT; return *spare = *total = CAPACITY, OK; }
 ENTRY cudaHostAlloc(void** address, size_t size, unsigned) {
     IN_CONTEXT;
-    return posix_memalign(address, 4096, size) ? OUT_OF_MEMORY : (pin(*address, size), OK);
+    if (posix_memalign(address, 4096, size)) return OUT_OF_MEMORY;
+    counters.most_pinned = std::max(counters.most_pinned, counters.pinned += size);
+    return pin(*address, size), OK;
 }
+// Nothing says that it waits for the copies which use the block, so those fault.
 ENTRY cudaFreeHost(void* address) {
     IN_CONTEXT;
-    return synchronise_all(), unpin(address), free(address), OK;
+    if (const Block* block = block_at((uintptr_t)address)) counters.pinned -= block->size;
+    return unpin(address), free(address), OK;
 }
 
 struct PointerAttributes { int kind, gpu; void *on_device, *on_host; };
@@ -57,8 +61,7 @@ ENTRY cudaMemcpyAsync(void* target, const void* source, size_t size, int, void* 
 }
 ENTRY cudaMemcpy(void* target, const void* source, size_t size, int) {
     IN_CONTEXT;
-    TRY(copy(target, source, size, nullptr));
-    return block_at((uintptr_t)target) ? synchronise((void*)nullptr) : OK;
+    return blocking_copy(target, source, size);
 }
 ENTRY cudaMemsetAsync(void* target, int byte, size_t size, void* stream) {
     IN_CONTEXT;

@@ -24,7 +24,7 @@ from mpicoll._bench.case import (
 from mpicoll._bench.collectives import all_reduce_bus_bytes
 from mpicoll._bench.ramp import Ramp
 from mpicoll._mpi import MPI
-from mpicoll._transports import device_routes
+from mpicoll._transports import cuda_support, device_routes
 from mpicoll.cuda import bind_device
 
 #: The blocking mpi4py call on the device arrays themselves, into a reused output.
@@ -82,7 +82,7 @@ def _trial(
         Contender(SUBJECT, lambda: ours(x, group=WORLD, config=config).wait()),
         Contender(HAND_WRITTEN, hand_written),
     ]
-    if MPI.COMM_WORLD.allreduce(bool(device_routes.library().is_cuda_aware), MPI.LAND):
+    if MPI.COMM_WORLD.allreduce(bool(cuda_support.library().is_cuda_aware), MPI.LAND):
         on_device = cupy.empty(reused.shape, reused.dtype)
         contenders.append(Contender(CUDA_AWARE, cuda_aware))
     return Trial(contenders, rewrite, lambda got, version: is_right(got.get(), version), bus_bytes)

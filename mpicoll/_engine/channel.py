@@ -15,7 +15,7 @@ from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._mpi import MPI
 from mpicoll._native.layout import OPERATION_PLACES, PENDING
-from mpicoll._native.memory import pool, residency
+from mpicoll._native.memory import free_list, residency
 from mpicoll._native.records import ChannelRecord
 from mpicoll._transports import device_routes, payloads
 from mpicoll._transports.topology import SPANS_NODES, Topology
@@ -38,8 +38,8 @@ def _warn_of_stall() -> None:
 
 def trim_memory() -> None:
     """Apply the pools' caps, which a program that has gone on to small calls would not do."""
-    pool.idle_blocks().trim()
     payloads.trim()
+    free_list.trim_all()
     residency.trim()
 
 

@@ -7,21 +7,20 @@ staged: the host transports take pinned copies.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 from array import array
 from typing import NamedTuple
 
-from mpicoll import _environment, _mpi
+from mpicoll import _environment
 from mpicoll._model import arithmetic
 from mpicoll._model.pattern import Flow, Movement, Pattern, Reduction, Spread
 from mpicoll._mpi import MPI
 from mpicoll._transports import mpi_ops
+from mpicoll._transports.cuda_support import FAMILIES, library
 
 VARIABLE = "MPICOLL_CUDA_ROUTE"
 ROUTES = ("direct", "moved", "staged")
-_FAMILIES = ("MPICH", "Open MPI", "other")
 
 
 class _Entry(NamedTuple):
@@ -49,11 +48,6 @@ _COLLECTIVE_FLOWS = {
     Flow.ALL_GATHER: "all_gather",
     Flow.ALL_TO_ALL: "all_to_all",
 }
-
-
-class Library(NamedTuple):
-    family: str
-    is_cuda_aware: bool | None  # None if it cannot be asked
 
 
 class Policy(NamedTuple):
@@ -86,27 +80,19 @@ class Policy(NamedTuple):
 
 
 STAGED = Policy("other", "staged")
-_POLICIES = list(itertools.starmap(Policy, itertools.product(_FAMILIES, ("auto", *ROUTES))))
-
-
-@functools.cache
-def library() -> Library:
-    if "CRAY" in MPI.Get_library_version().upper():  # it gives its vendor as MPICH
-        return Library("other", _environment.text("MPICH_GPU_SUPPORT_ENABLED") == "1")
-    vendor, query = MPI.get_vendor()[0], getattr(_mpi.library(), "MPIX_Query_cuda_support", None)
-    return Library(vendor if vendor in _FAMILIES else "other", query() == 1 if query else None)
+_POLICIES = list(itertools.starmap(Policy, itertools.product(FAMILIES, ("auto", *ROUTES))))
 
 
 def own_policy() -> Policy:
     """What this rank would do by itself. Raises if MPICOLL_CUDA_ROUTE cannot be followed."""
     choice = _environment.choice(VARIABLE, ("auto", *ROUTES), "auto")
-    family, is_cuda_aware = library()
+    family, is_cuda_aware, why_not = library()
     if choice == "staged" or (choice == "auto" and not is_cuda_aware):
         return STAGED
     if is_cuda_aware is False:
         raise ValueError(
-            f"{VARIABLE}={choice!r} would crash, since this MPI library says that it is not "
-            "CUDA-aware; unset the variable, or turn on the library's CUDA support"
+            f"{VARIABLE}={choice!r} would crash, since MPI is not CUDA-aware here ({why_not}); "
+            "unset the variable, or turn on the library's CUDA support"
         )
     return Policy(family, choice)
 
@@ -125,7 +111,8 @@ def agree(comm: MPI.Intracomm) -> Policy:
 
 def report() -> list[str]:
     """Lines for `doctor`, about this rank. Starts MPI."""
-    answer = {True: "yes", False: "no", None: "the library does not say"}[library().is_cuda_aware]
+    _, is_cuda_aware, why_not = library()
+    answer = {True: "yes", False: f"no: {why_not}", None: f"in doubt: {why_not}"}[is_cuda_aware]
     lines = [f"CUDA-aware MPI: {answer}"]
     try:
         policy = own_policy()

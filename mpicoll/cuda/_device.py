@@ -97,17 +97,15 @@ def has_fired(event: int, polls: int) -> bool:
 
 
 def uploaded(host: np.ndarray, stream: int) -> DeviceArray:
-    """A new array, which has the values once `stream`, the current one, gets there."""
-    own = np.array(host, order="C")  # CUDA reads pageable memory before it returns
+    """A new array with the same values. It blocks until `stream`, the current one, has them."""
+    own = np.asarray(host, order="C")
     array = cupy.ndarray(own.shape, own.dtype)
     if own.nbytes:
-        runtime.memcpyAsync(array.data.ptr, own.ctypes.data, own.nbytes, ANY_DIRECTION, stream)
+        try:
+            runtime.memcpyAsync(array.data.ptr, own.ctypes.data, own.nbytes, ANY_DIRECTION, stream)
+        finally:
+            runtime.streamSynchronize(stream)  # CUDA may read even pageable memory this late
     return array
-
-
-def pinned(shape: tuple[int, ...], dtype: np.dtype[Any], nbytes: int) -> np.ndarray:
-    """From CuPy's pool, to which it returns at once when dropped, even under a pending copy."""
-    return np.ndarray(shape, dtype, cupy.cuda.alloc_pinned_memory(nbytes + 1))
 
 
 def outline(array: DeviceArray) -> np.ndarray:

@@ -15,15 +15,13 @@ from mpicoll._collectives.neighbourhood import bad_destination, listed, neighbou
 from mpicoll._config import Config
 from mpicoll._engine import background
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._native.layout import WORD
-from mpicoll.cuda import _kernels
+from mpicoll.cuda import _kernels, _pinned
 from mpicoll.cuda._device import (
     DeviceArray,
     Gpu,
     callers_stream,
     cupy,
     gpus,
-    pinned,
     uploaded,
 )
 from mpicoll.cuda._host import copy_now, delivered, grid_of, host_grid, to_host
@@ -54,10 +52,7 @@ def exchange(
         stream, rank = callers_stream(_CALL), group.rank()
         own_dest = dest if is_here else uploaded(dest.astype(_INT64), stream.ptr)
         leavers, stayers, ranks = _sort(gpu, own_dest, rank, stream)
-        leaving = [
-            pinned((len(ranks), *x.shape[1:]), x.dtype, x.nbytes // max(len(x), 1) * len(ranks))
-            for x in arrays
-        ]
+        leaving = [_pinned.empty((len(ranks), *x.shape[1:]), x.dtype) for x in arrays]
         tasks = [
             Task(host.shape, host.itemsize, (host_grid(host), grid_of(rows, leavers.data.ptr)))
             for host, rows in zip(leaving, arrays, strict=True)
@@ -92,7 +87,7 @@ def _sort(
 ) -> tuple[DeviceArray, DeviceArray, np.ndarray]:
     """The rows that leave, those that stay, and the ranks of the former, once `stream` is done."""
     rows, chunks = len(dest), -(-len(dest) // _kernels.CHUNK)
-    counts = pinned((chunks,), _INT64, chunks * WORD)
+    counts = _pinned.empty((chunks,), _INT64)
 
     def launch(*lists: int) -> None:
         if rows:
@@ -105,7 +100,7 @@ def _sort(
     total = int(counts.sum())
     counts[:] = counts.cumsum() - counts
     leavers, stayers = cupy.ndarray(total + 1, _INT64), cupy.ndarray(rows - total, _INT64)
-    ranks = pinned((total,), _INT64, total * WORD)
+    ranks = _pinned.empty((total,), _INT64)
     launch(leavers.data.ptr, ranks.ctypes.data, stayers.data.ptr)
     return leavers, stayers, ranks
 

@@ -9,8 +9,8 @@ import numpy as np
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, lazy_result
 from mpicoll._model.pattern import c_strides
 from mpicoll._transports.placement import Grid
-from mpicoll.cuda import _work
-from mpicoll.cuda._device import DeviceArray, Gpu, callers_stream, cupy, gpus, pinned, runtime
+from mpicoll.cuda import _pinned, _work
+from mpicoll.cuda._device import DeviceArray, Gpu, callers_stream, cupy, gpus, runtime
 from mpicoll.cuda._tensor import AsyncCudaTensor
 from mpicoll.cuda._transfer import Transfer
 from mpicoll.cuda._work import Task
@@ -28,7 +28,7 @@ def host_grid(array: np.ndarray) -> Grid:
 
 def to_host(call: str, array: DeviceArray) -> np.ndarray:
     with (gpu := gpus[array.data.device_id]):
-        stream, host = callers_stream(call).ptr, pinned(array.shape, array.dtype, array.nbytes)
+        stream, host = callers_stream(call).ptr, _pinned.empty(array.shape, array.dtype)
         copy_now(gpu, [Task(host.shape, host.itemsize, (host_grid(host), grid_of(array)))], stream)
     return host
 

@@ -22,7 +22,7 @@ from mpicoll._engine.plan import Plan
 from mpicoll._model.pattern import Box, Pattern, Spec
 from mpicoll._native.layout import FIRST_ARRAY, RECEIVE, SCRATCH, SEND
 from mpicoll._transports.placement import Grid, Out, Place, Placement, Strides
-from mpicoll.cuda import _device
+from mpicoll.cuda import _device, _pinned
 from mpicoll.cuda._device import Gpu, cupy
 from mpicoll.cuda._work import Work
 
@@ -40,13 +40,16 @@ class Workspace:
     outputs: Any
 
     def __init__(self, schedule: Schedule) -> None:
-        self.bases, self.blocks = [0] * FIRST_ARRAY, {}
+        self.bases, blocks = [0] * FIRST_ARRAY, dict[int, Any]()
+        self.blocks = blocks
         for base, nbytes in schedule.sizes.items():
             on_host = schedule.is_staged and base != SCRATCH
-            if nbytes or base != SCRATCH:  # MPI takes two equal buffers for MPI_IN_PLACE
-                allocate = cupy.cuda.alloc_pinned_memory if on_host else cupy.cuda.alloc
-                block = self.blocks[base] = allocate(nbytes or 1)
-                self.bases[base] = block.ptr
+            if on_host:
+                self.blocks[base] = _pinned.take(nbytes)
+                self.bases[base] = self.blocks[base].ctypes.data
+            elif nbytes or base != SCRATCH:  # MPI takes two equal buffers for MPI_IN_PLACE
+                self.blocks[base] = cupy.cuda.alloc(nbytes or 1)
+                self.bases[base] = self.blocks[base].ptr
 
     def array(self, spec: Spec, place: Place) -> np.ndarray:
         return np.ndarray(*spec, self.blocks[place.base], place.offset)
@@ -71,8 +74,6 @@ class Schedule:
 
     def seal(self) -> Schedule:
         self.most_idle = _KEPT_BYTES // max(sum(self.sizes.values()), _SMALLEST_BLOCK)
-        if self._constants:  # a later call may come on another stream
-            cupy.cuda.get_current_stream().synchronize()
         return self
 
     def new_workspace(self) -> Workspace:

@@ -10,7 +10,7 @@ import mpicoll
 from gpu import stand_in
 from mpicoll._engine import plan_cache
 from mpicoll._process import session
-from mpicoll._transports import device_routes
+from mpicoll._transports import cuda_support, device_routes
 
 _NEED_NO_GPU = ("test_routes.py", "test_without_a_gpu.py")
 #: Rank 0 lists each test here as it begins, and a later run goes on after those.
@@ -62,7 +62,7 @@ def use_route(cupy, monkeypatch):
         if route == "direct" and stand_in.IS_ACTIVE:
             # Open MPI plays a library that reduces device buffers, by reading them on the host.
             stand_in.expose(True)
-            aware = device_routes.Library("MPICH", True)
+            aware = cuda_support.Library("MPICH", True)
             monkeypatch.setattr(device_routes, "library", lambda: aware)
         elif route != "staged" and device_routes.library().is_cuda_aware is False:
             pytest.skip("the MPI library is not CUDA-aware")

@@ -55,6 +55,12 @@ def on_device(rng, host):
     return cupy.ndarray(own.shape, own.dtype, memory + offset, own.strides)
 
 
+def assign(array, host):
+    """CuPy's `set` returns while CUDA may still have to read `host`."""
+    array.set(host)
+    cupy.cuda.get_current_stream().synchronize()
+
+
 def on_host(array):
     if not array.size:
         return np.empty(array.shape, array.dtype)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import mpicoll
 from mpicoll import WORLD, ReduceOp
 from mpicoll._engine import plan_cache
+from mpicoll.cuda import _pinned
 from tests.cuda.support import RECORD, assert_equal
 from tests.support.arrays import values
 
@@ -47,7 +49,7 @@ def test_a_call_during_graph_capture_is_refused(cupy, route, rank, size):
 @contextlib.contextmanager
 def failing_allocation(cupy, number):
     """That one fails, of device or pinned memory."""
-    numbers, pinned = itertools.count(), cupy.get_default_pinned_memory_pool().malloc
+    numbers = itertools.count()
 
     def fallible(allocate):
         def malloc(nbytes):
@@ -57,12 +59,11 @@ def failing_allocation(cupy, number):
 
         return malloc
 
-    cupy.cuda.set_pinned_memory_allocator(fallible(pinned))
-    try:
-        with cupy.cuda.using_allocator(fallible(cupy.get_default_memory_pool().malloc)):
-            yield
-    finally:
-        cupy.cuda.set_pinned_memory_allocator(pinned)
+    with (
+        mock.patch.object(_pinned, "take", fallible(_pinned.take)),
+        cupy.cuda.using_allocator(fallible(cupy.get_default_memory_pool().malloc)),
+    ):
+        yield
 
 
 @pytest.mark.parametrize("is_batched", [False, True])

@@ -1,6 +1,7 @@
 """Whole programs with device arrays."""
 
 import json
+import re
 import textwrap
 
 import pytest
@@ -69,6 +70,34 @@ def test_a_thread_that_began_before_cuda_and_a_fork_and_a_numpy_rank():
     assert job.stdout.count("right") == 2, job.output
     assert "the ranks made calls that do not match" in job.stderr
     assert "on cuda-moved" in job.stderr
+
+
+def test_a_transport_that_cannot_take_device_memory_is_not_given_any():
+    source = """
+        from mpicoll._transports import device_routes
+        mpicoll.cuda.bind_device()
+        total = mpicoll.all_reduce(cupy.asarray(np.ones(40_000)), "sum", WORLD)
+        assert (total.numpy() == 2).all()
+        print(*device_routes.report())
+    """
+    ucx = {f"OMPI_MCA_pml_ucx_{name}": "any" for name in ("tls", "devices")}
+    job = run(source, OMPI_MCA_pml="ucx", UCX_TLS="self,posix", **ucx)
+    assert re.search("CUDA-aware MPI: no: .*UCX.* staged", job.succeeded().stdout)
+
+
+@needs_stand_in
+def test_pinned_memory_is_reused_and_obeys_the_cap():
+    source = """
+        counters, mebibyte = stand_in.counters(), 1 << 20
+        for mebibytes in (1, 1, 1, 1.5, 2, 3, 9, 17):
+            own = cupy.empty(int(mebibytes * mebibyte), np.uint8)
+            mpicoll.all_reduce(own, "bor", WORLD).wait()
+            assert mebibytes > 1 or counters.most_pinned == counters.pinned <= 3 * mebibyte
+        for _ in range(300):
+            mpicoll.barrier(WORLD)
+        assert counters.pinned <= 8 * mebibyte
+    """
+    run(source, MPICOLL_POOL_MB="8", MPICOLL_CUDA_ROUTE="staged").succeeded()
 
 
 def test_the_benchmark_has_both_baselines_and_checks_its_results(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import mpicoll
 from mpicoll import WORLD
 from tests.collectives.definitions import DEFINITIONS, Ranks
-from tests.cuda.support import MOVABLE, assert_equal, on_device
+from tests.cuda.support import MOVABLE, assert_equal, assign, on_device
 from tests.support import arrays
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(1, 2, 3)]
@@ -42,6 +42,6 @@ def test_out_has_any_strides_and_may_overlap_the_input(cupy, route, rng, monkeyp
             )
             given = memory[starts[0] :][: own.size].reshape(own.shape)
             out = memory[starts[1] :][: out.size].reshape(out.shape)
-            given.set(np.array(own, order="C"))
+            assign(given, np.array(own, order="C"))
         assert call(given, WORLD, out=out, config=route).wait() is out
         assert_equal(out, expected)

@@ -1,7 +1,8 @@
 import pytest
 
-from mpicoll._transports import device_routes
-from mpicoll._transports.device_routes import Library, Policy
+from mpicoll._transports import cuda_support, device_routes
+from mpicoll._transports.cuda_support import Library
+from mpicoll._transports.device_routes import Policy
 
 REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce", "scan")
 
@@ -61,3 +62,31 @@ def test_the_report_gives_each_operations_route(policy_on):
         "route of all_reduce, reduce, scan, broadcast: moved up to 4 ranks, then staged",
         "route of reduce_scatter, all_gather, all_to_all, point to point: moved",
     ]
+
+
+@pytest.mark.parametrize(
+    ("version", "is_on", "layer", "has_cuda_modules", "ucx_tls", "expected", "why_not"),
+    [
+        (4, False, "ob1", False, "", False, "OMPI_MCA_opal_cuda_support"),
+        (4, True, "ob1", True, "", True, ""),
+        (4, True, "ob1", False, "", None, "smcuda"),
+        (5, False, "ob1", False, "self,posix", True, ""),
+        (5, True, "cm", True, "", None, "pml cm"),
+        (5, True, "ucx", False, "", False, "UCX without CUDA"),
+        (5, True, "ucx", True, "", True, ""),
+        (5, True, "ucx", True, "rc,sm,cuda_copy", True, ""),
+        (5, True, "ucx", True, "^tcp", True, ""),
+        (5, True, "ucx", True, "^cuda", False, "UCX_TLS"),
+        (5, True, "ucx", True, "self,posix,cuda_ipc", False, "UCX_TLS"),
+    ],
+)
+def test_open_mpi_is_cuda_aware_only_if_its_transport_is(
+    monkeypatch, version, is_on, layer, has_cuda_modules, ucx_tls, expected, why_not
+):
+    monkeypatch.setattr(cuda_support, "_is_turned_on", lambda: is_on)
+    monkeypatch.setattr(cuda_support, "_messaging_layer", lambda: layer)
+    monkeypatch.setattr(cuda_support, "_is_loaded", lambda _: has_cuda_modules)
+    monkeypatch.setenv("UCX_TLS", ucx_tls)
+    found = cuda_support._open_mpi(version)
+    assert found.is_cuda_aware is expected
+    assert why_not in found.why_not

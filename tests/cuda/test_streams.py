@@ -62,6 +62,14 @@ def test_the_result_is_ready_for_any_stream(cupy, call, size):
             np.testing.assert_array_equal((result + 1).get(), value + 1)
 
 
+def test_a_host_array_is_read_before_the_call_returns(cupy, route, size):
+    own, factor = cupy.asarray(np.ones(1000)), np.arange(1000.0)
+    with mpicoll.batch():
+        total = mpicoll.all_reduce(own, ReduceOp.PREMUL_SUM(factor), WORLD, config=route)
+        factor.fill(-5)
+    assert_equal(total, size * np.arange(1000.0))
+
+
 def test_no_other_stream_is_waited_for(cupy, route, size):
     stream, own = cupy.cuda.Stream(non_blocking=True), cupy.asarray(np.ones(8))
     other = cupy.cuda.Stream(non_blocking=True)

@@ -17,6 +17,7 @@ from mpicoll.cuda._device import gpus
 from tests.cuda.support import (
     MOVABLE,
     assert_equal,
+    assign,
     counting,
     delay,
     needs_stand_in,
@@ -185,8 +186,7 @@ def test_the_interior_stays_the_callers(cupy, route, op):
         (lambda: mpicoll.halo_exchange(u[1:-1], 1, ring, out=u), [2, 2, 1, 8, 1, 2, 2]),
     ]:
         pending = call()
-        u[3:4].set(np.array(expected[3:4], float))
-        cupy.cuda.get_current_stream().synchronize()
+        assign(u[3:4], np.array(expected[3:4], float))
         pending.wait()
         assert u.tolist() == expected
 
@@ -265,7 +265,7 @@ def test_bound_calls_capture_at_each_start(cupy, route, rank, size):
     halo = mpicoll.bind(mpicoll.halo_exchange, own, 1, line, fill=-1, out=u, config=route)
     best = mpicoll.bind(mpicoll.all_reduce_loc, own, rank, "max", WORLD, config=route)
     for step in (1.0, 2.0, 3.0):
-        own.set(np.full(2, step)), factor.set(np.full(2, step + 1))
+        assign(own, np.full(2, step)), assign(factor, np.full(2, step + 1))
         assert total() is total.wait()
         assert (total().tolist(), scaled().tolist()[0]) == (
             [step * size] * 2,
@@ -288,7 +288,7 @@ def test_a_bound_result_that_is_held_never_changes(cupy, route, rank, size):
     total = mpicoll.bind(mpicoll.all_reduce, own, "sum", WORLD, config=route)
     shifted = mpicoll.bind(mpicoll.shift, own, size, WORLD, fill=fill, config=route)
     for step in (1.0, 2.0, 3.0):
-        own.set(np.full(2, step)), fill.fill(-step)
+        assign(own, np.full(2, step)), fill.fill(-step)
         total.start(), shifted.start()
         kept.append([call.wait(stream=stream if step == 2 else None) for call in (total, shifted)])
     stream.synchronize()

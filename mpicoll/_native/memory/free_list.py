@@ -44,10 +44,15 @@ def making_room(allocate: Callable[[int], Block], nbytes: int) -> Block:
         return allocate(nbytes)
     for sweep in sweepers:
         sweep()
+    trim_all(0)
+    return allocate(nbytes)
+
+
+def trim_all(limit: int | None = None) -> None:
+    """Trim every list, down to `limit` bytes or the cap."""
     for reference in _lists:
         if idle := reference():
-            idle.trim(0)
-    return allocate(nbytes)
+            idle.trim(limit)
 
 
 class FreeList(Generic[Block]):
