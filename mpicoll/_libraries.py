@@ -13,15 +13,19 @@ from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
 
 _COMPILED = "mpicoll._compiled"
+_DLPACK_CPU = 1
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
 
 def _is_on_gpu(value: Any) -> bool:
-    if hasattr(type(value), "__cuda_array_interface__"):
-        return True
-    if hasattr(value, "__dlpack_device__"):
-        return value.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
-    return hasattr(value, "__cuda_array_interface__")
+    """It asks the array and not its class, since one of JAX's may lie on either side."""
+    try:
+        device = value.__dlpack_device__()[0]
+    except (AttributeError, BufferError):  # the latter if it is spread over several devices
+        device = None
+    if device == _DLPACK_CPU:
+        return False
+    return device in _DLPACK_CUDA_DEVICES or hasattr(value, "__cuda_array_interface__")
 
 
 def _numba_type(function: str) -> property:
