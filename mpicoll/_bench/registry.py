@@ -15,7 +15,16 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from mpicoll._bench import fusion, gloo, half_precision, objects, overlap, simulation, sweeps
+from mpicoll._bench import (
+    fusion,
+    gloo,
+    half_precision,
+    objects,
+    overlap,
+    simulation,
+    splitting,
+    sweeps,
+)
 from mpicoll._bench.case import Case
 from mpicoll._bench.large_calls import LARGE_CALLS
 from mpicoll._bench.nodes import NODES
@@ -41,6 +50,7 @@ _ON_CPU = (
     simulation.EXCHANGE,
     simulation.HALO,
     objects.BROADCAST,
+    splitting.SPLIT,
     gloo.GLOO,  # last, so that PyTorch's threads disturb no other case
 )
 

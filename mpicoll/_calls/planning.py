@@ -14,13 +14,12 @@ import numpy as np
 
 from mpicoll import _tuning
 from mpicoll._arguments import check_result
-from mpicoll._calls import python_numbers
+from mpicoll._calls import inherited_plans, python_numbers
 from mpicoll._calls.collective import FixedPart, ForeignPlans, Inputs, Part, Unplanned
 from mpicoll._calls.keys import has_long_list, with_operands
 from mpicoll._calls.outs import check_fit
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config, default_config
-from mpicoll._diagnosis import reports
 from mpicoll._engine import plan_cache
 from mpicoll._engine.plan import Plan, choose_transport
 from mpicoll._groups.process_group import ProcessGroup, by_name
@@ -103,7 +102,11 @@ def make_plan(
     key: bytes, operands: bytes, inputs: Arrays, outs: Arrays | None, *call: Any
 ) -> Plan | None:
     """`call` holds the arguments of `launch`. None sends it on the slow path."""
-    _, _, _, group, _, config, *_ = call
+    group, tag, config = call[3:6]
+    labelled = inherited_plans.label_of(key, operands, group)
+    if labelled and (inherited := inherited_plans.inherit(*labelled, tag)):
+        plan_cache.add(key, inherited)
+        return inherited
     if not inputs or any(x.dtype.hasobject or not is_native(x.dtype) for x in inputs):
         return None
     if isinstance(group, str) and group not in by_name:
@@ -122,6 +125,8 @@ def make_plan(
         plan = _plan(call, Layouts.read(inputs, outs or (), iter(numbers)), fixed(numbers), False)
     if key:
         plan_cache.add(key, plan)
+    if labelled:
+        inherited_plans.keep_as_model(labelled[1], plan)
     return plan
 
 
@@ -284,6 +289,5 @@ def open_group(group: ProcessGroup, pattern: Pattern, tag: str, config: Config |
     """Make the group's communicator if this is its first use. Returns the Config in force."""
     config, channel = config or default_config(), group._channel
     if not channel.is_open:
-        headline = reports.headline(pattern.name, tag, channel)
-        opening.open_channel(channel, config.timeout, headline, pattern.description)
+        opening.open_for_call(channel, pattern, tag, config)
     return config

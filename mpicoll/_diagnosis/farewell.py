@@ -20,6 +20,8 @@ from mpicoll._transports import tags
 _NEAR_RANKS = 16  # on each side
 #: In a failed job a rank waits this long for its peers' farewells, and then finalizes MPI.
 HASTE_SECONDS = 0.5
+#: Each use of a channel may leave a message from each peer, and MPI should not store many.
+_RESUMPTIONS_PER_COLLECTION = 16
 
 
 class Farewell(NamedTuple):
@@ -59,6 +61,9 @@ class Farewells:
         self._left_in_haste: set[int] = set()
         #: The earliest that `collect` has heard of.
         self.heard_break: Break | None = None
+        #: How many calls had been started when the channel was last taken over, and last freed.
+        self._resumed_at = self._freed_at = -1
+        self._resumptions = 0
 
     def send(self, farewell: Farewell) -> None:
         """None counts after the first that `has_finished`."""
@@ -66,6 +71,19 @@ class Farewells:
             self.has_left = farewell.has_finished
             news = [*farewell, self.stopped_at, _brief_failure()]
             self._sending += self._tell_peers(news, tags.FAREWELL)
+
+    def announce_free(self, started: int) -> None:
+        """The communicator has been freed, but another may yet take its channel over."""
+        if started > self._freed_at:
+            self._freed_at = started
+            self._sending = [request for request in self._sending if not request.Test()]
+            self.send(Farewell(started, exiting=False, has_finished=False))
+
+    def resume(self, started: int) -> None:
+        """One has done so, and what the peers have announced so far no longer holds."""
+        self._resumed_at, self._resumptions = started, self._resumptions + 1
+        if self.received or not self._resumptions % _RESUMPTIONS_PER_COLLECTION:
+            self.collect()
 
     def note_stop(self, started: int) -> None:
         """Only the first counts."""
@@ -95,7 +113,11 @@ class Farewells:
             for _, fields in self._receive(tags.BREAK):
                 news = Break(*fields)
                 self.heard_break = min(self.heard_break or news, news, key=lambda x: x.started)
+            self.received = {rank: x for rank, x in self.received.items() if self._holds(x)}
             return dict(self.received)
+
+    def _holds(self, farewell: Farewell) -> bool:
+        return farewell.exiting or farewell.has_finished or farewell.started > self._resumed_at
 
     def _receive(self, tag: int) -> Iterator[tuple[int, list[Any]]]:
         status = MPI.Status()

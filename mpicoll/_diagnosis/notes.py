@@ -47,6 +47,10 @@ class Notes:
         self._unsent: dict[int, _Note] = {}
         self._received: list[_Note] = []
 
+    def move_to(self, channel: Channel) -> None:
+        """That one has taken over the communicator."""
+        self._channel = channel
+
     def send(self, operation: Operation) -> None:
         """For a long wait. A peer that is always late reads none, so they must not pile up."""
         with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 from mpicoll._config import default_config
 from mpicoll._diagnosis import reports, threads
@@ -17,6 +18,7 @@ from mpicoll._mpi import MPI
 from mpicoll._native.layout import OPERATION_PLACES, PENDING
 from mpicoll._native.memory import free_list, residency
 from mpicoll._native.records import ChannelRecord
+from mpicoll._native.sharing import copy_record
 from mpicoll._transports import device_routes, payloads
 from mpicoll._transports.topology import SPANS_NODES, Topology
 from mpicoll._transports.window import Window
@@ -51,6 +53,14 @@ class Channel(ChannelRecord):
     farewells: Farewells
     notes: Notes
     topology: Topology
+    #: Whether its ranks have fallen out of step.
+    is_broken = False
+    #: If it may be taken over, a number that its ranks know it by. See `_process.reuse`.
+    serial = -1
+    #: The sequence number at which it was opened, or taken over.
+    first = 0
+    #: For a front end that has a communicator of its own beside this one.
+    when_closed: Callable[[], None] | None = None
 
     def __init__(
         self,
@@ -61,6 +71,8 @@ class Channel(ChannelRecord):
     ) -> None:
         self.name, self.world_ranks = name, world_ranks
         self.rank, self.size = rank, len(world_ranks)
+        #: Whether some of its ranks have been spawned by others.
+        self.spans_worlds = min(world_ranks) < 0
         self.make_comm = make_comm
         self.is_open = False
         self.window: Window | None = None
@@ -69,6 +81,9 @@ class Channel(ChannelRecord):
         self.next_peer_check = 0.0
         self.buckets: dict[Hashable, object] = {}
         self.maps_made = 0
+        #: Its plans in the cache, and the models of `_calls.inherited_plans`.
+        self.plans: dict[Any, None] = {}
+        self.models: dict[Hashable, Any] = {}
         self._why_unusable = ""
         self._release: Callable[[], None] | None = None
         self._guard: Callable[[Channel], None] | None = None
@@ -102,6 +117,27 @@ class Channel(ChannelRecord):
         self.notes = Notes(self)
         self.is_open = True
 
+    def take_over(self, idle: Channel) -> None:
+        """Open by going on where a channel has stopped, whose calls all ranks have finished.
+
+        That one goes on refusing calls, so nothing that still refers to it can reach this one.
+        """
+        idle.settled = idle.started  # its payloads are free
+        own = self.name, self.make_comm, self.plans, self._why_unusable, self._release
+        salt = self.salt + idle.salt  # the first call may have counted its extra operations
+        copy_record(idle, self)
+        self.name, self.make_comm, self.plans, self._why_unusable, self._release = own
+        for sequence in range(max(idle.first, idle.started - HISTORY_LENGTH), idle.started):
+            self.operations[sequence % OPERATION_PLACES] = None
+        self.first, self.salt, self.maps_made = self.started, salt, 0
+        self.notes.move_to(self)
+        self.farewells.resume(self.started)
+        self._set_next_checkpoint()
+
+    def try_to_finish(self) -> bool:
+        """Whether no call is pending, after all that can be done without waiting."""
+        return not self.unfinished or all(operation.advance() for operation in self.pending)
+
     def close(self) -> None:
         """Every rank must have finished all its operations."""
         self.comm.Free()
@@ -109,6 +145,9 @@ class Channel(ChannelRecord):
         if self.topology.window:
             payloads.reclaim(closed=self)
         self.topology.close()
+        self.models.clear()
+        if self.when_closed:
+            self.when_closed()
 
     def refuse_calls(self, reason: str) -> None:
         self._why_unusable = reason
@@ -164,6 +203,7 @@ class Channel(ChannelRecord):
         self.join_break(Break(self.rank, self.started if sequence is None else sequence, cause))
 
     def join_break(self, news: Break) -> None:
+        self.is_broken = True
         if not self._why_unusable:
             ranks = reports.name_ranks(self, [news.rank])
             self.refuse_calls(f"on {ranks}, {news.cause}, so its ranks are out of step")

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from mpicoll import _tuning
+from mpicoll._engine.channel import Channel
 from mpicoll._engine.plan import Plan
-from mpicoll._engine.summaries import summarise_history
+from mpicoll._engine.summaries import summarise_history, summarise_latest
 from mpicoll._native.records import runtime
 
 Planned = TypeVar("Planned")
@@ -49,6 +50,7 @@ def add(key: bytes, plan: Plan) -> None:
         _evict(runtime.plans[_bucket(key)][: 1 - _tuning.MAX_VARIANTS])
         plan.key, _sizes[plan] = key, _bytes_of(plan)
         _bytes += _sizes[plan]
+        plan.channel.plans[plan] = None
         runtime.plans[_bucket(key)] += (plan,)
         while _bytes > limit and len(_sizes) > _tuning.PLANS_ALWAYS_KEPT:
             _evict([next(iter(_sizes))])
@@ -61,16 +63,21 @@ def _bytes_of(plan: Plan) -> int:
 
 
 def _evict(plans: Iterable[Plan]) -> None:
-    global _bytes
     channels = set()
     for plan in plans:
-        _bytes -= _sizes.pop(plan, 0)
-        index = _bucket(plan.key)
-        runtime.plans[index] = tuple([x for x in runtime.plans[index] if x is not plan])
+        _remove(plan)
         _evicted.add(plan)
         channels.add(plan.channel)
     for channel in channels:
         summarise_history(channel, _evicted)
+
+
+def _remove(plan: Plan) -> None:
+    global _bytes
+    _bytes -= _sizes.pop(plan, 0)
+    plan.channel.plans.pop(plan, None)
+    index = _bucket(plan.key)
+    runtime.plans[index] = tuple([x for x in runtime.plans[index] if x is not plan])
 
 
 def remembered(key: Hashable, make: Callable[[], Planned]) -> Planned:
@@ -84,6 +91,22 @@ def remembered(key: Hashable, make: Callable[[], Planned]) -> Planned:
 def forget(is_stale: Callable[[Plan], bool]) -> None:
     with _lock:
         _evict(filter(is_stale, list(_sizes)))
+
+
+def forget_group(channel: Channel) -> None:
+    """For one that has ended, and whose history will go with it."""
+    with _lock:
+        for plan in list(channel.plans):
+            _remove(plan)
+
+
+def let_go_of_group(channel: Channel) -> None:
+    """Leave nothing here, or in the history of finished calls, that refers to the group."""
+    with _lock:
+        _evict(list(channel.plans))
+        _of_front_ends.clear()
+        summarise_history(channel, _evicted)
+        summarise_latest(channel)
 
 
 def clear() -> None:

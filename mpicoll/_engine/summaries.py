@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
@@ -38,6 +39,15 @@ def summarise_history(channel: Channel, evicted: Container[Plan]) -> None:
     for operation in channel.history[:-1]:
         if operation.is_over and operation.plan in evicted:
             operation.plan = _plan_for_reports(operation)
+
+
+def summarise_latest(channel: Channel) -> None:
+    """Unless some code still has the call in hand."""
+    if history := channel.history:
+        latest = history.pop()
+        # The channel refers to it, and so do this variable and the argument.
+        if latest.is_over and sys.getrefcount(latest) <= 3:
+            latest.plan = _plan_for_reports(latest)
 
 
 def _plan_for_reports(operation: Operation) -> Plan:

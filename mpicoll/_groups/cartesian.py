@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 
 from mpicoll._config import default_config
@@ -10,7 +11,8 @@ from mpicoll._groups.creation import agree, comm_within
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._process import opening
 
-_connected: set[tuple[Channel, tuple[int, ...]]] = set()
+#: The shapes of the meshes that have been made on each channel.
+_shapes: weakref.WeakKeyDictionary[Channel, set[tuple[int, ...]]] = weakref.WeakKeyDictionary()
 
 
 def connect_mesh(
@@ -22,7 +24,8 @@ def connect_mesh(
 ) -> None:
     """Open the mesh's own group and this rank's group along each dimension."""
     channel, timeout = whole._channel, default_config().timeout
-    if (channel, shape) in _connected:
+    connected = _shapes.setdefault(channel, set())
+    if shape in connected:
         return
 
     def connect() -> None:
@@ -41,9 +44,9 @@ def connect_mesh(
             else:
                 opening.connect(group._channel, line)
         grid.Free()
-        _connected.add((channel, shape))
+        connected.add(shape)
 
     what = f"making a mesh of shape {shape}"
     opening.open_channel(channel, timeout, what)
-    if (channel, shape) not in _connected:
+    if shape not in connected:
         opening.run_collectively((channel, shape), what, channel.world_ranks, connect, timeout)

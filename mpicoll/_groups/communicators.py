@@ -12,20 +12,23 @@ import threading
 from typing import Any
 
 from mpicoll._config import default_config
-from mpicoll._engine import plan_cache
 from mpicoll._engine.channel import Channel
 from mpicoll._groups.process_group import (
     OF_WORLD,
     WORLD,
     Family,
+    FamilyOnDuplicate,
     ProcessGroup,
     Ranks,
     by_name,
+    end,
     rank_text,
 )
 from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
-from mpicoll._process import opening, session
+from mpicoll._process import closing, opening, reuse, session
+
+_FREED = "its communicator has been freed"
 
 _seen: collections.Counter[Ranks] = collections.Counter()
 #: The mesh of each Cartesian communicator's group that has served as one.
@@ -44,15 +47,14 @@ def _on_free(comm: MPI.Comm, keyval: int, group: ProcessGroup) -> None:
     if comm == MPI.COMM_SELF:
         return  # MPI is finalizing
     _families.pop(group, None)  # the meshes that were made with `comm=` outlive it
-    grid = meshes.pop(group, None)
-    # Plans know it by a handle that MPI will reuse. So do those along a Cartesian one's dimensions.
-    plan_cache.forget(lambda plan: grid is not None or plan.channel is group._channel)
-    for own in [group] if grid is None else grid._family.groups.values():
-        del by_name[own.group_name]
-        by_name.pop(f"periodic[{own.group_name}]", None)
-        own._channel.refuse_calls("its communicator has been freed")
-        if own._channel.is_open:
-            session.freed_channels.append(own._channel)
+    if (grid := meshes.pop(group, None)) is not None:
+        for own in grid._family.groups.values():
+            by_name.pop(f"periodic[{own.group_name}]", None)
+            if own is not group:
+                end(own, _FREED)
+                closing.retire(own._channel)
+    end(group, _FREED)  # also since its plans know it by a handle that MPI will reuse
+    reuse.release(group._channel)
 
 
 def check_communicator(call: str, argument: str, comm: object) -> MPI.Intracomm:
@@ -70,6 +72,8 @@ def world_ranks_of(comm: MPI.Intracomm) -> Ranks:
     found = members.Translate_ranks(None, everyone)
     members.Free()
     everyone.Free()
+    if MPI.UNDEFINED not in found:
+        return tuple(found)
     return tuple(-1 - own if rank == MPI.UNDEFINED else rank for own, rank in enumerate(found))
 
 
@@ -81,11 +85,12 @@ def group_of_communicator(call: str, given: MPI.Comm) -> ProcessGroup:
         group: ProcessGroup | None = comm.Get_attr(_keyval())  # type: ignore[assignment]
         if group is None:
             ranks = world_ranks_of(comm)
-            _seen[ranks] += 1
-            name = f"comm[{rank_text(ranks)}]#{_seen[ranks]}"
+            count = _seen[ranks] = _seen[ranks] + 1
+            name = f"comm[{rank_text(ranks)}]#{count}"
             periodic = comm.topology == MPI.CART and MPI.Cartcomm(comm).periods == [1]
             channel = Channel(name, ranks, comm.rank, comm.Dup)
             group = by_name[name] = ProcessGroup(name, channel, periodic)
+            reuse.searches[channel] = reuse.Search(channel, comm)
             comm.Set_attr(_keyval(), group)
         return group
 
@@ -97,8 +102,10 @@ def family_of(call: str, comm: MPI.Intracomm) -> Family:
     with _lock:
         if group not in _families:
             name, ranks = f"{group.group_name}/mesh", group._channel.world_ranks
-            _families[group] = Family.on_duplicate(name, ranks, comm)
+            _families[group] = FamilyOnDuplicate(name, ranks, comm)
         family = _families[group]
-    if min(ranks := group._channel.world_ranks) < 0:  # then only the duplicate joins the members
-        opening.open_channel(family.group(ranks)._channel, default_config().timeout)
+    if group._channel.spans_worlds:  # then only the duplicate joins the members
+        opening.open_channel(
+            family.group(group._channel.world_ranks)._channel, default_config().timeout
+        )
     return family

@@ -28,7 +28,6 @@ from mpicoll._mpi import MPI
 
 Dimension = int | str
 _MOST_DIMENSIONS = 64  # NumPy's limit
-_keys: dict[str, str] = {}
 
 
 class DeviceMesh(Grid):
@@ -298,7 +297,7 @@ class DeviceMesh(Grid):
     def _use_groups(self, whole: ProcessGroup, groups: list[ProcessGroup]) -> None:
         self._whole, self._groups = whole, groups
         key = repr((self._identity(), whole, groups))
-        self._key = _keys.setdefault(key, key)
+        self._key = whole._dependents.setdefault(key, key)
 
     def _identity(self) -> tuple[Any, ...]:
         return self._device_type, self.shape, self._ranks.tobytes(), self._names, self._periodic
@@ -314,6 +313,12 @@ class DeviceMesh(Grid):
     def __dir__(self) -> list[str]:
         """A debugger reads whatever is listed, and `comm` would wait for the other ranks."""
         return sorted({*super().__dir__()} - {"comm", "_numba_type_", *habits.ON_MESHES})
+
+    def __copy__(self) -> DeviceMesh:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> DeviceMesh:
+        return self
 
     def __enter__(self) -> DeviceMesh:
         """Allowed as in PyTorch, whose functional collectives also ignore the current mesh."""

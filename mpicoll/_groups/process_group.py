@@ -6,6 +6,7 @@ import functools
 import hashlib
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -13,17 +14,19 @@ from mpicoll import _mpi
 from mpicoll._arguments import entries
 from mpicoll._config import default_config
 from mpicoll._diagnosis.rank_lists import format_ranks
+from mpicoll._engine import plan_cache
 from mpicoll._engine.channel import Channel
 from mpicoll._errors import CollectiveMismatch
 from mpicoll._groups import habits
 from mpicoll._groups.creation import comm_within, in_listed_order
 from mpicoll._model.quoting import clipped, shown
 from mpicoll._mpi import MPI
-from mpicoll._process import opening, session
+from mpicoll._process import closing, opening, session
 
 Ranks = tuple[int, ...]
 
 _LONGEST_RANK_TEXT = 48
+_RESERVED = ("ranks[", "periodic[", "comm[", "split[")
 
 
 class ProcessGroup:
@@ -34,10 +37,14 @@ class ProcessGroup:
     """
 
     __module__ = "mpicoll"
-    __slots__ = ("_known_channel", "_name", "_periodic")
+    __slots__ = ("__weakref__", "_dependents", "_known_channel", "_name", "_needs", "_periodic")
 
     def __init__(self, _name: str, _channel: Channel | None, _periodic: bool = False) -> None:
         self._name, self._known_channel, self._periodic = _name, _channel, _periodic
+        #: What lasts as long as this group does: the groups split from it, and its meshes' keys.
+        self._dependents: dict[str, Any] = {}
+        #: A group that must last as long as this one does.
+        self._needs: ProcessGroup | None = None
 
     @habits.not_a_number
     def rank(self) -> int:
@@ -95,6 +102,9 @@ class ProcessGroup:
 
     __hash__ = object.__hash__
 
+    def __copy__(self) -> ProcessGroup:
+        return self
+
     def __deepcopy__(self, memo: Any) -> ProcessGroup:
         return self
 
@@ -104,8 +114,12 @@ habits.add_advice(ProcessGroup, habits.ON_GROUPS)
 #: All ranks of MPI.COMM_WORLD.
 WORLD = ProcessGroup("world", None)
 
-by_name: dict[str, ProcessGroup] = {WORLD.group_name: WORLD}
-_callers_comms: dict[Hashable, MPI.Intracomm] = {}
+#: A name alone keeps no group alive, unless it was given to `new_group`.
+by_name: weakref.WeakValueDictionary[str, ProcessGroup] = weakref.WeakValueDictionary(world=WORLD)
+named: dict[str, ProcessGroup] = {WORLD.group_name: WORLD}
+_callers_comms: weakref.WeakKeyDictionary[Channel, dict[Hashable, MPI.Intracomm]] = (
+    weakref.WeakKeyDictionary()
+)
 _lock = threading.RLock()
 
 
@@ -143,6 +157,7 @@ def checked_ranks(call: str, argument: str, ranks: Iterable[Any]) -> Ranks:
     return numbers
 
 
+@functools.lru_cache(maxsize=64)
 def rank_text(ranks: Ranks) -> str:
     """Short, and different for different lists."""
     text = format_ranks(ranks)
@@ -159,7 +174,7 @@ def _create_comm(
     `comm` is the caller's communicator of `base`, which serves if that reaches beyond the world.
     """
     # Either all members have made a wider group by now or none has, since that is collective.
-    spans_worlds = bool(base and min(base.world_ranks) < 0)
+    spans_worlds = bool(base and base.spans_worlds)
     wider = base if base and (base.is_open or spans_worlds) else WORLD._channel
     parent = wider.comm if wider.is_open else comm if comm and spans_worlds else MPI.COMM_WORLD
     if parent is MPI.COMM_WORLD and len(ranks) == parent.size:
@@ -183,13 +198,14 @@ def subgroup(parent: ProcessGroup, ranks: Sequence[int], timeout: float | None) 
     within = parent._channel
     name = f"split[{within.name}: {rank_text(tuple(ranks))}]"
     with _lock:
-        if name not in by_name:
+        if name not in parent._dependents:
             members = tuple(within.world_ranks[rank] for rank in ranks)
             make_comm = functools.partial(comm_within, within.comm, f"split {list(ranks)}", ranks)
-            channel = Channel(name, members, ranks.index(within.rank), make_comm)
-            by_name[name] = ProcessGroup(name, channel)
-    opening.open_channel(by_name[name]._channel, timeout)
-    return by_name[name]
+            parent._dependents[name] = part = _register(name, members, make_comm)
+            closing.close_with(part, part._channel)
+        group: ProcessGroup = parent._dependents[name]
+    opening.open_channel(group._channel, timeout)
+    return group
 
 
 def callers_comm(group: ProcessGroup, grid: Ranks = (), periodic: Sequence[bool] = ()) -> Any:
@@ -201,23 +217,32 @@ def callers_comm(group: ProcessGroup, grid: Ranks = (), periodic: Sequence[bool]
             f"comm: rank {WORLD.rank()} is no member of group {channel.name!r}; "
             "only its members may ask for its communicator"
         )
+    made = _callers_comms.setdefault(channel, {})
 
     def make() -> None:
         plain = comm_within(channel.comm, f"comm {key[1:]}", range(channel.size))
-        _callers_comms[key] = plain.Create_cart(grid, periodic, reorder=False) if grid else plain
+        made[key[1:]] = plain.Create_cart(grid, periodic, reorder=False) if grid else plain
         if grid:
             plain.Free()
 
-    if not _callers_comms.get(key):
+    if not made.get(key[1:]):
         channel.check_usable()
         opening.open_channel(channel, timeout, what)
         opening.run_collectively(key, what, channel.world_ranks, make, timeout)
-    return _callers_comms[key]
+    return made[key[1:]]
 
 
 def _register(name: str, ranks: Ranks, make_comm: Callable[[], MPI.Intracomm]) -> ProcessGroup:
     rank = ranks.index(WORLD.rank()) if WORLD.rank() in ranks else -1
     return by_name.setdefault(name, ProcessGroup(name, Channel(name, ranks, rank, make_comm)))
+
+
+def wrapping(group: ProcessGroup) -> ProcessGroup:
+    """The same group, but periodic."""
+    name = f"periodic[{group.group_name}]"
+    twin = by_name.setdefault(name, ProcessGroup(name, group._channel, True))
+    twin._needs = group
+    return twin
 
 
 class Family:
@@ -229,33 +254,41 @@ class Family:
     def __init__(
         self, prefix: str = "", whole: ProcessGroup | None = None, comm: MPI.Intracomm | None = None
     ) -> None:
-        self._prefix, self._comm = prefix, comm
-        self._base: Channel | None = None
+        self.prefix, self._whole, self._comm = prefix, whole, comm
         self.groups: dict[Ranks, ProcessGroup] = {}
+        self._periodic_groups: dict[Ranks, ProcessGroup] = {}
         if whole is not None:
-            self._base = whole._channel
             self.groups[whole._channel.world_ranks] = whole
-
-    @classmethod
-    def on_duplicate(cls, name: str, ranks: Ranks, comm: MPI.Intracomm) -> Family:
-        return cls(f"{name}/", _register(name, ranks, comm.Dup))
 
     def group(self, ranks: Ranks, periodic: bool = False) -> ProcessGroup:
         """The one with these checked ranks."""
         with _lock:
             _world_channel()
             if ranks not in self.groups:
-                make_comm = functools.partial(_create_comm, None, ranks, self._base, self._comm)
-                name = f"{self._prefix}ranks[{rank_text(ranks)}]"
-                self.groups[ranks] = _register(name, ranks, make_comm)
-            group = self.groups[ranks]
+                self.groups[ranks] = self._make(f"{self.prefix}ranks[{rank_text(ranks)}]", ranks)
             if not periodic:
-                return group
-            name = f"periodic[{group.group_name}]"
-            return by_name.setdefault(name, ProcessGroup(name, group._channel, periodic))
+                return self.groups[ranks]
+            return self._periodic_groups.setdefault(ranks, wrapping(self.groups[ranks]))
 
-    def __deepcopy__(self, memo: Any) -> Family:
-        return self
+    def _make(self, name: str, ranks: Ranks) -> ProcessGroup:
+        base = None if self._whole is None else self._whole._channel
+        make_comm = functools.partial(_create_comm, None, ranks, base, self._comm)
+        return _register(name, ranks, make_comm)
+
+
+class FamilyOnDuplicate(Family):
+    """Its groups outlive the communicator, each for as long as the program can reach it."""
+
+    def __init__(self, name: str, ranks: Ranks, comm: MPI.Intracomm) -> None:
+        whole = _register(name, ranks, comm.Dup)
+        super().__init__(f"{name}/", whole)
+        closing.close_with(whole, whole._channel)
+
+    def _make(self, name: str, ranks: Ranks) -> ProcessGroup:
+        group = super()._make(name, ranks)
+        group._needs = self._whole  # from which it opens
+        closing.close_with(group, group._channel)
+        return group
 
 
 OF_WORLD = Family()
@@ -276,25 +309,42 @@ def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"new_group: name={shown(name)} must be a string or None")
     members = checked_ranks("new_group", "ranks", ranks)
-    with _lock:
-        if name is None:
-            group = OF_WORLD.group(members)
-        elif name in by_name:
-            group = by_name[name]
-        elif not name or name.startswith(("ranks[", "periodic[", "comm[", "split[")):
-            raise ValueError(f"new_group: name={shown(name)} is reserved; choose another")
-        else:
-            group = _register(name, members, functools.partial(_create_comm, name, members))
-    if (taken := group._channel.world_ranks) != members:
-        raise ValueError(
-            f"new_group: name={shown(name)} belongs to the group of ranks "
-            f"{clipped(format_ranks(taken))}; choose another"
-        )
+    if name is None:
+        group = OF_WORLD.group(members)
+    elif not name or (name.startswith(_RESERVED) and name not in by_name):
+        raise ValueError(f"new_group: name={shown(name)} is reserved; choose another")
+    else:
+        group = named_group("new_group", name, members)
     if group.rank() >= 0:
         try:
             opening.open_channel(group._channel, default_config().timeout)
         except CollectiveMismatch:
             if name is not None and group is not WORLD:
                 by_name.pop(name, None)  # so that the members may try again under this name
+                named.pop(name, None)
             raise
     return group
+
+
+def named_group(call: str, name: str, ranks: Ranks) -> ProcessGroup:
+    """The one with this name and these checked ranks. It may not be open yet."""
+    with _lock:
+        if (group := by_name.get(name)) is None:
+            group = named[name] = _register(
+                name, ranks, functools.partial(_create_comm, name, ranks)
+            )
+    if (taken := group._channel.world_ranks) != ranks:
+        raise ValueError(
+            f"{call}: name={shown(name)} belongs to the group of ranks "
+            f"{clipped(format_ranks(taken))}; choose another"
+        )
+    return group
+
+
+def end(group: ProcessGroup, why: str) -> None:
+    """Refuse all further calls on it. Its channel is left to the caller."""
+    by_name.pop(group._name, None)
+    group._dependents.clear()
+    channel = group._channel
+    channel.refuse_calls(why)
+    plan_cache.forget_group(channel)

@@ -10,6 +10,7 @@ an `Object`, or NULL, and must itself retain what it stores and release what it 
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import TYPE_CHECKING, Any, Generic, Never, SupportsAbs, TypeVar, overload
 
 from mpicoll._native import capi
@@ -78,3 +79,21 @@ def shared(outline: Outline) -> Outline:
         kind = ctypes.c_int64 if name in numbers else ctypes.py_object
         capi.add_member(record, name, kind, fields.index(name) * WORD)
     return record  # type: ignore[no-any-return]
+
+
+def copy_record(source: Any, target: Any) -> None:
+    """A shallow copy of the fields and other attributes, into an object of the same class."""
+    offset, words, references = _layout_of(source.__class__)
+    words.from_address(id(target) + offset).raw = words.from_address(id(source) + offset).raw
+    for name in references:
+        if (value := getattr(source, name)) is not None:  # to a kernel, None is not unset
+            setattr(target, name, value)
+    target.__dict__ = source.__dict__.copy()
+
+
+@functools.cache
+def _layout_of(kind: Any) -> tuple[int, Any, list[str]]:
+    """Where its raw words begin, a ctypes array that covers them, and its other fields."""
+    (record,) = (base for base in kind.__mro__ if "_fields" in vars(base))
+    count = len(record._fields) - len(OBJECT_HEAD) - len(record.__slots__)
+    return len(OBJECT_HEAD) * WORD, ctypes.c_char * (count * WORD), record.__slots__

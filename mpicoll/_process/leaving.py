@@ -19,7 +19,15 @@ from mpicoll._engine.operation import Operation, unreported_failures
 from mpicoll._errors import CollectiveError, CollectiveTimeout
 from mpicoll._mpi import MPI
 from mpicoll._native import capi
-from mpicoll._process import after_python, exit_status, failure, listener, open_files, state
+from mpicoll._process import (
+    after_python,
+    closing,
+    exit_status,
+    failure,
+    listener,
+    open_files,
+    state,
+)
 from mpicoll._process.state import channels
 from mpicoll._transports import mpi_ops
 from mpicoll._watcher import orders
@@ -142,6 +150,7 @@ def _leave(how: str, why_refused: str) -> None:
         trace.write_own_part()
     else:
         trace.write()
+        closing.close_retired()  # MPI_Finalize would wait for the other worlds on their channels
         mpi_ops.free_datatypes()
     for channel in channels:
         channel.refuse_calls(why_refused)

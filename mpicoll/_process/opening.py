@@ -13,13 +13,15 @@ import traceback
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 
+from mpicoll._config import Config
 from mpicoll._diagnosis import beacons, board, job, reports, threads
 from mpicoll._diagnosis.rank_lists import format_ranks, name_world_ranks
 from mpicoll._engine import background, cuda_context, waiting
 from mpicoll._engine.channel import Channel
 from mpicoll._errors import CollectiveError
+from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
-from mpicoll._process import failure, session, state
+from mpicoll._process import closing, failure, reuse, session, state
 
 _NAP_SECONDS = 0.002
 # A peer may finish making the group, and exit, a moment before this rank finishes too.
@@ -131,7 +133,7 @@ def run_collectively(
     call: str = "",
 ) -> None:
     session.start()
-    session.close_freed_channels()
+    session.tidy_up()
     attempt = _Attempt(what, world_ranks, action, call)
     if _attempts.setdefault(key, attempt) is attempt:
         state.unfinished_openings.add(attempt)
@@ -146,29 +148,61 @@ def run_collectively(
     attempt.wait(timeout)
     _attempts.pop(key, None)
     if isinstance(attempt.error, MPI.Exception):
-        raise CollectiveError(
-            f"{what} failed in MPI: {attempt.error}\n"
-            "  MPICH allows about 2,000 communicators: free those that are no longer needed"
-        ) from attempt.error
+        # So that the next try finds as many as there can be.
+        reuse.retire_all()
+        closing.retire_dropped(at_once=True)
+        closing.close_retired()
+        raise _refused_by_mpi(what, attempt.error) from attempt.error
     if attempt.error:
         raise attempt.error
 
 
+def _refused_by_mpi(what: str, error: MPI.Exception) -> CollectiveError:
+    """No error class stands for this. MPICH's text says so, and Open MPI's says nothing."""
+    return CollectiveError(
+        f"{what} failed, most likely because MPI has run out of communicators\n"
+        f"  MPICH has about 2,000, and mpicoll has {len(state.channels)} groups open on this rank\n"
+        "  call Free() on the communicators that are no longer needed, drop the meshes that were "
+        "made on them, and destroy unused PyTorch groups\n"
+        f"  MPI said: {str(error).splitlines()[-1]}"
+    )
+
+
 def connect(channel: Channel, comm: MPI.Intracomm) -> None:
-    channel.connect(comm)
+    try:
+        channel.connect(comm)
+    except MPI.Exception:
+        comm.Free()
+        raise
     state.channels.append(channel)
+
+
+def _open(channel: Channel) -> None:
+    if channel.is_open:
+        return
+    search = reuse.searches.get(channel)
+    if comm := search.finish() if search else channel.make_comm():
+        connect(channel, comm)
+        reuse.searches.pop(channel, None)
 
 
 def open_channel(
     channel: Channel, timeout: float | None, first_call: str = "", description: str = ""
 ) -> None:
-    if not channel.is_open:
-        what = f"making group {channel.name!r}"
-        run_collectively(
-            channel,
-            f"{first_call}, while {what}," if first_call else what,
-            channel.world_ranks,
-            lambda: None if channel.is_open else connect(channel, channel.make_comm()),
-            timeout,
-            description,
-        )
+    if channel.is_open or reuse.opens_at_once(channel):
+        return
+    what = f"making group {channel.name!r}"
+    run_collectively(
+        channel,
+        f"{first_call}, while {what}," if first_call else what,
+        channel.world_ranks,
+        lambda: _open(channel),
+        timeout,
+        description,
+    )
+
+
+def open_for_call(channel: Channel, pattern: Pattern, tag: str, config: Config) -> None:
+    if not reuse.opens_at_once(channel):  # which spares making these texts
+        headline = reports.headline(pattern.name, tag, channel)
+        open_channel(channel, config.timeout, headline, pattern.description)

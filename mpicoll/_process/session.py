@@ -7,14 +7,13 @@ import os
 from mpicoll import _environment, _mpi
 from mpicoll._config import default_config
 from mpicoll._diagnosis import compiling, history, signals, trace
-from mpicoll._diagnosis.farewell import Farewell
 from mpicoll._engine import background, waiting
-from mpicoll._engine.channel import Channel
 from mpicoll._errors import CollectiveError
 from mpicoll._mpi import MPI
 from mpicoll._native import cache
 from mpicoll._native.memory import free_list
 from mpicoll._process import (
+    closing,
     failure,
     fork,
     late_calls,
@@ -22,13 +21,11 @@ from mpicoll._process import (
     leaving,
     listener,
     open_files,
+    reuse,
     state,
 )
 from mpicoll._process.state import channels
 from mpicoll._transports import window
-
-#: Channels whose communicator the caller has freed, until their peers are done with them too.
-freed_channels: list[Channel] = []
 
 _has_started = False
 
@@ -57,7 +54,7 @@ def start() -> None:
         background.is_enabled(), window.is_enabled(), listener.grace_seconds()
         _environment.warn_of_unknown()
         trace.start()
-        waiting.lookouts += _check_notes, late_calls.answer
+        waiting.lookouts += reuse.announce_frees, _check_notes, late_calls.answer
         history.start(channels)
         signals.start()
         listener.start()
@@ -91,20 +88,13 @@ def _check_notes() -> None:
         channel.notes.check()
 
 
-def close_freed_channels() -> None:
-    """Release what can be released without waiting."""
+def tidy_up() -> None:
+    """Before a group is made, give back what earlier ones no longer need."""
     with state.lock:
-        for channel in () if failure.is_forked_from_rank else list(freed_channels):
-            if not all(operation.advance() for operation in channel.pending):
-                continue
-            farewells = channel.farewells
-            farewells.send(Farewell(channel.started, exiting=False))
-            if farewells.are_exchanged() and not any(
-                f.exiting for f in farewells.received.values()
-            ):
-                freed_channels.remove(channel)
-                channels.remove(channel)
-                channel.close()
+        closing.retire_dropped()
+        reuse.retire_useless()
+        reuse.announce_frees()
+        closing.close_retired()
 
 
 failure.install_hooks()

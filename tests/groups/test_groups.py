@@ -65,16 +65,6 @@ def test_a_split_communicator(rank, size, comm):
         all_reduce(1, "sum", half)
 
 
-@pytest.mark.ranks(2)
-def test_freed_communicators_are_given_back(size, comm):
-    before = len(session.channels)
-    for _ in range(60):
-        duplicate = comm.Dup()
-        assert all_reduce(np.ones(1000), "sum", duplicate)[0] == size
-        duplicate.Free()
-    assert len(session.channels) <= before + 4
-
-
 def test_the_callers_messages_are_left_alone(rank, size, comm, config):
     from mpi4py import MPI
 

@@ -213,21 +213,25 @@ def test_wait_tensor_finds_a_call_in_flight_where_pytorch_allows_it(torch, dist,
 
 
 @on_two
-def test_new_groups_take_over_only_what_all_members_have_destroyed(torch, dist, rank):
+def test_destroyed_groups_give_their_communicators_back(torch, dist, rank):
     kept, untidy = dist.new_group(), dist.new_group()
     if rank:
         dist.send(torch.zeros(1), 0, group=untidy)
         dist.destroy_process_group(kept)
     dist.destroy_process_group(untidy)
-    names = set()
-    for _ in range(12):
+    destroyed = []
+    for step in range(1, 9):
         group = dist.new_group()
         dist.all_reduce(x := torch.ones(1), group=group)
-        assert x.item() == 2
-        names.add(group.mpicoll_group.group_name)
+        dist.broadcast(x, 0, group=group)
+        dist.send(x * step, 0, group=group) if rank else dist.recv(x, 1, group=group)
+        assert x.item() == (2 if rank else 2 * step)
+        destroyed.append((group.mpicoll_group._channel, group.backend._mailbox))
         dist.destroy_process_group(group)
-    assert len(names) <= 2
-    assert names.isdisjoint(x.mpicoll_group.group_name for x in (kept, untidy))
+    assert not any(channel.comm or mailbox.comm for channel, mailbox in destroyed[:5])
+    assert kept.mpicoll_group._channel.comm
+    with pytest.raises(mpicoll.CollectiveError, match="it has been destroyed"):
+        mpicoll.barrier(group.mpicoll_group)
 
 
 @on_two

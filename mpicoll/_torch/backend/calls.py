@@ -28,7 +28,8 @@ from mpicoll._collectives.reduce import REDUCE
 from mpicoll._collectives.reduce_scatter import REDUCE_SCATTER
 from mpicoll._collectives.scatter import SCATTER
 from mpicoll._config import Config, default_config
-from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._groups.process_group import ProcessGroup, end
+from mpicoll._process import closing
 from mpicoll._torch import private
 from mpicoll._torch.backend import sparse
 from mpicoll._torch.backend.messages import Mailbox, Message
@@ -65,8 +66,7 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
     def __init__(self, group: ProcessGroup, timeout: timedelta) -> None:
         self._rank, self._size = group.rank(), group.size()
         super().__init__(self._rank, self._size)
-        self.group, self.backlog, self._mailbox = group, Backlog(), Mailbox.of(group)
-        self.is_destroyed = False
+        self.group, self.backlog, self._mailbox = group, Backlog(), Mailbox(group)
         before_call[group] = self.backlog.settle
         # With PyTorch's default, mpicoll's own holds: a long wait then warns after a minute.
         self.config: Config | None = None
@@ -84,12 +84,9 @@ class Backend(private.backend_base() or _OlderBase):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self.backlog.settle()
-        self.is_destroyed = True
-
-    def loose_ends(self) -> tuple[int, int]:
-        """Summed over the ranks, both are 0 just if nothing is left on the communicators."""
-        calls = self.backlog.has_failed + len(self.backlog.unfinished)
-        return calls + self._mailbox.count_receives(), self._mailbox.balance
+        if before_call.pop(self.group, None):  # PyTorch may call this twice
+            end(self.group, "it has been destroyed")
+            closing.retire(self.group._channel)
 
     # Reductions
 

@@ -17,12 +17,11 @@ from mpicoll._groups.process_group import WORLD
 from mpicoll._torch import private
 from mpicoll._torch.backend import observers, registry
 from mpicoll._torch.backend.calls import NAME, Backend
-from mpicoll._torch.backend.communicators import Communicators
 from mpicoll._torch.private import allows_calls_in_flight, count_modes, is_profiling
 from mpicoll._torch.tensors.conversions import check_world
+from mpicoll._torch.tensors.groups import new_private_group
 
 _Type = dist.ProcessGroup.BackendType
-_communicators = Communicators()
 
 #: Each method of Backend that communicates, with its name in a profile and its older name.
 _CALLS = {
@@ -175,8 +174,9 @@ def _create(options: Any, _: object) -> Group:
     else:
         check_world("init_process_group", options.group_rank, options.group_size)
         ranks = tuple(range(WORLD.size()))
-        _communicators.start_over()
-    return Group(plain, devices, options.group_id, _communicators.backend(ranks, options.timeout))
+    # PyTorch's name for a group can differ between the members, when they alone make it.
+    backend = Backend(new_private_group("torch", ranks), options.timeout)
+    return Group(plain, devices, options.group_id, backend)
 
 
 def register() -> None:

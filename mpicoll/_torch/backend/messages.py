@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import time
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from mpicoll._engine import waiting
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._mpi import MPI
-from mpicoll._process import state
+from mpicoll._process import opening, state
 from mpicoll._torch import private
 from mpicoll._torch.backend.work import copy_into
 from mpicoll._torch.tensors.memory import NUMPY_DTYPES, check_tensor, finished, from_numpy, to_numpy
@@ -36,14 +35,23 @@ class Mailbox:
     """A communicator on which the caller's tags cannot meet those of the collectives."""
 
     def __init__(self, group: ProcessGroup) -> None:
-        self.group, self.comm = group, group._channel.comm.Dup()
-        self.balance = 0  # messages sent, less those received
+        self.group, channel = group, group._channel
+        made: list[MPI.Intracomm] = []
+        opening.run_collectively(
+            self,
+            f"making group {channel.name!r}",
+            channel.world_ranks,
+            lambda: made.append(channel.comm.Dup()),
+            default_config().timeout,
+        )
+        self.comm = made[0]
+        channel.when_closed = self._close
         self._bound = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
 
-    @staticmethod
-    @functools.cache
-    def of(group: ProcessGroup) -> Mailbox:
-        return Mailbox(group)
+    def _close(self) -> None:
+        """A message that nobody has received might turn up on a communicator that is made later."""
+        if not self.comm.Iprobe(MPI.ANY_SOURCE, MPI.ANY_TAG):
+            self.comm.Free()
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int, config: Config | None) -> Message:
         self._check("send", tensor, dst, tag)
@@ -81,21 +89,18 @@ class Mailbox:
                 f"in {seconds * 1000:.0f} ms"
             )
 
-    def count_receives(self) -> int:
-        """Those that are still posted."""
-        return sum(x.mailbox is self and x.target is not None for x in list(_in_flight))
-
     def _send(self, array: np.ndarray, dst: int, tag: int, config: Config | None) -> Message:
+        self.group._channel.check_usable()
         buffer = np.empty(array.nbytes + _TRAILER.itemsize, np.uint8)
         np.ndarray(array.shape, array.dtype, buffer)[...] = array
         buffer[array.nbytes :].view(_TRAILER)[0] = tag
         request = self.comm.Isend(buffer, dst, self._mpi_tag(tag))
-        self.balance += 1
         return Message(self, dst, tag, request, buffer, None, config)
 
     def _receive(
         self, target: torch.Tensor, src: int | None, tag: int, config: Config | None
     ) -> Message:
+        self.group._channel.check_usable()
         buffer = np.empty(target.nbytes + _TRAILER.itemsize, np.uint8)
         request = self.comm.Irecv(
             buffer, MPI.ANY_SOURCE if src is None else src, self._mpi_tag(tag)
@@ -169,7 +174,6 @@ class Message(dist.Work):
     def _deliver(self) -> None:
         if (target := self.target) is None:
             return
-        self.mailbox.balance -= 1
         if (nbytes := self._status.Get_count() - _TRAILER.itemsize) != target.nbytes:
             self._error = CollectiveMismatch(
                 f"{self.headline()} got {nbytes} bytes for a tensor of {target.nbytes}"

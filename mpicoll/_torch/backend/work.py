@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from mpicoll._diagnosis import threads
-from mpicoll._errors import CollectiveError, CollectiveTimeout
+from mpicoll._errors import CollectiveTimeout
 from mpicoll._torch.private import is_profiling
 from mpicoll._torch.tensors import profiling
 from mpicoll._tuning import REAP_BACKLOG
@@ -28,7 +28,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self.unfinished: dict[Work, None] = {}
-        self.started, self.has_failed = 0, False
+        self.started = 0
         self._thread: threading.Thread | None = None
 
     def add(self, work: Work) -> None:
@@ -128,10 +128,8 @@ class Work(dist.Work):
         try:
             for operation in self._pending:
                 operation.wait(seconds)
-        except CollectiveError as error:
-            self._backlog.has_failed = True
-            if isinstance(error, CollectiveTimeout):
-                error.args = (f"{error}\n  {_TIMEOUT_ADVICE}",)
+        except CollectiveTimeout as error:
+            error.args = (f"{error}\n  {_TIMEOUT_ADVICE}",)
             raise
 
     def is_completed(self) -> bool:

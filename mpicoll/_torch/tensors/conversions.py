@@ -12,9 +12,11 @@ from mpicoll._calls import reduce_op
 from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._groups import resolve
 from mpicoll._groups.mesh import DeviceMesh
-from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group, rank_text
+from mpicoll._groups.process_group import WORLD, ProcessGroup
+from mpicoll._process import closing
 from mpicoll._torch import private
 from mpicoll._torch.tensors.call import before_call
+from mpicoll._torch.tensors.groups import new_private_group
 
 _OPS = {
     getattr(dist.ReduceOp, name): getattr(ReduceOp, name)
@@ -36,13 +38,14 @@ def check_world(call: str, rank: int, size: int) -> None:
 def _group(group: dist.ProcessGroup) -> ProcessGroup:
     ours: ProcessGroup | None = getattr(group, "mpicoll_group", None)  # it is of our backend
     if ours is not None:
-        before_call[ours]()
+        if settle := before_call.get(ours):
+            settle()
         return ours
     if group not in _groups:
         check_world("group", dist.get_rank(), dist.get_world_size())
-        # A communicator for each of PyTorch's groups, since threads may have shared them out.
         ranks = tuple(dist.get_process_group_ranks(group))
-        _groups[group] = new_group(ranks, f"torch:{group.group_name}[{rank_text(ranks)}]")
+        _groups[group] = made = new_private_group(f"torch:{group.group_name}", ranks)
+        closing.close_with(made, made._channel)
     return _groups[group]
 
 
