@@ -44,6 +44,7 @@ from mpicoll._collectives.split import split
 from mpicoll._config import Config
 from mpicoll._errors import CollectiveError, CollectiveMismatch, CollectiveTimeout, LaunchError
 from mpicoll._groups import habits as _habits
+from mpicoll._groups import pickling as _pickling
 from mpicoll._groups.mesh import DeviceMesh, init_device_mesh
 from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group
 from mpicoll._process.session import progress
@@ -132,3 +133,4 @@ _upcalls.install()
 # PyTorch comes first, since its CUDA tensors would also pass for CuPy's inputs.
 _gates.register([globals()[name] for name in __all__])
 _libraries.register()
+_pickling.register()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -140,6 +140,15 @@ class BoxMap:
     @property
     def group(self) -> ProcessGroup:
         return self._group
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "cannot pickle a BoxMap, whose routes belong to this rank of this job; "
+            "pickle its arguments, and make it again on all ranks"
+        )
+
+    def __copy__(self) -> BoxMap:
+        return self
 
     def __deepcopy__(self, memo: Any) -> BoxMap:
         return self

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -136,6 +136,15 @@ class IndexMap:
     @property
     def group(self) -> ProcessGroup:
         return self._group
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "cannot pickle an IndexMap, whose routes belong to this rank of this job; "
+            "pickle its arguments, and make it again on all ranks"
+        )
+
+    def __copy__(self) -> IndexMap:
+        return self
 
     def __deepcopy__(self, memo: Any) -> IndexMap:
         return self
