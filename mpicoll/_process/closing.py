@@ -61,11 +61,19 @@ def close_retired() -> None:
             if not (_say_farewell(channel) and channel.farewells.are_exchanged()):
                 continue
             # An exit must stay known, for the waits that it makes hopeless.
-            has_exit = any(x.exiting for x in channel.farewells.received.values())
-            if channel.spans_worlds or not has_exit:
+            if not any(x.exiting for x in channel.farewells.received.values()):
                 _retired.remove(channel)
                 state.channels.remove(channel)
                 channel.close()
+
+
+def disconnect_other_worlds() -> None:
+    """At exit, once all farewells have come. MPI_Finalize would wait for the ranks there."""
+    for channel in [x for x in _retired if x.spans_worlds]:
+        _retired.remove(channel)
+        state.channels.remove(channel)
+        channel.comm.Free()
+        channel.topology.close()
 
 
 def _say_farewell(channel: Channel) -> bool:

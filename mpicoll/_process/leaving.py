@@ -150,7 +150,7 @@ def _leave(how: str, why_refused: str) -> None:
         trace.write_own_part()
     else:
         trace.write()
-        closing.close_retired()  # MPI_Finalize would wait for the other worlds on their channels
+        closing.disconnect_other_worlds()
         mpi_ops.free_datatypes()
     for channel in channels:
         channel.refuse_calls(why_refused)

@@ -180,10 +180,16 @@ def connect(channel: Channel, comm: MPI.Intracomm) -> None:
 def _open(channel: Channel) -> None:
     if channel.is_open:
         return
-    search = reuse.searches.get(channel)
-    if comm := search.finish() if search else channel.make_comm():
-        connect(channel, comm)
-        reuse.searches.pop(channel, None)
+    if (search := reuse.searches.get(channel)) is None:
+        connect(channel, channel.make_comm())
+        return
+    try:
+        if comm := search.finish():
+            connect(channel, comm)
+    except MPI.Exception:
+        search.begin_again()
+        raise
+    reuse.searches.pop(channel, None)
 
 
 def open_channel(

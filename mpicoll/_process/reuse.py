@@ -60,11 +60,14 @@ class Search:
         self.request.Wait()  # type: ignore[union-attr]
         if self._take_over():
             return None
-        self.request = None  # if MPI refuses, all ranks begin again
         self._channel.check_usable()  # the caller may have given up, and freed the communicator
         comm = self._comm.Dup()
         self._channel.serial = comm.bcast(next(_serials))
         return comm
+
+    def begin_again(self) -> None:
+        """MPI has refused a communicator, on all ranks."""
+        self.request = None
 
     def _start(self) -> bool:
         """Each offer is a digest and its complement, which survive a bitwise AND if all agree."""
@@ -141,6 +144,7 @@ def _retire(channels: list[Channel]) -> None:
 
 def announce_frees() -> None:
     """For a long wait. A peer may be waiting for a call on a communicator that was freed here."""
-    offered = [idle for search in list(searches.values()) for idle in list(search.offers.values())]
-    for idle in [*_idle, *offered] if threads.may_call_mpi() else ():
-        idle.farewells.announce_free(idle.started)
+    with state.lock:
+        offered = [x for search in list(searches.values()) for x in list(search.offers.values())]
+        for idle in [*_idle, *offered] if threads.may_call_mpi() else ():
+            idle.farewells.announce_free(idle.started)

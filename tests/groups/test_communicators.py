@@ -9,7 +9,7 @@ import pytest
 import mpicoll
 from mpicoll import WORLD, CollectiveError, Config, all_gather_single, all_reduce
 from mpicoll._calls import planning
-from mpicoll._process import reuse, state
+from mpicoll._process import opening, reuse, state
 
 pytestmark = pytest.mark.mpi
 
@@ -165,6 +165,26 @@ def test_a_first_call_that_timed_out_can_be_made_again(rank, comm):
             threading.Event().wait(0.1)
         assert all_reduce(1.0, "sum", own) == 2
         own.Free()
+
+
+@pytest.mark.ranks(2)
+def test_so_can_one_that_timed_out_after_the_search(monkeypatch, rank, comm):
+    connect = opening.connect
+
+    def connect_late(*arguments):
+        comm.Barrier()
+        connect(*arguments)
+
+    reuse.retire_all()
+    monkeypatch.setattr(opening, "connect", connect_late if rank else connect)
+    own = comm.Dup()
+    if rank == 0:
+        for _ in range(2):
+            with pytest.raises(mpicoll.CollectiveTimeout):
+                all_reduce(1.0, "sum", own, config=Config(timeout=0.1))
+        comm.Barrier()
+    assert all_reduce(1.0, "sum", own) == own.allreduce(1) == 2
+    own.Free()
 
 
 @pytest.mark.ranks(2)
