@@ -126,6 +126,7 @@ bridge.Disconnect()
 deadline = time.monotonic() + 20
 while not is_worker and any(os.path.exists(f"/proc/{pid}") for pid in workers):
     assert time.monotonic() < deadline, "the workers are still there"
+    MPI.COMM_WORLD.Iprobe()  # MPICH's MPI_Finalize may need that of a parent, also without mpicoll
     time.sleep(0.05)
 """
 
