@@ -104,6 +104,14 @@ WIDE_GROUP = 256
 #: Seconds after which a rank that waits for another node tells it which call it is in.
 NOTE_AFTER_SECONDS = 1.0
 
+# The rows of an exchange
+
+#: Rows that stay are copied run by run if the runs have this size on average. Each run costs a
+#: call and a mispredicted branch, which for shorter ones is more than going row by row.
+ROW_RUN_BYTES = 384
+#: Rows that are not contiguous take a pass for each chunk. So many stay in the cache meanwhile.
+ROWS_PER_PASS = 256
+
 # Python objects
 
 #: An array of this size travels apart from its pickle, which saves two copies of it. A smaller one

@@ -11,12 +11,12 @@ import sys
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut
 from mpicoll._calls import batch, bound, entry, keys, planning, reduce_op
 from mpicoll._calls.collective import Inputs
-from mpicoll._collectives import migration
+from mpicoll._collectives.exchange import on_window
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.runtime import escape_tag
 from mpicoll._groups.mesh import DeviceMesh
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._native.memory import pool
+from mpicoll._native.memory import pool, residency
 from mpicoll._native.records import runtime
 from mpicoll._native.structs import slot_offset
 from mpicoll._native.upcalls import Upcalls, upcalls
@@ -39,13 +39,14 @@ def _set_functions(calls: Upcalls[Operation, bound.BoundCall]) -> None:
 
     calls.tend_bucket = batch.tend_bucket
     calls.distribute = batch.distribute
-    calls.refuse_destination = migration.refuse_destination
+    calls.refuse_destination = on_window.refuse_destination
     calls.escape_tag = escape_tag
     calls.make_room = Operation.make_room
     calls.take_payload_block = payloads.take_block
     calls.fail_to_start = Operation.fail_to_start
 
     calls.wait_slowly = Operation.wait_slowly
+    calls.watch_residency = residency.watch
     calls.float_slowly = AsyncCollectiveTensor.__float__
     calls.wait_for_dropped = batch.wait_for_dropped
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, Waitable, lazy_result
+from mpicoll._arrays.lazy import Afterwards, AsyncCollectiveTensor, LazyOut, Waitable, lazy_result
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Inputs, Part
 from mpicoll._calls.crossing import Outs
@@ -295,6 +295,13 @@ class Scope(contextlib.ContextDecorator):
 
 def current_scope() -> Buckets | None:
     return open_scopes.get(get_ident())
+
+
+def as_if_pending(result: AsyncCollectiveTensor) -> AsyncCollectiveTensor:
+    """A blocking call's result. Using it inside a batch must fail, as it would across nodes."""
+    if (scope := current_scope()) is None:
+        return result
+    return lazy_result(result._array, Bucket(scope, Afterwards(result, lambda _: None)))
 
 
 @contextlib.contextmanager

@@ -105,16 +105,13 @@ class Coalesced:
     collective: Collective
     #: `check(count, *arguments as written)` gives the plain arguments for each array.
     check: Callable[..., Sequence[Arguments]]
-    is_paired: bool = False
 
     @property
     def reduces(self) -> bool:
         return self.collective.reduces
 
     def parts(self, count: int, *arguments: Any) -> tuple[Part, ...]:
-        return tuple(
-            [Part(self.collective, own, self.is_paired) for own in self.check(count, *arguments)]
-        )
+        return tuple([Part(self.collective, own) for own in self.check(count, *arguments)])
 
 
 class Inputs(tuple[Any, ...]):

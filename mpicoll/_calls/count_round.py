@@ -36,7 +36,7 @@ class Agreement(NamedTuple):
 
 def as_round(pattern: Pattern, text: str, **changes: Any) -> Pattern:
     mark = Agreement.on(pattern.name, text).mark
-    unmarking = Epilogue("routing.unmark", (0,), (pattern.outputs[0].shape[0], mark))
+    unmarking = Epilogue("counting.unmark", (0,), (pattern.outputs[0].shape[0], mark))
     return dataclasses.replace(pattern, is_round=True, epilogues=(unmarking,), **changes)
 
 

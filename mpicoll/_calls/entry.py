@@ -9,8 +9,9 @@ caller wrote them.
   result, or a list of them, and the call joins an open `batch()`. If `out` is a `Binding`, nothing
   is sent, and it gives finished results that show what a bound call's wait will give.
 - `start_into` gives the started Operation that fills `outputs`. They are a tuple of ndarrays that
-  must be C-ordered, of the right sizes, and apart from the inputs. For a Migration, whose last
-  step makes its results, it waits and gives those.
+  must be C-ordered, of the right sizes, and apart from the inputs. For a `Blocking` pattern, whose
+  last step makes its results, it waits and gives those. Then `outputs` is empty, or holds the
+  messages of a `Ragged`.
 - `start_if_planned` does the same for a call that has a plan. For any other it gives None.
 - `prepare` gives an Operation that is yet to be launched. `outputs` is a tuple of writable
   ndarrays, which may have any strides and overlaps, or is empty for new ones.

@@ -88,9 +88,35 @@ def check_options(call: str, tag: object, config: object) -> None:
         raise TypeError(f"{call}: config={config!r} must be a mpicoll.Config or None")
 
 
-def without_capture(config: Config | None) -> Config:
-    """For a call whose inputs are temporaries, which nothing changes while it is pending."""
-    return _without_capture(config or default_config())
+def may_block_on_window(
+    call: str,
+    agreed: str,
+    group: ProcessGroup,
+    tag: str,
+    config: Config | None,
+    is_among_neighbours: bool = False,
+) -> bool:
+    """Whether a `Blocking` pattern can serve. All ranks answer alike.
+
+    That depends on where they lie, so a group is opened here. `agreed` describes the call for that.
+    """
+    check_options(call, tag, config)
+    channel = group._channel
+    if not channel.is_open:
+        fields: Any = {"rank": group.rank(), "size": group.size(), "inputs": (), "outputs": ()}
+        open_group(group, Pattern(name=call, agreed=agreed, **fields), tag, config)
+    if not channel.window or (config or default_config()).transport == "mpi":
+        return False
+    return is_among_neighbours or channel.topology.has_room_for_any_size
+
+
+def for_temporary(config: Config | None, message_bytes: int) -> Config | None:
+    """For a call whose input nothing changes while it is pending, so that it needs no capture.
+
+    Short messages are captured all the same, since one plan then serves any lengths.
+    """
+    is_long = message_bytes >= _tuning.UNLABELLED_BYTES
+    return _without_capture(config or default_config()) if is_long else config
 
 
 @functools.lru_cache

@@ -1,7 +1,7 @@
 """Moving messages whose lengths only their senders know, such as pickles. The call blocks.
 
-A round of heads comes first. They have a fixed size, and a short message travels inside its head.
-The other messages follow in a second operation.
+On the window that is one operation. Elsewhere a round of heads comes first. They have a fixed size,
+and a short message travels inside its head. The other messages follow in a second operation.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from mpicoll._calls.describing import as_written, common_fields, same_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.lengths import round_up
-from mpicoll._model.pattern import Flow, Movement, Spec, cut
+from mpicoll._model.pattern import Flow, Movement, Ragged, Spec, cut
 from mpicoll._native.layout import CACHE_LINE, WORD
 from mpicoll._native.memory import pool
 
@@ -29,6 +29,7 @@ from mpicoll._native.memory import pool
 Message: TypeAlias = bytes | tuple[Any, ...]
 
 _BYTE = np.dtype(np.uint8)
+_NOTHING = np.empty(0, _BYTE)
 #: A message's size, whether it lies in the head, and whether all of its sender's messages do.
 _HEAD = struct.Struct("=q??")
 
@@ -49,8 +50,9 @@ class Routing(Shared):
     def receivers(self, root: int, size: int) -> range:
         return range(root, root + 1) if self.root_name == "dst" else range(size)
 
-    def agreed(self, root: int, note: str) -> str:
-        return ", ".join(filter(None, (self.root_name and f"{self.root_name}={root}", note)))
+    def agreed(self, root: int, note: str, sizes: tuple[int, ...] = ()) -> str:
+        root_text = self.root_name and f"{self.root_name}={root}"
+        return ", ".join(filter(None, (root_text, note, f"sizes={list(sizes)}" if sizes else "")))
 
 
 def move(
@@ -61,21 +63,51 @@ def move(
     config: Config | None,
     root: int = 0,
     note: str = "",
+    sizes: tuple[int, ...] = (),
 ) -> Sequence[Message]:
-    """Gives a message from each sender, or none. `note` is what else the ranks must agree on."""
-    planning.check_options(routing.call, tag, config)
-    with group._channel.keeping_step():
-        return _after_heads(routing, messages, group, tag, config, root, note)
+    """Gives a message from each sender, or none.
+
+    `note` and `sizes` are what else the ranks must agree on.
+    """
+    channel = group._channel
+    since = channel.started
+    try:  # `keeping_step` would add a tenth to a small call
+        found: Sequence[Message] | None = entry.start_if_planned(
+            _ON_WINDOW, _NOTHING, messages, group, tag, config, routing, root, note, sizes
+        )
+        if found is not None:
+            return found
+        call = group, tag, config, routing, root, note, sizes
+        agreed = "" if channel.is_open else routing.agreed(root, note, sizes)
+        if planning.may_block_on_window(routing.call, agreed, group, tag, config):
+            return entry.start_into(_ON_WINDOW, _NOTHING, messages, *call)  # type: ignore[no-any-return]
+        return _after_heads(messages, *call)
+    except BaseException as error:
+        channel.note_failure(since, error)
+        raise
+
+
+def _describe_on_window(
+    spec: Spec, group: ProcessGroup, routing: Routing, root: int, *notes: Any
+) -> Ragged:
+    rank, size = group.rank(), group.size()
+    return Ragged(
+        **common_fields(routing.call, spec, group),
+        agreed=routing.agreed(root, *notes),
+        senders=routing.senders(root, size) if rank in routing.receivers(root, size) else range(0),
+        message=rank if routing.is_personal else 0,
+    )
 
 
 def _after_heads(
-    routing: Routing,
     messages: tuple[Message, ...],
     group: ProcessGroup,
     tag: str,
     config: Config | None,
+    routing: Routing,
     root: int,
     note: str,
+    sizes: tuple[int, ...],
 ) -> Sequence[Message]:
     rank, size = group._channel.rank, group._channel.size
     senders = len(routing.senders(root, size))
@@ -91,7 +123,7 @@ def _after_heads(
         heads.append(head + inline.ljust(room))
     arrived = np.empty(senders * head_bytes, _BYTE)
     own = np.frombuffer(b"".join(heads), _BYTE)
-    entry.start_into(_HEADS, own, (arrived,), group, tag, config, routing, root, note).wait()
+    entry.start_into(_HEADS, own, (arrived,), group, tag, config, routing, root, note, sizes).wait()
 
     text, found, received, is_over = arrived.tobytes(), [], [], True
     for start in range(0, len(text), head_bytes):
@@ -108,7 +140,14 @@ def _after_heads(
     for message, start, nbytes in zip(messages, _starts(sent), sent, strict=False):
         if nbytes:
             _pack(message, packed[start:])
-    options = group, tag, planning.without_capture(config), routing, root, note
+    options = (
+        group,
+        tag,
+        planning.for_temporary(config, len(packed) // max(len(sent), 1)),
+        routing,
+        root,
+        note,
+    )
     entry.start_into(_BODIES, packed, (block,), *options, sent, received).wait()
     return [
         _unpack(block, start) if nbytes else short
@@ -190,13 +229,13 @@ def _movement(
 
 
 def _describe_heads(
-    spec: Spec, group: ProcessGroup, routing: Routing, root: int, note: str
+    spec: Spec, group: ProcessGroup, routing: Routing, root: int, *notes: Any
 ) -> Movement:
     """Every rank gets the heads of a gather, to learn whether a second operation follows."""
     size, senders = group.size(), routing.senders(root, group.size())
     nbytes = _head_bytes(size if routing.is_personal else len(senders))
     sent = [nbytes] * (size if routing.is_personal else 1) * (group.rank() in senders)
-    agreed = routing.agreed(root, note)
+    agreed = routing.agreed(root, *notes)
     return _movement(spec, group, routing, root, agreed, range(size), sent, [nbytes] * len(senders))
 
 
@@ -212,5 +251,6 @@ def _check_bodies(routing: Routing, root: int, note: str, sent: Any, received: A
     return routing, root, note, tuple(sent), tuple(received)
 
 
+_ON_WINDOW = Collective("messages", as_written, _describe_on_window, same_shape, adjoint=None)
 _HEADS = Collective("heads of messages", as_written, _describe_heads, same_shape, adjoint=None)
 _BODIES = Collective("long messages", _check_bodies, _describe_bodies, same_shape, adjoint=None)

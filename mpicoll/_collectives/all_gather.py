@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from mpicoll._arguments import axis_of, integer, joined_lengths, optional_integers
-from mpicoll._arrays.adapters import array_list, as_array
+from mpicoll._arrays.adapters import array_list
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
-from mpicoll._calls.count_round import Agreement, as_round, count_round
-from mpicoll._calls.describing import Lengths, as_written, common_fields, joined_shape
-from mpicoll._calls.outs import refuse_with
+from mpicoll._calls.describing import Lengths, common_fields, joined_shape
+from mpicoll._collectives.size_round import with_found_sizes
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.lengths import all_equal
-from mpicoll._model.pattern import Flow, Movement, Pattern, Shape, Spec, cut, whole, with_entry
-from mpicoll._model.quoting import shown
+from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, whole, with_entry
 
 Sizes = Sequence[int] | Literal["auto"] | None
 _CALL = "all_gather_single"
@@ -96,56 +91,5 @@ def _adjoint(shape: Shape, rank: int, size: int, dim: int, sizes: Lengths) -> Ad
     return Adjoint("reduce_scatter_single", ("sum", dim, sizes), joined)
 
 
-def with_found_sizes(
-    collective: Collective,
-    value: Any,
-    out: Any,
-    group: GroupLike,
-    tag: str,
-    config: Config | None,
-    sizes: str,
-    dim: Any,
-    *root: int,
-) -> Any:
-    """Launch a gather with the lengths that `sizes="auto"` stands for."""
-    call = collective.name
-    dim = integer(call, "gather_dim", dim)
-    if sizes != "auto" and sizes.strip().lower() != "auto":
-        raise ValueError(f"{call}: sizes={shown(sizes)} must be 'auto' or a list of lengths")
-    refuse_with(call, "sizes='auto'", out)
-    array, library = as_array(call, value)
-    if library:
-        library.check_startable(call, array)
-    shape = array.shape or (1,)
-    axis = axis_of(call, "gather_dim", dim, shape)
-    agreement = _agreement(call, shape[:axis], shape[axis + 1 :], array.dtype)
-    own_group, marked = resolve_group(call, group), shape[axis] | agreement.mark
-    received = np.empty(own_group._channel.size, np.int64)
-    since = own_group._channel.started
-    try:
-        found = count_round(SIZE_ROUND, marked, received, agreement, own_group, tag, config)
-        return entry.launch(collective, value, None, own_group, tag, config, dim, *root, found)
-    except BaseException as error:
-        own_group._channel.note_failure(since, error)
-        raise
-
-
-@functools.lru_cache
-def _agreement(call: str, before: Shape, after: Shape, dtype: Any) -> Agreement:
-    # PyTorch's dtypes print like NumPy's, behind a prefix.
-    name: Any = (
-        dtype.newbyteorder("=") if isinstance(dtype, np.dtype) else str(dtype).split(".")[-1]
-    )
-    layout = Spec((*before, 0, *after), name).text(len(before))
-    return Agreement.on(call, f"sizes='auto', gather_dim={len(before)}, {layout}")
-
-
-def _describe_round(spec: Spec, group: ProcessGroup, call: str, agreed: str) -> Pattern:
-    return as_round(describe(spec, group, 0, None, call), agreed, agreed=agreed)
-
-
 ALL_GATHER = Collective(_CALL, _check, describe, joined_shape, _adjoint)
 _COALESCED = Coalesced(f"{_CALL}_coalesced", ALL_GATHER, lambda count: [(0, None)] * count)
-SIZE_ROUND = Collective(
-    "sizes='auto'", as_written, _describe_round, lambda shape, rank, size, *_: (size,), adjoint=None
-)

@@ -10,12 +10,14 @@ from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
 from mpicoll._calls.describing import from_root, same_shape
 from mpicoll._calls.outs import refuse_with
+from mpicoll._calls.ragged import Routing
 from mpicoll._collectives.shape_round import announced
 from mpicoll._collectives.shared_table import check_sharable, shared_table
 from mpicoll._config import Config
 from mpicoll._groups.resolve import GroupLike, resolve_group
 
 _CALL = "broadcast"
+_ROUTING = Routing(_CALL, "src", is_personal=False)
 
 
 def broadcast(
@@ -47,7 +49,12 @@ def broadcast(
         check_sharable(self)
     with resolve_group(_CALL, group)._channel.keeping_step():
         if shape is not None:
-            self, own = announced(_CALL, self, src, group, tag, shape, out, config)
+            options = src, group, tag, shape, out, config
+            result, self, own = announced(
+                _ROUTING, self, *options, lambda x: [] if is_shared else [x]
+            )
+            if result is not None:
+                return like_input(result, own)
         if is_shared:
             return shared_table(BROADCAST, self, src, group, tag, config)
         return like_input(entry.launch(BROADCAST, self, out, group, tag, config, src), own)

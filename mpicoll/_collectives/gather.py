@@ -10,6 +10,7 @@ from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import Lengths, joined_shape
 from mpicoll._collectives import all_gather
+from mpicoll._collectives.size_round import with_found_sizes
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
@@ -36,7 +37,7 @@ def gather(
         root = integer("gather", "dst", dst)
         check_group_rank("gather", "dst", root, resolve_group("gather", group)._channel.size)
         options = group, tag, config
-        return all_gather.with_found_sizes(GATHER, self, out, *options, sizes, gather_dim, root)
+        return with_found_sizes(GATHER, self, out, *options, sizes, gather_dim, root)
     return entry.launch(GATHER, self, out, group, tag, config, gather_dim, dst, sizes)
 
 

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
+
+import numpy as np
 
 from mpicoll._arguments import axis_of, check_group_rank, integer, optional_integers, split_lengths
 from mpicoll._arrays.adapters import like_input
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import Lengths, common_fields, if_uneven, piece_shape
+from mpicoll._calls.ragged import Routing
 from mpicoll._collectives.shape_round import announced
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, whole
+
+_ROUTING = Routing("scatter", "src", is_personal=True)
 
 
 def scatter(
@@ -40,10 +47,26 @@ def scatter(
     """
     if shape is None:
         return entry.launch(SCATTER, self, out, group, tag, config, scatter_dim, src, sizes)
-    arguments = _check(scatter_dim, src, sizes)
-    with resolve_group("scatter", group)._channel.keeping_step():
-        array, own = announced("scatter", self, src, group, tag, shape, out, config)
-        return like_input(entry.launch(SCATTER, array, None, group, tag, config, *arguments), own)
+    dim, _, lengths = arguments = _check(scatter_dim, src, sizes)
+    channel, note = resolve_group("scatter", group)._channel, f"shape='auto', scatter_dim={dim}"
+    pieces_of = functools.partial(_pieces, dim=dim, sizes=lengths, size=channel.size)
+    with channel.keeping_step():
+        options = src, group, tag, shape, out, config, pieces_of, note, lengths or ()
+        result, array, own = announced(_ROUTING, self, *options)
+        if result is None:
+            result = entry.launch(SCATTER, array, None, group, tag, config, *arguments)
+        return like_input(result, own)
+
+
+def _pieces(array: np.ndarray, dim: int, sizes: Lengths, size: int) -> list[np.ndarray]:
+    """There are none if the arguments do not fit. The ordinary call then tells all ranks why."""
+    try:
+        axis = axis_of("scatter", "scatter_dim", dim, array.shape)
+        lengths = split_lengths("scatter", "sizes", sizes, array.shape, axis, size)
+    except (IndexError, ValueError):
+        return []
+    before, bounds = (slice(None),) * axis, itertools.accumulate(lengths, initial=0)
+    return [array[*before, start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 def _check(given_dim: Any, src: Any, sizes: Any) -> Arguments:

@@ -19,8 +19,8 @@ from mpicoll._calls import entry, planning
 from mpicoll._calls.batch import outside_batch
 from mpicoll._calls.collective import Collective
 from mpicoll._calls.count_round import Agreement, count_round
-from mpicoll._collectives.all_gather import SIZE_ROUND
 from mpicoll._collectives.barrier import barrier
+from mpicoll._collectives.size_round import SIZE_ROUND
 from mpicoll._config import Config
 from mpicoll._diagnosis import reports
 from mpicoll._errors import CollectiveMismatch, MemoryErrorOnAllRanks

@@ -14,10 +14,10 @@ from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.runtime import entry_point
 from mpicoll._model.lengths import Formulas, Length, Operator, resolved, wrapped
-from mpicoll._model.pattern import Pattern, Sorting
+from mpicoll._model.pattern import Blocking, Pattern, WideAllToAll
 from mpicoll._native.layout import PREPARE_PLAN, Patch, Words
 from mpicoll._native.records import PlanRecord, runtime
-from mpicoll._transports import mpi_lowering, window_lowering
+from mpicoll._transports import mpi_lowering, window_blocking, window_lowering
 from mpicoll._transports.placement import Out, Strides
 from mpicoll._transports.steps import Steps
 
@@ -61,8 +61,9 @@ class Plan(PlanRecord):
         self.streams, self.next_trial = True, 2 if transport == "shm" else 0
 
         is_large = steps.nbytes >= _tuning.BACKGROUND_BYTES
-        wants_thread = (steps.needs_thread or is_large) and not steps.inspect
-        self.uses_thread, self.inspect = bool(wants_thread and background.thread()), steps.inspect
+        wants_thread = (steps.needs_thread or is_large) and not steps.is_blocking
+        self.uses_thread = bool(wants_thread and background.thread())
+        self.is_blocking, self.inspect = steps.is_blocking, steps.inspect
         if trace.is_enabled():
             self.starter = _start_traced
 
@@ -78,11 +79,14 @@ class Plan(PlanRecord):
         channel.check_usable()
         steps = Steps(pattern, strides, outs, channel.topology.window)
         transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
-        if isinstance(pattern, Sorting) and not (pattern.is_round and transport == "nodes"):
+        if isinstance(pattern, WideAllToAll) and not (pattern.is_round and transport == "nodes"):
             transport = "mpi"
         if config.transport == "auto" and not channel.topology.has_room_for(pattern):
             transport = "mpi"
-        if transport == "shm":
+        if isinstance(pattern, Blocking):
+            assert transport == "shm"
+            window_blocking.lower(steps, pattern)
+        elif transport == "shm":
             window_lowering.lower(steps, channel.topology, config.copy_input)
         elif transport == "nodes":
             from mpicoll._transports import nodes_lowering  # a job on one node starts sooner

@@ -50,7 +50,8 @@ def _require_gil() -> None:
 
 
 runtime.array_type, runtime.scalar_type, runtime.float64_type = np.ndarray, np.generic, np.float64
-runtime.int64_dtype, runtime.number = np.dtype(np.int64), np.zeros(())
+runtime.int64_dtype, runtime.uint8_dtype = np.dtype(np.int64), np.dtype(np.uint8)
+runtime.number = np.zeros(())
 runtime.dtypes, runtime.plans, runtime.is_library = {}, [()] * PLAN_BUCKETS, _IsLibrary()
 runtime.module_name, runtime.wait_name, runtime.one = "__name__", "wait", 1
 

@@ -149,9 +149,8 @@ class Pattern:
     is_round: bool = False
     #: Whether the input has the same size on all ranks, so that all would batch it alike.
     uniform: bool = True
-    #: The inputs that are read with the next one. In a Reduction that is their factor, a 0-d
-    #: array of the accumulation dtype. In a Movement it holds for each row, as int64, the place of
-    #: its rank among `sends`, and the boxes refer to the rows in that order. Both are C-ordered.
+    #: The inputs of a Reduction that are read with the next one. That is their factor, a 0-d array
+    #: of the accumulation dtype.
     paired: frozenset[int] = frozenset()
     prologues: tuple[Prologue, ...] = ()
     #: The first output of each is a temporary, unless it is the only one.
@@ -278,20 +277,51 @@ def message_digest(source: int, target: int, boxes: Sequence[Box]) -> int:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Sorting(Pattern):
+class WideAllToAll(Pattern):
     """An all-to-all of rows whose size does not grow with the group's, as a Movement's does.
 
-    Its inputs are the rows, their ranks, and how many go to and come from each rank. In a round
-    there are only the rows, one for each rank.
+    Its inputs are the rows, and a table of C ints with the counts and offsets of `MPI_Alltoallv`.
+    In a round there are only the rows, one for each rank.
     """
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Migration(Pattern):
-    """Rows for other ranks, of which none knows how many it will get. The call blocks for that.
+class Blocking(Pattern):
+    """One on the window whose ranks do not know how much they will get. The call blocks for that.
 
-    Its inputs are the rows and their ranks. It has no outputs, and makes its results at the end.
+    It has no outputs, and its last step makes its results.
     """
+
+    outputs: tuple[Spec, ...] = ()
+    uniform: bool = False
+
+    @property
+    def batch_bytes(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Ragged(Blocking):
+    """Messages of bytes. They come with each call, so the pattern knows nothing of them."""
+
+    #: The ranks from which this one gets a message, and which of their messages that is.
+    senders: range
+    message: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Joining(Blocking):
+    """The ranks' arrays, joined along an axis on which their lengths differ."""
+
+    axis: int
+    is_receiver: bool
+    #: If given, this rank shows only this length. Then all ranks get the lengths, and no array.
+    withheld: int | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Migration(Blocking):
+    """Rows for other ranks. Its inputs are some columns, and then the rank for each row."""
 
     #: This rank and its neighbours, in order. None stands for all.
     ranks: Sequence[int] | None
@@ -303,10 +333,6 @@ class Migration(Pattern):
     @property
     def peers(self) -> Sequence[int]:
         return self.ranks or range(self.size)
-
-    @property
-    def batch_bytes(self) -> int:
-        return 0
 
 
 class Spread(enum.Enum):

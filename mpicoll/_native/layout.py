@@ -409,9 +409,47 @@ class Migrate(NamedTuple):
 
     rank: int
     size: int
-    rows: int
-    row_bytes: int
+    columns: int
+    row_bytes: int  # of all columns together
     peers: int  # this rank among them
+
+
+class SortedRows(WritableStruct):
+    """The start of an exchange's work space, which `kernels.rows` describes."""
+
+    rows: int
+    peers: int
+    leaving: int
+
+
+def work_words(rows: int, peers: int) -> int:
+    return len(SortedRows._fields) + peers + 1 + 2 * rows
+
+
+class Piece(NamedTuple):
+    """The start of a payload that `joining.collect` reads."""
+
+    length: int
+    is_withheld: int  # or else the array follows
+
+
+class Join(NamedTuple):
+    """For `joining.collect`. The result's shape follows, with any length along the axis."""
+
+    size: int
+    is_receiver: int
+    axis: int
+    outer: int  # the product of the lengths before the axis
+    inner_bytes: int  # of one position along it
+    ndim: int
+
+
+class CollectMessages(NamedTuple):
+    """For `ragged.collect`."""
+
+    first_sender: int
+    senders: int
+    message: int  # which of each sender's is for this rank
 
 
 # Through MPI

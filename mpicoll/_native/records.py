@@ -43,7 +43,8 @@ class PlanRecord(Record[Side]):
     is_split: int  # whether other plans do its work, a part each
     uses_thread: int  # whether the progress thread takes its operations on
     has_outs: int  # whether its outputs are the caller's
-    inspect: Address  # a kernel that sees the operation before it starts, and gives 0 if it raised
+    is_blocking: int  # whether the call waits for the steps, the last of which makes the results
+    inspect: Address  # a kernel that sees such an operation before it starts; 0 means it raised
     # Formulas. `lines` and `patches` are tables of `layout.Line` and `layout.Patch`.
     values: Address
     lines: Address
@@ -84,6 +85,7 @@ class OperationRecord(Record[Side]):
     bases: Address
     payload_stores: int
     lender: int  # the process in whose memory RECEIVE lies, or 0
+    payload_bytes: int  # as its plan's `inspect` has found
     ticket: int
     sender: int  # 1 + the rank whose message a kernel found to be unexpected
     # If its plan uses the progress thread
@@ -207,6 +209,7 @@ class Runtime(Record[Side]):
     group_type: Reference[type]
     mesh_type: Reference[type]
     int64_dtype: Reference[Any]
+    uint8_dtype: Reference[Any]
     lazy_out_type: Reference[type]
     lazy_type: Reference[type]
     list_of_inputs_type: Reference[type]

@@ -85,6 +85,8 @@ class Upcalls(Record[Side], Generic[Operation, BoundCall, Side]):
     # Waiting for it
     #: When an operation has failed, is watched, or does not end soon. It gets the timeout.
     wait_slowly: Reference[Callable[[Operation, float | None], None]]
+    #: When a blocking operation finds that it has many bytes to read from its peers' payloads.
+    watch_residency: Reference[Callable[[int], None]]
     #: When `float()` gets a lazy result that is not waiting for a plain operation.
     float_slowly: Reference[Callable[[Any], float]]
     #: When a result in the caller's array is dropped, and what it waits for does not end soon.

@@ -15,9 +15,9 @@ from mpicoll._model.pattern import (
     Messages,
     Movement,
     Reduction,
-    Sorting,
     Spec,
     Spread,
+    WideAllToAll,
 )
 from mpicoll._mpi import MPI
 from mpicoll._native import catalogue, layout
@@ -38,8 +38,8 @@ def lower(steps: Steps, link: Link, copy_input: bool, gate: Gate | None = None) 
     steps.add_prologues()
     if not (gate or link.window) and enveloped.serves(pattern):
         return enveloped.lower(steps, link)
-    if isinstance(pattern, Sorting):
-        return _lower_sorting(steps, link, gate)
+    if isinstance(pattern, WideAllToAll):
+        return _lower_wide(steps, link, gate)
     copy_input, gate = must_capture(steps, copy_input), gate or checks.gate_for(steps, link)
     if isinstance(pattern, Reduction):
         _lower_reduction(steps, link, gate, pattern, copy_input)
@@ -107,9 +107,7 @@ def _lower_movement(steps: Steps, gate: Gate, pattern: Movement, copy_input: boo
     if pattern.is_multicast:  # it works in place
         if rank in into:
             steps.pack(sends[rank], receive.plus(into[rank].offset))
-    elif not (copy_input or pattern.paired) and (
-        out := spans_within(sends, pattern.inputs, arrays.inputs[0])
-    ):
+    elif not copy_input and (out := spans_within(sends, pattern.inputs, arrays.inputs[0])):
         send, steps.keeps_inputs = arrays.inputs[0].place, True
     else:
         out, nbytes = _packed(sends, pattern.inputs)
@@ -134,25 +132,19 @@ def _finish_requests(steps: Steps, gate: Gate, first: int) -> None:
     steps.test(first, end)
 
 
-def _lower_sorting(steps: Steps, link: Link, gate: Gate | None) -> None:
+def _lower_wide(steps: Steps, link: Link, gate: Gate | None) -> None:
+    """Its inputs are temporaries of `exchange`, so MPI reads them where they lie."""
     pattern, arrays = steps.pattern, steps.arrays
-    (rows, *row), dtype = pattern.inputs[0]
-    row_bytes, size = int(Spec(tuple(row), dtype).nbytes), pattern.size
-    send, receive = arrays.buffer(rows * row_bytes), arrays.outputs[0].place
-    # `routing.tabulate` counts from the start of SCRATCH, so the gate takes its room afterwards.
-    assert pattern.is_round or send.offset == 0
+    (_, *row), dtype = pattern.inputs[0]
+    send, receive, steps.keeps_inputs = arrays.inputs[0].place, arrays.outputs[0].place, True
     gate = gate or checks.gate_for(steps, link)
-    calls, datatype = MpiCalls(steps, gate.comm, send, receive), mpi_ops.row_datatype(row_bytes)
-    given = [grid.place for grid in arrays.inputs]
+    calls = MpiCalls(steps, gate.comm, send, receive)
+    datatype = mpi_ops.row_datatype(int(Spec(tuple(row), dtype).nbytes))
     if pattern.is_round:
-        steps.move(given[0], send, rows * row_bytes)
         call = "Ialltoall", send, 1, datatype, receive, 1, datatype
     else:
-        places, ints = arrays.buffer(2 * size * layout.WORD), arrays.buffer(4 * size * _INT_BYTES)
-        steps.call(load("routing.tabulate").address, *given[2:], size, row_bytes, places, ints)
-        sizes = rows, row_bytes, pattern.rank, size
-        steps.call(load("routing.route").address, *given[:2], *sizes, places, Place(layout.BASES))
-        lists = [ints.plus(index * size * _INT_BYTES) for index in range(4)]
+        table = arrays.inputs[1].place
+        lists = [table.plus(index * pattern.size * _INT_BYTES) for index in range(4)]
         call = "Ialltoallv", send, *lists[:2], datatype, receive, *lists[2:], datatype  # type: ignore[assignment]
     gate.before()
     first = steps.requests

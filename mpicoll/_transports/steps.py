@@ -58,14 +58,15 @@ class Steps:
         self.partners: Sequence[int] = ()
         #: Whether peers need a step that comes after the call.
         self.needs_thread = False
-        #: The kernel that sees an operation before it starts. Such a call waits for its own steps.
+        #: Whether the call waits for its own steps, the last of which makes the results.
+        self.is_blocking = False
+        #: A kernel that sees such an operation before it starts, and sets its payload's size.
         self.inspect = NO_ADDRESS
         #: Whether a step after the PAUSE, or MPI, reads the inputs.
         self.keeps_inputs = False
         self._constants: list[int] = []
         self._steps: list[tuple[int, Sequence[int]]] = []
         self._final_steps: list[tuple[int, Sequence[int]]] = []
-        self._routes: dict[int, list[tuple[Box, Place]]] = {}
         self._is_settled = False
         self._set_aside: list[tuple[Grid, Box]] = []
         self._last_copy: tuple[Copy, list[Loop]] | None = None
@@ -283,26 +284,11 @@ class Steps:
     def _read(self, box: Box, target: Grid, wire: np.dtype[Any]) -> None:
         pattern, dtype = self.pattern, self.pattern.inputs[box.array].dtype
         scaled, inputs = box.array in pattern.paired, self.arrays.inputs
-        if scaled and isinstance(pattern, Movement):
-            return self._route(pattern, box, target.place)
         convert = NO_ADDRESS
         if scaled or wire != dtype:
             convert = load(*catalogue.convert(dtype)).address
         factor = inputs[box.array + 1].base if scaled else NOWHERE
         self._copy(inputs[box.array].of(box), target, box.shape, dtype.itemsize, convert, factor)
-
-    def _route(self, pattern: Movement, box: Box, target: Place) -> None:
-        """One pass moves the rows of all ranks, once each has been given its place."""
-        places, ranks = self._routes.setdefault(box.array, []), list(pattern.sends)
-        places.append((box, target))
-        if len(places) == len(ranks):
-            by_box = {id(box): place for box, place in places}
-            sent = [box for boxes in pattern.sends.values() for box in boxes]
-            table = self.constant(word for box in sent for word in by_box.get(id(box), ()))
-            (rows, *row), dtype = pattern.inputs[box.array]
-            arrays = (grid.place for grid in self.arrays.inputs[box.array : box.array + 2])
-            sizes = rows, Spec(tuple(row), dtype).nbytes, ranks.index(pattern.rank), len(ranks)
-            self.call(load("routing.route").address, *arrays, *sizes, table, Place(layout.BASES))
 
     def _copy(
         self,

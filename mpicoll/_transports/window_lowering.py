@@ -9,17 +9,13 @@ from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.digests import digest_of_text
 from mpicoll._model.lengths import larger, round_up, wrapped
 from mpicoll._model.pattern import (
-    Migration,
     Movement,
     Pattern,
     Reduction,
-    Spec,
     Spread,
-    c_strides,
 )
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND, WORD
-from mpicoll._native.loader import load
 from mpicoll._transports import tree
 from mpicoll._transports.delivery import Delivery
 from mpicoll._transports.mailing import Mailing, aligned
@@ -37,8 +33,6 @@ def lower(steps: Steps, topology: Topology, copy_input: bool) -> None:
     may_lend = topology.may_lend and not copy_input and not steps.arrays.overlapping
     if isinstance(pattern, Movement):
         _lower_movement(steps, pattern, window, may_lend)
-    elif isinstance(pattern, Migration):
-        _lower_migration(steps, pattern)
     elif isinstance(pattern, Reduction) and tree.serves(pattern) and not window.address_limit:
         tree.lower(steps, pattern, window)  # which reads payloads that may not be mapped yet
     else:
@@ -97,27 +91,6 @@ def _lower_movement(steps: Steps, pattern: Movement, window: Window, may_lend: b
     meet_peers(steps, pattern.signature, pattern.peers)
     delivery.finish(mailing.open)
     _await_borrowers(steps, mailing.borrowers)
-
-
-def _lower_migration(steps: Steps, pattern: Migration) -> None:
-    ((rows, *row), dtype), peers = pattern.inputs[0], pattern.peers
-    row_bytes, (length,) = Spec(tuple(row), dtype).nbytes, pattern.inputs[1].shape
-    # Asking makes it a requirement of the plan, which so serves no call that needs converting.
-    for spec, grid in zip(pattern.inputs, steps.arrays.inputs, strict=True):
-        axes = zip(
-            spec.shape, grid.strides, c_strides(spec.shape, spec.dtype.itemsize), strict=True
-        )
-        is_packed = all(stride == packed or n == 1 for n, stride, packed in axes)
-        if length != rows or not (is_packed or spec.nbytes == 0):
-            raise AssertionError("the inputs of a Migration must be C-ordered and equally long")
-    steps.constant(
-        [*layout.Migrate(pattern.rank, pattern.size, rows, row_bytes, len(peers)), *peers]
-    )
-    steps.arrays.buffer((len(peers) + 1 + rows) * WORD)
-    steps.inspect, steps.keeps_inputs = load("migrating.inspect").address, True
-    steps.run("migrating.pack")
-    meet_peers(steps, pattern.signature, peers)
-    steps.run("migrating.collect")
 
 
 def _await_borrowers(steps: Steps, ranks: Sequence[int]) -> None:

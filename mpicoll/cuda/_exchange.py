@@ -11,7 +11,7 @@ from mpicoll._arrays import adapters
 from mpicoll._arrays.lazy import lazy_result
 from mpicoll._calls import planning
 from mpicoll._collectives import exchange as on_host
-from mpicoll._collectives.neighbourhood import bad_destination, listed, neighbourhood
+from mpicoll._collectives.exchange.arguments import bad_destination, listed, neighbourhood
 from mpicoll._config import Config
 from mpicoll._engine import background
 from mpicoll._groups.process_group import ProcessGroup

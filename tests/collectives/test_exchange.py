@@ -21,6 +21,64 @@ def test_several_arrays_travel_with_the_same_destinations(rng, rank, size, confi
         assert_same(result, arrays.joined(arrived))
 
 
+def _some_rows(rng, length, row, dtype):
+    """In C or Fortran order, reversed, or as a part of a larger array."""
+    larger = arrays.values(rng, (2 * length, *(n + 1 for n in row)), dtype)
+    part = larger[(slice(length), *map(slice, row))]
+    every_other = larger[(slice(None, None, -2), *map(slice, row))]
+    return arrays.pick(rng, [part, part.copy(), part.copy(), part.copy("F"), every_other])
+
+
+@pytest.mark.every_world
+@pytest.mark.parametrize("among_neighbours", [False, True])
+def test_random_columns_of_any_layout(among_neighbours, rng, rank, size, config):
+    rings = [[(own + step) % size for step in (-1, 1)] for own in range(size)]
+    for _ in range(25):
+        lengths = arrays.pick(rng, [[0, 1, 2], [40, 300], [0, 1500]])
+        leaving, dests = arrays.pick(rng, [0, 0.01, 0.5, 1]), []
+        for own in range(size):
+            n, choices = arrays.pick(rng, lengths), rings[own] if among_neighbours else range(size)
+            dests.append(np.where(rng.random(n) < leaving, rng.choice(choices, n), own))
+        shapes = [(), (), (0,), (2, 3), (1, 2, 1), (int(rng.integers(1, 140)),)]
+        dtypes = ["u1", "u1", "i2", "f4", "f8", ">f8", arrays.RECORD]
+        kinds = [[arrays.pick(rng, x) for x in (shapes, dtypes)] for _ in range(rng.integers(1, 4))]
+        columns = [[_some_rows(rng, len(dest), *kind) for dest in dests] for kind in kinds]
+        dest = np.repeat(dests[rank], 2).astype(arrays.pick(rng, ["i8", "i4", "u4", "u1", ">i4"]))
+        options = {"neighbours": rings[rank] if among_neighbours else None, "config": config}
+        own = [column[rank] for column in columns]
+        for layout in (dest[::2], dest[::2].copy()):
+            rows, counts = mpicoll.exchange(own, layout, mpicoll.WORLD, **options)
+            assert counts.tolist() == [(dest == rank).sum() for dest in dests]
+            counts.wait()[:] = -1  # which is the caller's to change
+            for result, column in zip(rows, columns, strict=True):
+                arrived = [x[dest == rank] for x, dest in zip(column, dests, strict=True)]
+                assert_same(result, arrays.joined(arrived))
+
+
+def test_a_list_takes_no_more_operations_than_an_array(rank, size, config):
+    columns, channel = [np.arange(size), np.ones((size, 3), "f4")], mpicoll.WORLD._channel
+    for _ in range(3):  # the later calls have a plan, and take lazy results
+        started = channel.started
+        columns, _ = mpicoll.exchange(columns, np.arange(size), mpicoll.WORLD, config=config)
+        assert channel.started - started == (1 if config.transport == "shm" else 2)
+    assert columns[0].tolist() == [rank] * size
+
+
+@pytest.mark.parametrize("dtype", ["i4", "u4", "u8"])
+def test_a_rank_at_the_end_of_its_dtype_is_refused(dtype, rank, config):
+    dest = np.array([rank, np.iinfo(dtype).max], dtype)
+    with pytest.raises(ValueError, match=rf"dest\[1\]={dest[1]} must be a rank"):
+        mpicoll.exchange([np.ones(2), np.ones(2)], dest, mpicoll.WORLD, config=config)
+
+
+def test_nested_lists_never_take_the_plan_of_columns(rank):
+    dest = np.full(2, rank)
+    for _ in range(2):
+        columns, _ = mpicoll.exchange([np.array([1, 2]), np.array([3, 4])], dest, mpicoll.WORLD)
+        rows, _ = mpicoll.exchange([[1, 2], [3, 4]], dest, mpicoll.WORLD)
+        assert (type(columns), rows.shape) == (list, (2, 2))
+
+
 def test_plain_lists_are_one_array(rank, size):
     rows, counts = mpicoll.exchange([[rank, 1], [rank, 2]], [0, 0], mpicoll.WORLD)
     assert rows.tolist() == [[r, n] for r in range(size * (rank == 0)) for n in (1, 2)]
@@ -63,7 +121,9 @@ def test_its_rows_cannot_be_used_inside_a_batch(rank, size, config):
     mpicoll.exchange(x, dest, mpicoll.WORLD, config=config)[0].wait()  # so that it has a plan
     with mpicoll.batch():
         rows, _ = mpicoll.exchange(x, dest, mpicoll.WORLD, config=config)
-        with pytest.raises(mpicoll.CollectiveError, match="inside the batch"):
-            rows.wait()
-    assert rows.tolist() == list(range(size))
+        (_, column), _ = mpicoll.exchange([x, x], dest, mpicoll.WORLD, config=config)
+        for result in (rows, column):
+            with pytest.raises(mpicoll.CollectiveError, match="inside the batch"):
+                result.wait()
+    assert rows.tolist() == column.tolist() == list(range(size))
     assert rows.is_completed()

@@ -50,8 +50,22 @@ def test_a_repeated_call_holds_no_more_than_the_first(name, rng, config):
         check_references(call.make(bound=True, **options), *watched, *outs)
 
 
+def test_calls_that_make_their_own_results_hold_no_more_than_the_first(size, config):
+    small, large, options = np.ones((2, 3)), np.ones(5000), {"group": WORLD, "config": config}
+    dest, objs = np.arange(2, dtype=np.int32), [{"field": large}, "text"] * (size // 2)
+
+    def make():
+        mpicoll.all_to_all_object(objs, **options)
+        mpicoll.gather_object(objs, 0, **options)
+        mpicoll.gather(small, 1, 0, sizes="auto", **options).wait()
+        mpicoll.scatter(large, 0, 1, shape="auto", **options).wait()
+        return mpicoll.exchange([small, dest], dest, **options)[0]
+
+    check_references(make, small, large, dest, small.dtype, np.dtype(np.uint8), None, ())
+
+
 def test_the_usual_exchange_holds_no_more_than_the_first(size):
-    """Plain rows and an int64 `dest` take a native way of their own."""
+    """A call with a plan takes a native way of its own."""
     rows, dest = np.ones((12, 3)), np.arange(12) % size
     check_references(
         lambda: mpicoll.exchange(rows, dest, WORLD), rows, dest, rows.dtype, dest.dtype

@@ -180,3 +180,11 @@ def test_bind_blames_the_input_that_it_cannot_follow(torch):
     for x in (torch.ones(2, requires_grad=True), torch.ones(2, dtype=torch.cfloat).conj()):
         with pytest.raises((TypeError, ValueError), match="all_reduce: the bound input is a"):
             mpicoll.bind(mpicoll.all_reduce, x, "sum", WORLD)
+
+
+def test_a_tensor_on_one_rank_joins_arrays_of_unknown_sizes(torch, rank, config):
+    own = torch.ones(2, dtype=torch.float64) if rank else np.zeros(1)
+    for _ in range(2):  # the second call has a plan
+        joined = mpicoll.all_gather_single(own, 0, WORLD, sizes="auto", config=config)
+        assert joined.tolist() == [0, 1, 1]
+        assert isinstance(joined, torch.Tensor) == bool(rank)

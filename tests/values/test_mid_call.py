@@ -110,8 +110,11 @@ def test_an_argument_that_all_ranks_refuse_after_a_round_loses_nothing():
 
 def test_an_argument_that_one_rank_refuses_after_a_round():
     source = """
+        mpicoll._collectives.scatter._pieces = lambda *_, **__: []  # the data follows the round
+        if rank:
+            mpicoll._collectives.scatter.axis_of = lambda *_: [][0]
         with pytest.raises(IndexError if rank else CollectiveMismatch):
-            result = mpicoll.scatter(np.ones(2), 5 * rank, 0, WORLD, shape="auto")
+            result = mpicoll.scatter(np.ones(2), 0, 0, WORLD, shape="auto")
             result.wait(20)
     """
     run(source + LATER_CALLS_RAISE.replace("range(3)", "range(3 + rank)"))

@@ -198,8 +198,9 @@ def _launch(handle: Object, entry_point: int, arguments: Address, count: int) ->
         return py.retained(py.none())
     if not operation.plan:
         return _take_slow_path(entry_point, arguments, count)
+    is_blocking = py.plan_at(operation.plan).is_blocking
     if is_into:
-        operation.outputs = py.as_tuple(given[_OUTPUTS])
+        operation.outputs = py.new_tuple(0) if is_blocking else py.as_tuple(given[_OUTPUTS])
         if not operation.outputs:
             return NULL
     elif not has_outs and not buffers.make_outputs(handle):
@@ -210,8 +211,7 @@ def _launch(handle: Object, entry_point: int, arguments: Address, count: int) ->
         return results.lazy_results(handle, is_list)
     if entry_point in (PREPARE, PREPARE_PLAN):
         return py.retained(handle)
-    is_blocking = py.plan_at(operation.plan).inspect
-    return results.found_results(handle) if is_blocking else results.start(handle)
+    return results.found_results(handle, given[_OUTPUTS]) if is_blocking else results.start(handle)
 
 
 @helper

@@ -1,54 +1,44 @@
 """`exchange` on the window, as one operation: the rows that leave travel with their counts.
 
+The inputs are the columns and then `dest`, and SCRATCH is the work space of the module `rows`.
+
 A slot has a bit for each of its owner's peers. The payload keeps room for those, since a small one
-lies there too. Then come the number of peers, the first row for each and the end, and the rows.
-SCRATCH holds that list of first rows, and then each leaver's row with the place of its peer.
+lies there too. Then come the number of peers, the first row for each and the end, and the messages.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 from mpicoll._native import layout
-from mpicoll._native.kernels import buffers, results, window
+from mpicoll._native.kernels import blocking, buffers, results, rows, window
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import (
     addresses,
     copy_bytes,
     helper,
-    inlined,
     record_at,
     stack_bytes,
     words,
 )
-from mpicoll._native.layout import (
-    COUNT_BITS,
-    DONE,
-    FIRST_ARRAY,
-    INLINE_OFFSET,
-    MISMATCH,
-    SCRATCH,
-    SEND,
-    SLOT,
-    TABLE,
-    WORD,
-)
-from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object, Pointer
+from mpicoll._native.layout import DONE, INLINE_OFFSET, MISMATCH, SCRATCH, SEND, SLOT, TABLE, WORD
+from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object
 
-_needs_at, _NEEDS_BYTES = record_at(layout.Needs), layout.size_of(layout.Needs)
+_NEEDS_BYTES = layout.size_of(layout.Needs)
 _migrate_at, _MIGRATE_BYTES = record_at(layout.Migrate), layout.size_of(layout.Migrate)
-_ROW_MASK = (1 << COUNT_BITS) - 1
+
+
+@helper
+def _base(handle: Object, base: int) -> Address:
+    return addresses(py.operation_at(handle).bases)[base]
 
 
 @helper
 def _step_of(handle: Object) -> layout.Migrate:
-    return _migrate_at(addresses(py.operation_at(handle).bases)[TABLE] + _NEEDS_BYTES)
+    return _migrate_at(_base(handle, TABLE) + _NEEDS_BYTES)
 
 
 @helper
-def _bases_and_peers(handle: Object) -> tuple[Pointer[Address], Pointer[int]]:
-    bases = addresses(py.operation_at(handle).bases)
-    return bases, words(bases[TABLE] + _NEEDS_BYTES + _MIGRATE_BYTES)
+def _peers_of(handle: Object) -> Address:
+    return _base(handle, TABLE) + _NEEDS_BYTES + _MIGRATE_BYTES
 
 
 @helper
@@ -56,111 +46,35 @@ def _bit_words(size: int) -> int:
     return (size + 63) >> 6
 
 
-@helper
-def _place_among(peers: Pointer[int], count: int, rank: int) -> int:
-    place, rest = 0, count
-    while rest > 1:
-        place += (rest >> 1) * (peers[place + (rest >> 1)] <= rank)
-        rest -= rest >> 1
-    return place if peers[place] == rank else -1
-
-
-def inspect(handle: Object) -> int:
-    """Find the leavers, and so the size of the payload. It runs with the GIL."""
-    bases, peers = _bases_and_peers(handle)
-    step = _step_of(handle)
-    dest, firsts, own, leaving = words(bases[FIRST_ARRAY + 1]), words(bases[SCRATCH]), step.rank, 0
-    leavers, count = words(bases[SCRATCH] + (step.peers + 1) * WORD), step.peers
-    for row in range(step.rows):  # without a branch, which would be mispredicted
-        leavers[leaving] = row
-        leaving += dest[row] != own
-    for place in range(count + 1):
-        firsts[place] = 0
-    is_dense = count == step.size
-    for index in range(leaving):
-        rank = dest[leavers[index]]
-        place = rank if is_dense else _place_among(peers, count, rank)
-        if not 0 <= place < count:
-            bad_row = py.new_int(leavers[index])
-            if bad_row:
-                py.release(py.call_with(py.upcalls().refuse_destination, 2, handle, bad_row))
-            py.release(bad_row)
-            return 0
-        leavers[index] |= place << COUNT_BITS
-        firsts[place + 1] += 1
-    for place in range(count):
-        firsts[place + 1] += firsts[place]
-    head_bytes = (_bit_words(step.size) + count + 2) * WORD
-    _needs_at(bases[TABLE]).payload_bytes = head_bytes + leaving * step.row_bytes
+def inspect(handle: Object, unused: Object) -> int:
+    """Sort the rows, and so find the size of the payload."""
+    step, work = _step_of(handle), _base(handle, SCRATCH)
+    dest = py.items_of(py.operation_at(handle).inputs)[step.columns]
+    bad_row = rows.sort(dest, step.rank, step.size, _peers_of(handle), step.peers, work)
+    if bad_row >= 0:
+        number = py.new_int(bad_row)
+        if number:
+            py.release(py.call_with(py.upcalls().refuse_destination, 2, handle, number))
+        py.release(number)
+        return 0
+    head_bytes = (_bit_words(step.size) + step.peers + 2) * WORD
+    nbytes = head_bytes + rows.sorted_at(work).leaving * step.row_bytes
+    py.operation_at(handle).payload_bytes = nbytes
     return 1
 
 
-def _for_any_size(loop: Any) -> Any:
-    """A copy of a constant size needs no call, so the usual sizes get a loop of their own."""
-
-    @helper
-    def run(
-        row_bytes: int, source: Address, target: Address, count: int, table: Address, extra: Any
-    ) -> None:
-        if row_bytes == 4:
-            loop(4, source, target, count, table, extra)
-        elif row_bytes == 8:
-            loop(8, source, target, count, table, extra)
-        elif row_bytes == 12:
-            loop(12, source, target, count, table, extra)
-        elif row_bytes == 16:
-            loop(16, source, target, count, table, extra)
-        elif row_bytes == 24:
-            loop(24, source, target, count, table, extra)
-        elif row_bytes == 32:
-            loop(32, source, target, count, table, extra)
-        elif row_bytes == 48:
-            loop(48, source, target, count, table, extra)
-        else:
-            loop(row_bytes, source, target, count, table, extra)
-
-    return run
-
-
-@_for_any_size
-@inlined
-def _pack(
-    nbytes: int, source: Address, target: Address, count: int, leavers: Address, cursors: Address
-) -> None:
-    for index in range(count):
-        place, row = words(leavers)[index] >> COUNT_BITS, words(leavers)[index] & _ROW_MASK
-        copy_bytes(target + words(cursors)[place] * nbytes, source + row * nbytes, nbytes)
-        words(cursors)[place] += 1
-
-
-@_for_any_size
-@inlined
-def _keep(
-    nbytes: int, source: Address, target: Address, count: int, dest: Address, whose: Any
-) -> None:
-    """Every row is written at the cursor, where the next that stays overwrites one that left."""
-    (rank, rows), end = whose, target + count * nbytes
-    for row in range(rows):
-        if target == end:
-            break
-        copy_bytes(target, source + row * nbytes, nbytes)
-        target += (int(words(dest)[row] != rank) - 1) & nbytes
-
-
 def pack(handle: Object, fields: Address) -> int:
-    bases, peers = _bases_and_peers(handle)
-    step = _step_of(handle)
-    bits, count, firsts = words(bases[SLOT]), step.peers, bases[SCRATCH]
+    step, peers, work = _step_of(handle), words(_peers_of(handle)), _base(handle, SCRATCH)
+    bits = words(_base(handle, SLOT))
     for index in range(_bit_words(step.size)):
         bits[index] = 0
-    for place in range(count):
+    for place in range(step.peers):
         bits[peers[place] >> 6] |= 1 << (peers[place] & 63)
-    directory, list_bytes = bases[SEND] + _bit_words(step.size) * WORD, (count + 1) * WORD
-    words(directory)[0], cursors = count, stack_bytes(list_bytes)
-    copy_bytes(directory + WORD, firsts, list_bytes)
-    copy_bytes(cursors, firsts, list_bytes)
-    rows, leaving = directory + WORD + list_bytes, words(firsts)[count]
-    _pack(step.row_bytes, bases[FIRST_ARRAY], rows, leaving, firsts + list_bytes, cursors)
+    directory = _base(handle, SEND) + _bit_words(step.size) * WORD
+    words(directory)[0] = step.peers
+    copy_bytes(directory + WORD, rows.firsts_of(work), (step.peers + 1) * WORD)
+    messages = directory + (step.peers + 2) * WORD
+    rows.pack(py.operation_at(handle).inputs, step.columns, work, messages)
     return DONE
 
 
@@ -176,66 +90,79 @@ def _place_in(slot: Address, rank: int) -> int:
 
 
 @helper
-def _make_results(handle: Object, rows: int) -> tuple[Address, Address]:
-    """Make `found` the lazy rows and counts. Gives where their data lies, or zeros."""
-    runtime, operation, step = py.runtime(), py.operation_at(handle), _step_of(handle)
-    model = py.items_of(operation.inputs)[0]
-    ndim, found = py.array_ndim(model), py.new_tuple(2)
-    shape, data = stack_bytes(ndim * WORD), addresses(stack_bytes(2 * WORD))
+def _new_result(dtype: Object, ndim: int, model: Address, length: int, row_bytes: int) -> Object:
+    """A lazy array with the shape at `model`, but of another length."""
+    shape = stack_bytes(ndim * WORD)
     for axis in range(ndim):
-        words(shape)[axis] = py.array_shape(model)[axis] if axis else rows
-    for index in range(2 if found else 0):
-        if index:
-            words(shape)[0] = step.size
-            array = buffers.new_array(runtime.int64_dtype, 1, shape, 0)
-        else:
-            array = buffers.new_array(py.array_dtype(model), ndim, shape, rows * step.row_bytes)
-        lazy = results.new_lazy(runtime.lazy_type, array, py.none()) if array else NULL
-        data[index], py.items_of(found)[index] = py.array_data(array) if array else NO_ADDRESS, lazy
-        py.release(array)
-        if not lazy:
-            break
-    is_made = found != NULL and py.items_of(found)[1] != NULL
-    earlier, operation.found = operation.found, found if is_made else py.retained(py.error_type())
-    if not is_made:
-        py.clear_error()
-        py.release(found)
-    py.release(earlier)
-    return (data[0], data[1]) if is_made else (NO_ADDRESS, NO_ADDRESS)
+        words(shape)[axis] = words(model)[axis] if axis else length
+    array = buffers.new_array(dtype, ndim, shape, length * row_bytes)
+    lazy = results.new_lazy(py.runtime().lazy_type, array, py.none()) if array else NULL
+    py.release(array)
+    return lazy
+
+
+@helper
+def _make_results(handle: Object, length: int) -> bool:
+    """Make `found` a lazy result for each column, and one for the counts."""
+    step, columns = _step_of(handle), py.items_of(py.operation_at(handle).inputs)
+    found = py.new_tuple(step.columns + 1)
+    lazy = found
+    for index in range(step.columns):
+        if lazy:
+            column = columns[index]
+            dtype, ndim, shape = py.array_dtype(column), py.array_ndim(column), py.shape_of(column)
+            lazy = _new_result(dtype, ndim, shape, length, rows.row_bytes(column))
+            py.items_of(found)[index] = lazy
+    if lazy:
+        lazy = _new_result(py.runtime().int64_dtype, 1, NO_ADDRESS, step.size, WORD)
+        py.items_of(found)[step.columns] = lazy
+    return blocking.deliver(handle, found, lazy != NULL)
+
+
+@helper
+def _result(handle: Object, index: int) -> Object:
+    return py.array_slot(py.items_of(py.operation_at(handle).found)[index])[0]
+
+
+@helper
+def _fill_results(handle: Object, messages: Address, counts: Address) -> None:
+    step, peers = _step_of(handle), words(_peers_of(handle))
+    columns = py.items_of(py.operation_at(handle).inputs)
+    by_rank, first_row = words(py.array_data(_result(handle, step.columns))), 0
+    for rank in range(step.size):
+        by_rank[rank] = 0
+    for place in range(step.peers):
+        message, count = addresses(messages)[place], words(counts)[place]
+        for index in range(step.columns if count else 0):
+            if peers[place] == step.rank:
+                rows.keep(columns[index], _base(handle, SCRATCH), _result(handle, index), first_row)
+            else:
+                message = rows.unpack(message, count, _result(handle, index), first_row)
+        by_rank[peers[place]] = count
+        first_row += count
 
 
 def collect(handle: Object, fields: Address) -> int:
-    """It takes the GIL to make the results, so the progress thread must not run it."""
-    bases, peers = _bases_and_peers(handle)
-    step = _step_of(handle)
-    starts, counts = (
-        addresses(stack_bytes(step.peers * WORD)),
-        words(stack_bytes(step.peers * WORD)),
-    )
-    staying, total = step.rows - words(bases[SCRATCH])[step.peers], 0
+    step, peers = _step_of(handle), words(_peers_of(handle))
+    messages, counts = stack_bytes(step.peers * WORD), stack_bytes(step.peers * WORD)
+    own = rows.sorted_at(_base(handle, SCRATCH))
+    staying, arriving = own.rows - own.leaving, 0
     for index in range(step.peers):
-        counts[index] = staying
+        words(counts)[index] = staying
         if peers[index] != step.rank:
             place = _place_in(window.slot_for(handle, peers[index]), step.rank)
             if place < 0:
                 py.operation_at(handle).sender = 1 + peers[index]
                 return MISMATCH
             directory = window.payload_of(handle, peers[index]) + _bit_words(step.size) * WORD
-            firsts, rows = words(directory + WORD), directory + (words(directory)[0] + 2) * WORD
-            starts[index] = rows + firsts[place] * step.row_bytes
-            counts[index] = firsts[place + 1] - firsts[place]
-        total += counts[index]
+            firsts, start = words(directory + WORD), directory + (words(directory)[0] + 2) * WORD
+            addresses(messages)[index] = start + firsts[place] * step.row_bytes
+            words(counts)[index] = firsts[place + 1] - firsts[place]
+            arriving += words(counts)[index]
     state = py.ensure_gil()
-    target, by_rank = _make_results(handle, total)
+    blocking.announce_read(arriving * step.row_bytes)
+    is_made = _make_results(handle, staying + arriving)
     py.restore_gil(state)
-    for rank in range(step.size if by_rank else 0):
-        words(by_rank)[rank] = 0
-    for index in range(step.peers if by_rank else 0):
-        words(by_rank)[peers[index]], nbytes = counts[index], counts[index] * step.row_bytes
-        if peers[index] == step.rank:
-            source, dest = bases[FIRST_ARRAY], bases[FIRST_ARRAY + 1]
-            _keep(step.row_bytes, source, target, staying, dest, (step.rank, step.rows))
-        else:
-            copy_bytes(target, starts[index], nbytes)
-        target += nbytes
+    if is_made:
+        _fill_results(handle, messages, counts)
     return DONE

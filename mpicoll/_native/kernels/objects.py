@@ -205,8 +205,13 @@ def array_ndim(array: Object) -> int:
 
 
 @helper
+def shape_of(array: Object) -> Address:
+    return addresses(array + structs.ARRAY_SHAPE)[0]
+
+
+@helper
 def array_shape(array: Object) -> Pointer[int]:
-    return words(addresses(array + structs.ARRAY_SHAPE)[0])
+    return words(shape_of(array))
 
 
 @helper
@@ -232,6 +237,11 @@ def array_flags(array: Object) -> int:
 @helper
 def is_writable(array: Object) -> bool:
     return array_flags(array) & structs.WRITEABLE != 0
+
+
+@helper
+def is_c_ordered(array: Object) -> bool:
+    return array_flags(array) & structs.C_CONTIGUOUS != 0
 
 
 @helper

@@ -139,6 +139,7 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
             return NULL
         py.release(outcome)
     nbytes = _needs_at(py.content_of(operation.table)).payload_bytes
+    nbytes = operation.payload_bytes if plan.inspect else nbytes
     if channel.rings and not _place_payload(handle, nbytes):
         return NULL
     sequence = operation.sequence = channel.started

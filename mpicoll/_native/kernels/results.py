@@ -23,7 +23,7 @@ _bucket_at: Callable[[Object], records.BucketRecord[InKernel]] = fields_of(recor
 _needs_at = record_at(layout.Needs)
 _call_start: Callable[[Address, Object, Address, int], Object] = indirect_call(3)
 _call_copy: Callable[[Address, Object, int], Object] = indirect_call(2)
-_call_inspect: Callable[[Address, Object], int] = indirect_call(1)
+_call_inspect: Callable[[Address, Object, Object], int] = indirect_call(2)
 _C_ORDER = 0
 
 
@@ -36,10 +36,11 @@ def start(operation: Object) -> Object:
 
 
 @helper
-def found_results(handle: Object) -> Object:
+def found_results(handle: Object, messages: Object) -> Object:
     """Run an operation whose last step makes its results, and give those."""
     operation, passed = py.operation_at(handle), stack_bytes(WORD)
-    if not _call_inspect(py.plan_at(operation.plan).inspect, handle):
+    inspect = py.plan_at(operation.plan).inspect
+    if inspect and not _call_inspect(inspect, handle, messages):
         return NULL
     objects(passed)[0] = started = start(handle)
     outcome = py.call_method(py.runtime().wait_name, passed, 1, NULL) if started else NULL

@@ -73,6 +73,12 @@ def watcher() -> tuple[int, int]:
     return add, counter
 
 
+def watch(nbytes: int) -> None:
+    """For a call whose plan cannot know that it is about to read so much."""
+    if nbytes >= allowance() // 2:
+        os.eventfd_write(watcher()[1], nbytes)
+
+
 def _watch(counter: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the main thread's
     while announced := int.from_bytes(os.read(counter, 8), sys.byteorder):

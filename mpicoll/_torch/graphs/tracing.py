@@ -22,8 +22,8 @@ from mpicoll._calls.collective import Inputs
 from mpicoll._calls.fill import exact_text
 from mpicoll._calls.planning import check_options, without_factor
 from mpicoll._calls.reduce_op import CustomOp, Premultiplier, ReduceOp, resolve_op
-from mpicoll._collectives.all_gather import with_found_sizes
 from mpicoll._collectives.shape_round import announced
+from mpicoll._collectives.size_round import with_found_sizes
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
 from mpicoll._torch import private

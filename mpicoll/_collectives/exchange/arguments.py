@@ -1,0 +1,81 @@
+"""Checking the rows, `dest` and `neighbours` of an exchange."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from mpicoll._arguments import MOST_ENTRIES, check_group_rank, integers
+from mpicoll._arrays.adapters import on_host
+from mpicoll._calls.collective import Shared
+from mpicoll._calls.count_round import Agreement
+from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._model.dtypes import dtype_text, is_native
+from mpicoll._model.pattern import Shape
+
+CALL = "exchange"
+_INT = frozenset([int])
+
+
+class Neighbourhood(Shared):
+    def __init__(self, group: ProcessGroup, listed: tuple[int, ...]) -> None:
+        for rank in integers(CALL, "neighbours", listed):
+            check_group_rank(CALL, "an entry of neighbours", rank, group.size())
+        #: With this rank among them.
+        self.ranks = sorted({group.rank(), *listed})
+        self.as_array = np.array(self.ranks, np.int64)
+        self.own_place = self.ranks.index(group.rank())
+        self.text = f"neighbours={[rank for rank in self.ranks if rank != group.rank()]}"
+
+
+neighbourhood = functools.lru_cache(Neighbourhood)
+
+
+def listed(neighbours: Any) -> tuple[int, ...]:
+    is_short = type(neighbours) in (list, tuple) and len(neighbours) <= MOST_ENTRIES
+    if is_short and _INT.issuperset(map(type, neighbours)):
+        return tuple(neighbours)
+    is_set = isinstance(neighbours, set | frozenset)
+    return integers(CALL, "neighbours", list(neighbours) if is_set else neighbours)
+
+
+def check_dest(arrays: list[Any], ranks: Any) -> None:
+    if ranks.dtype.kind not in "iu" and ranks.size:
+        raise TypeError(f"{CALL}: dest has dtype {ranks.dtype}, but must hold ranks as integers")
+    for array in arrays:
+        if ranks.ndim != 1 or tuple(array.shape[:1]) != ranks.shape:
+            raise ValueError(
+                f"{CALL}: dest has shape {ranks.shape}, but must give one rank for each row "
+                f"of an input of shape {tuple(array.shape)}"
+            )
+
+
+def plain_dest(arrays: list[Any], dest: Any) -> np.ndarray:
+    """As the row kernel reads it: native integers of 4 or 8 bytes, with any stride."""
+    check_dest(arrays, ranks := on_host(CALL, dest, "dest"))
+    is_plain = ranks.dtype.kind in "iu" and ranks.itemsize >= 4 and is_native(ranks.dtype)
+    return ranks if is_plain else ranks.astype(np.int64)
+
+
+def bad_destination(dest: np.ndarray, row: int, rank: int, size: int, near: str = "") -> ValueError:
+    subject = f"{CALL}: dest[{row}]={dest[row]}"
+    if not near:
+        return ValueError(f"{subject} must be a rank within the group, 0 to {size - 1}")
+    return ValueError(
+        f"{subject} is neither this rank, {rank}, nor among {near}; "
+        "list that rank, and this one in its list"
+    )
+
+
+def agreement_on(columns: Iterable[Any]) -> Agreement:
+    """From arrays or Specs: the dtype of each, and the shape of its rows."""
+    return _agreement(*[(column.dtype, column.shape[1:]) for column in columns])
+
+
+@functools.lru_cache
+def _agreement(*kinds: tuple[np.dtype[Any], Shape]) -> Agreement:
+    fields = (f"{dtype_text(dtype)}{list(shape)}" for dtype, shape in kinds)
+    return Agreement.on(CALL, f"rows of {', '.join(fields)}")

@@ -1,0 +1,67 @@
+"""Steps on the shared window for the calls whose results have sizes that no rank knows beforehand.
+
+Each rank shows its lengths with its data. The last step reads them, and makes the results.
+"""
+
+from __future__ import annotations
+
+import math
+
+from mpicoll._model.pattern import Blocking, Joining, Migration, Ragged, Spec, whole
+from mpicoll._native import layout
+from mpicoll._native.layout import SEND, WORD
+from mpicoll._native.loader import load
+from mpicoll._transports import window_lowering
+from mpicoll._transports.placement import Place
+from mpicoll._transports.steps import Steps
+
+
+def lower(steps: Steps, pattern: Blocking) -> None:
+    window_lowering.describe(steps)
+    steps.is_blocking = True
+    if isinstance(pattern, Migration):
+        _migrate(steps, pattern)
+    elif isinstance(pattern, Joining):
+        _join(steps, pattern)
+    else:
+        assert isinstance(pattern, Ragged)
+        _move_messages(steps, pattern)
+
+
+def _meet_peers(steps: Steps) -> None:
+    window_lowering.meet_peers(steps, steps.pattern.signature, steps.pattern.peers)
+
+
+def _migrate(steps: Steps, pattern: Migration) -> None:
+    (*columns, dest), peers = pattern.inputs, pattern.peers
+    row_bytes = sum(Spec(shape[1:], dtype).nbytes for shape, dtype in columns)
+    fields = layout.Migrate(pattern.rank, pattern.size, len(columns), row_bytes, len(peers))
+    steps.constant([*fields, *peers])
+    steps.arrays.buffer(layout.work_words(dest.shape[0], len(peers)) * WORD)
+    steps.inspect, steps.keeps_inputs = load("migrating.inspect").address, True
+    steps.run("migrating.pack")
+    _meet_peers(steps)
+    steps.run("migrating.collect")
+
+
+def _join(steps: Steps, pattern: Joining) -> None:
+    spec, axis, is_withheld = pattern.inputs[0], pattern.axis, pattern.withheld is not None
+    shape, head_bytes = spec.shape or (1,), layout.size_of(layout.Piece)
+    length = shape[axis] if pattern.withheld is None else pattern.withheld
+    steps.write(layout.Piece(length, is_withheld), Place(SEND))
+    steps.pack([whole(spec.shape)], Place(SEND, head_bytes))
+    steps.payload_bytes, steps.keeps_inputs = head_bytes + spec.nbytes, True
+    _meet_peers(steps)
+    if not pattern.is_receiver:
+        shape, axis = (0,), 0
+    outer, inner_bytes = math.prod(shape[:axis]), Spec(shape[axis + 1 :], spec.dtype).nbytes
+    fields = layout.Join(pattern.size, pattern.is_receiver, axis, outer, inner_bytes, len(shape))
+    steps.run("joining.collect", *fields, *shape)
+
+
+def _move_messages(steps: Steps, pattern: Ragged) -> None:
+    steps.inspect = load("ragged.inspect").address
+    steps.run("ragged.pack")
+    _meet_peers(steps)
+    fields = layout.CollectMessages(pattern.senders.start, len(pattern.senders), pattern.message)
+    steps.run("ragged.collect", *fields)
