@@ -11,8 +11,8 @@ _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off", "none")
 _PREFIX = "MPICOLL_"
 KNOWN = (
-    *("CACHE_DIR", "CHECK", "CUDA_ROUTE", "EXCEPTHOOK", "GRACE", "HISTORY_DIR", "POOL_MB"),
-    *("PROGRESS", "TASK_FARM", "TIMEOUT", "TRACE", "TRANSPORT", "WARN_AFTER", "WINDOW"),
+    *("ASSERTIONS", "CACHE_DIR", "CHECK", "CUDA_ROUTE", "EXCEPTHOOK", "GRACE", "HISTORY_DIR"),
+    *("POOL_MB", "PROGRESS", "TASK_FARM", "TIMEOUT", "TRACE", "TRANSPORT", "WARN_AFTER", "WINDOW"),
 )
 #: The test suite's, and those that a cluster's modules set for every package.
 _OF_OTHERS = ("TEST_GPU", "DIR", "HOME", "PATH", "ROOT", "VERSION")

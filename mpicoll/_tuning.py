@@ -53,36 +53,53 @@ MAX_CHUNK_BYTES = 128 * KIB
 #: A buffer this large leaves the cache before it is read, so it is written with non-temporal
 #: stores, which do not first fetch the lines that they overwrite.
 STREAMING_BYTES = 8 * MIB
-#: From this size up to the last, a payload gets whichever kind of store measures faster, since a
+#: From this size on, a payload gets whichever kind of store measures fastest, since a
 #: virtual machine hides where the ranks are. Its block was last read by the peers: from another
 #: die, an ordinary store has to take every line back. The wrong kind makes a collective up to 1.8
 #: times as slow, either way. Below this size the timing costs more than it can gain.
-TIMED_CAPTURE_BYTES = 8 * KIB
+TIMED_CAPTURE_BYTES = 32 * KIB
 #: Non-temporal stores must win by this factor, since the peers then read from memory.
-STREAMING_HANDICAP = 1.5
-#: The slower way is tried again once in so many calls, which costs at most a few percent.
-CALLS_PER_TRIAL = 32
+STREAMING_HANDICAP = 1.75
+#: Our prefetching loop must beat the C library's copy by this factor. It does on a Skylake Xeon.
+#: On Zen 5 it takes 1.6 times as long, since `rep movsb` there overwrites lines without reading.
+PREFETCHING_HANDICAP = 1.1
+#: One of the slower ways is tried at the fourth call, and then ever more rarely, down to once in so
+#: many calls. Trying once in 64 cost a tenth, since a trial also leaves the caches cold.
+CALLS_PER_TRIAL = 512
 #: Kernels reduce this much at a time. With 4 KiB, loads and stores took turns on the memory bus
 #: and a large reduction was half as slow again.
 BLOCK_BYTES = 512
-#: An input that goes both to the window and to the output is read in pieces that stay in L1.
-PAIRED_COPY_BYTES = 2 * KIB
+#: An input that goes both to the window and to the output is read in pieces that stay in L1. With
+#: 2 KiB, the C library did not use its fastest copy.
+PAIRED_COPY_BYTES = 16 * KIB
 #: From this size, a rank that reduces everything itself also captures its input in its output, and
 #: adds the others' to it. Then no line is read by two cores, which across dies saves a quarter of
 #: the time. For payloads that are always streamed, the extra write costs more than that.
-PRIVATE_COPY_BYTES = 32 * KIB
+PRIVATE_COPY_BYTES = 4 * KIB
 
 #: On more ranks than this, `reduce`, `scan` and a smaller `all_reduce` go up a tree, whose nodes
 #: have at most so many children. A rank reads that many payloads at once at no extra cost (agreed).
 TREE_FAN = 8
-#: With copy_input=False, peers read a message of this size from the input itself. It must be
-#: enough for their progress threads to take it on.
-LENT_BYTES = 256 * KIB
-#: Linux pins pages under a lock of their owner, so more readers would queue up for one message.
-MOST_BORROWERS = 16
-#: A reduction of lent inputs fetches so much from each at a time, and from all together (agreed).
-LENT_BLOCK_BYTES = 64 * KIB
-LENT_BLOCKS_BYTES = 1 * MIB
+
+# Pipelines on the window
+
+#: From this size a message crosses in pieces, which its readers take while it is being written
+#: (agreed).
+PIPELINED_BYTES = 64 * KIB
+#: A longer message has longer pieces, since each costs both ends a trip to the other's cache.
+#: Both are powers of two (agreed).
+LEAST_PIECE_BYTES = 32 * KIB
+MOST_PIECE_BYTES = 128 * KIB
+#: A message takes so many places before it reuses one. With fewer, its sender would mostly look
+#: in vain for one that has been read (agreed).
+LEAST_PLACES = 4
+#: With copy_input=False it takes no more than so many, and then waits for its readers.
+MOST_PLACES_WITHOUT_CAPTURE = 8
+#: From this size, an all-reduce on three or more ranks makes use of copy_input=False. Below it,
+#: the capture is no larger than the room that the pipelines would take (agreed).
+TWO_STAGE_BYTES = 2 * MIB
+#: A rank that has just moved a piece polls this often for the next, which covers writing one.
+POLLS_PER_PIECE = 512
 
 # Groups that span nodes
 
@@ -123,8 +140,8 @@ HEAD_BYTES = 1 * KIB
 
 # Prefetching
 
-#: From this size, kernels fetch lines ahead, which saves up to a third of a collective's time on
-#: Xeons and EPYCs. A smaller message is still in the core's own caches.
+#: From this size, kernels may fetch lines ahead, which saves up to a third of a collective's time
+#: on some processors. A smaller message is still in the core's own caches.
 PREFETCHED_BYTES = 32 * KIB
 #: How far ahead lines are fetched, which is enough to cover the latency of memory.
 PREFETCH_DISTANCE = 2 * KIB
@@ -213,4 +230,4 @@ PLAN_CACHE_BYTES_PER_RANK = 64 * KIB
 #: However large they are, so that a loop over a few very long lists does not plan each call anew.
 PLANS_ALWAYS_KEPT = 8
 #: A smaller call on the window keeps the GIL, since it ends before another thread could wake.
-LENGTHY_BYTES = 16 * KIB
+LENGTHY_BYTES = 64 * KIB

@@ -47,6 +47,7 @@ def _set_functions(calls: Upcalls[Operation, bound.BoundCall]) -> None:
 
     calls.wait_slowly = Operation.wait_slowly
     calls.watch_residency = residency.watch
+    calls.wait_for_result_slowly = AsyncCollectiveTensor.wait
     calls.float_slowly = AsyncCollectiveTensor.__float__
     calls.wait_for_dropped = batch.wait_for_dropped
 

@@ -59,6 +59,7 @@ from mpicoll._model.dtypes import is_native
 from mpicoll._model.pattern import Spec
 from mpicoll._native import capi, loader
 from mpicoll._native.layout import LAUNCH, PREPARE, START_IF_PLANNED, START_INTO
+from mpicoll._native.upcalls import upcalls
 
 
 class Binding:
@@ -95,6 +96,8 @@ def load() -> Any:
     native = [entry_point(x) for x in (LAUNCH, START_INTO, START_IF_PLANNED, PREPARE)]
     for kind in (AsyncCollectiveTensor, LazyOut):
         capi.set_float_slot(kind, loader.load("operations.to_float").address)
+    waiting = loader.load("operations.wait_for_result").address
+    capi.replace_method(AsyncCollectiveTensor, upcalls.wait_for_result_slowly, waiting)
     capi.add_method(LazyOut, "__del__", loader.load("operations.drop").address)
     refuse_as_buffer(AsyncCollectiveTensor)
     launch, start_into, start_if_planned, prepare = native

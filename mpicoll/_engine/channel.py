@@ -107,11 +107,7 @@ class Channel(ChannelRecord):
         if window := topology.window:
             self.window = None if self.why_no_window else window
             self.rings, self.arenas = window.rings.address, window.arenas.address
-            self.local_rank, self.local_size, self.pids = (
-                window.rank,
-                window.size,
-                window.pids.address,
-            )
+            self.local_rank, self.local_size = window.rank, window.size
         self.operations = [None] * OPERATION_PLACES
         self.comm, self.farewells = comm, Farewells(comm, on_one_node=self.window is not None)
         self.notes = Notes(self)

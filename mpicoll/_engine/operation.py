@@ -26,7 +26,6 @@ from mpicoll._native.layout import (
     PATIENTLY,
     PENDING,
     UNMAPPED,
-    UNREADABLE,
 )
 from mpicoll._native.loader import load
 from mpicoll._native.memory.mapping import NO_ADDRESSES
@@ -210,11 +209,6 @@ class Operation(OperationRecord):
         if status == UNMAPPED:
             headline = reports.PendingOperation(self).headline()
             return CollectiveError(f"{headline} cannot read its peers' inputs: {NO_ADDRESSES}")
-        if status == UNREADABLE:
-            return CollectiveError(
-                f"{reports.PendingOperation(self).headline()} cannot read the input that a peer "
-                "lent with copy_input=False; that rank has died, or has freed the memory"
-            )
         subject = reports.PendingOperation(self)
         lines = (
             f"{subject.headline()} failed in MPI: {MPI.Get_error_string(-status)}",

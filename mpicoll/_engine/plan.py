@@ -15,7 +15,7 @@ from mpicoll._engine.operation import Operation
 from mpicoll._engine.runtime import entry_point
 from mpicoll._model.lengths import Formulas, Length, Operator, resolved, wrapped
 from mpicoll._model.pattern import Blocking, Pattern, WideAllToAll
-from mpicoll._native.layout import PREPARE_PLAN, Patch, Words
+from mpicoll._native.layout import PREPARE_PLAN, STREAMED, Patch, Words
 from mpicoll._native.records import PlanRecord, runtime
 from mpicoll._transports import mpi_lowering, window_blocking, window_lowering
 from mpicoll._transports.placement import Out, Strides
@@ -58,7 +58,8 @@ class Plan(PlanRecord):
         read = sum(pattern.inputs[at].nbytes for x in pattern.prologues for at in x.sources)
         self.is_lengthy = transport != "shm" or bool(steps.nbytes + read >= _tuning.LENGTHY_BYTES)
         # A leader's payload is mostly room, and its call may go on to wait for MPI.
-        self.streams, self.next_trial = True, 2 if transport == "shm" else 0
+        has_choice = transport == "shm" and (steps.is_pipelined or steps.stores != STREAMED)
+        self.next_trial = 4 if has_choice else 0
 
         is_large = steps.nbytes >= _tuning.BACKGROUND_BYTES
         wants_thread = (steps.needs_thread or is_large) and not steps.is_blocking

@@ -53,6 +53,7 @@ runtime.array_type, runtime.scalar_type, runtime.float64_type = np.ndarray, np.g
 runtime.int64_dtype, runtime.uint8_dtype = np.dtype(np.int64), np.dtype(np.uint8)
 runtime.number = np.zeros(())
 runtime.dtypes, runtime.plans, runtime.is_library = {}, [()] * PLAN_BUCKETS, _IsLibrary()
+runtime.type_error = TypeError
 runtime.module_name, runtime.wait_name, runtime.one = "__name__", "wait", 1
 
 
@@ -77,6 +78,7 @@ def _load_kernels() -> int:
     runtime.add_to_key, runtime.advance, runtime.start = (
         load(name).address for name in ("keys.add_value", "steps.advance", "operations.start")
     )
+    runtime.wait = load("operations.wait").address
     for name in ("start", "wait", "retire"):
         capi.add_method(Operation, name, load(f"operations.{name}").address)
     return load("launching.launch").address

@@ -26,6 +26,8 @@ _LONGEST_NAP_SECONDS = 0.25  # thousands of ranks may be asking one file server
 _NOT_COMPILED = ("cache.py", "catalogue.py")
 _ALSO_COMPILED = ("_tuning.py", "_model/arithmetic.py", "_model/lengths.py")
 
+#: Whether this process uses the checked build, whose kernels assert what they rely on.
+ASSERTS = _environment.flag("MPICOLL_ASSERTIONS", False)
 #: Each hears of a kernel that is not stored, and whether this process is the one to compile it.
 listeners: list[Callable[[bool], None]] = []
 
@@ -121,7 +123,8 @@ def _roots() -> Iterator[Path]:
 @functools.cache
 def _fingerprint(target: str) -> str:
     """A name for everything that compiled code depends on."""
-    digest = hashlib.sha256(f"{target} {sys.implementation.cache_tag}{sys.abiflags}".encode())
+    build = f"{target} {sys.implementation.cache_tag}{sys.abiflags} {ASSERTS}"
+    digest = hashlib.sha256(build.encode())
     native = Path(__file__).parent
     for source in (
         *sorted(path for path in native.glob("*.py") if path.name not in _NOT_COMPILED),

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import inspect
 import struct
+from collections.abc import Callable
 from ctypes import c_ssize_t, c_void_p, py_object
 from typing import Any
 
 from mpicoll._native.word_types import Address
 
-_METH_FASTCALL = 0x80
+_METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x2
 _NB_FLOAT = 11
 _TPFLAGS_BASETYPE = 1 << 10
 _MEMBER_KINDS = {py_object: 6, ctypes.c_int64: 17}  # T_OBJECT and T_LONGLONG
@@ -50,6 +52,16 @@ def builtin(name: str, address: int, bound_to: object = None) -> Any:
 
 def add_method(owner: type, name: str, address: int) -> None:
     setattr(owner, name, _call("PyDescr_NewMethod", id(owner), _method_definition(name, address)))
+
+
+def replace_method(owner: type, method: Callable[..., Any], address: int) -> None:
+    """Native `function(self, arguments, count, keywords)`, with the help of `method`."""
+    _, *parameters = inspect.signature(method).parameters.values()
+    listed = ", ".join(str(x.replace(annotation=x.empty)) for x in parameters)
+    text = f"{method.__name__}($self, /, {listed})\n--\n\n{method.__doc__ or ''}"
+    flags = _METH_FASTCALL | _METH_KEYWORDS
+    definition = lasting_structure("PPiP", method.__name__, address, flags, text)
+    setattr(owner, method.__name__, _call("PyDescr_NewMethod", id(owner), definition))
 
 
 def set_float_slot(owner: type, address: int) -> None:

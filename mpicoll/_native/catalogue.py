@@ -16,6 +16,7 @@ Entry = tuple[str, ...]
 ESSENTIAL = (
     *("launching.launch", "steps.advance", "keys.add_value", "operations.start"),
     *("operations.wait", "operations.retire", "operations.to_float", "operations.drop"),
+    "operations.wait_for_result",
 )
 #: It joins buffers in which each rank has filled its own place, and left the others zero.
 GATHERING = Arithmetic("bor", "uint8")
@@ -30,12 +31,12 @@ _OTHERS = {
     "folding": "combine share",
     "joining": "collect",
     "leading": "meet greet take_ticket pass_turn judge signal hear",
-    "lending": "lend_message lend_input await_borrowers reduce",
     "locating": "unpack",
     "mapping": "grow catch_up",
     "migrating": "inspect pack collect",
     "overflow": "fail check_products",
     "pacing": "admit pass_turn release",
+    "pipelining": "advance",
     "ragged": "inspect pack collect",
     "rows": "sort_rows pack_rows keep_rows unpack_rows",
     "tree": "climb await_root",

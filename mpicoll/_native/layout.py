@@ -14,10 +14,9 @@ CACHE_LINE = 64
 PENDING = 0
 DONE = 1
 MISMATCH = 2
-UNREADABLE = 3  # the memory that a peer lent
-FORKED = 4  # this is a child's copy of it
-UNMAPPED = 5  # a peer's payload, for want of virtual memory
-CLEAN_MISMATCH = 6  # an Envelope showed it, and no rank has posted anything else
+FORKED = 3  # this is a child's copy of it
+UNMAPPED = 4  # a peer's payload, for want of virtual memory
+CLEAN_MISMATCH = 5  # an Envelope showed it, and no rank has posted anything else
 
 # How long `advance` keeps trying.
 ONCE = 0
@@ -307,7 +306,7 @@ class Header(WritableStruct):
 class DirectoryEntry(WritableStruct):
     """An entry of the directory with which the payload of a Movement begins."""
 
-    offset: int  # or the negated address, in its owner's memory, of a message that is lent
+    offset: int
     label: int  # its size, or among neighbours a digest of its route and shapes
 
 
@@ -318,9 +317,6 @@ class Tail(WritableStruct):
     signal: int  # of a leader: STAGES times its sequence, plus the stage that it has reached
     clean: int  # of a leader: sequence + 1 if it found a mismatch that left nothing in flight
     arrivals: int  # of a tree: STAGES times the sequence, plus how many children have arrived
-    lent: int  # sequence + 1 if the owner's input and output lie at the next two addresses
-    input: Address
-    output: Address
 
 
 STAGES = 1 << 10
@@ -367,41 +363,71 @@ class AwaitRoot(NamedTuple):
     holding_rank: int  # whose payload holds the root's total
 
 
-class LendMessage(NamedTuple):
-    """For `lending.lend_message`."""
+class PipelineStage(NamedTuple):
+    """For `pipelining.advance`."""
 
-    entry_base: int
-    entry_offset: int
-    message_base: int
-    message_offset: int
-
-
-class LendInput(NamedTuple):
-    """For `lending.lend_input`."""
-
-    input_base: int
-    input_offset: int
-    output_base: int
-    output_offset: int
+    stage: int
+    pipeline: int  # offset in TABLE
+    peers: int  # offset in TABLE of an Await, or 0 if a CAPTURE must not receive
 
 
-class Borrow(NamedTuple):
-    """For `lending.reduce`, which does the next steps' work if any rank has lent its input."""
+BEGIN, CAPTURE, COMPLETE = range(3)
 
-    kernel: Address
-    skipped_bytes: int  # of the table, if it does
-    sources: int
-    is_for_all: int
-    own_base: int  # where this rank's source lies
-    own_offset: int
-    captured_offset: int  # of a source in a payload
-    lent_offset: int  # and in a lent input
-    nbytes: int
-    block_bytes: int
-    blocks: int  # offset in SCRATCH of one for each source
+
+class Pipeline(NamedTuple):
+    """The messages of a call that go in pieces. The Span of its own source follows."""
+
+    least_bytes: int  # a shorter message is written whole, before it is published
+    least_piece_bytes: int
+    most_piece_bytes: int
+    least_places: int  # a message takes so many before it reuses one
+    cached_bytes: int  # places beyond so much are written with non-temporal stores
+    stores: int  # for the outputs
+    keeps_inputs: int
+    progress: int  # offset in SCRATCH of a PipelineProgress for each message, and one more
+    outgoing: int  # offset in TABLE of an Outgoing and a Span for each
+    outgoing_count: int
+    incoming: int  # offset in TABLE of an Incoming, a Span and an Open for each
+    incoming_count: int
+    kernel: Address  # which folds the incoming messages into the target, or 0 to copy each
+    own_source: int  # its position among the sources of that, or -1
     target: int
     target_offset: int
     divisor: int
+
+
+class Span(NamedTuple):
+    """A range of the bytes of a strided box, which count in C order."""
+
+    base: int
+    offset: int
+    first: int
+    nbytes: int
+    item_bytes: int  # so many are consecutive
+    loops: int  # offset in TABLE of the Loops over the items. There is one even if it counts none.
+    loop_count: int
+
+
+class Outgoing(NamedTuple):
+    data: int  # offset in the payload
+    room: int  # in bytes
+    first_reader: int
+    readers: int
+    skipped: int  # a rank among them that does not read it, or -1
+
+
+class Incoming(NamedTuple):
+    sender: int
+    reader: int  # this rank's number among its readers
+    readers: int
+
+
+class PipelineProgress(WritableStruct):
+    piece_bytes: int  # which both ends work out from the size of the message
+    pieces: int  # that have been sent, received or folded
+    bytes_left: int
+    oldest: int  # of an outgoing message: the first piece whose place has not been reused
+    data: Address  # of an incoming one, once it has been opened
 
 
 class Migrate(NamedTuple):

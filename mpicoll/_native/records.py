@@ -25,7 +25,6 @@ class ChannelRecord(Record[Side]):
     next_checkpoint: int
     rings: Address  # a table with each rank's ring, or 0 without a window
     arenas: Address  # likewise
-    pids: Address  # likewise
     uses_annexes: int
     #: Leaders start MPI's collectives in the order of the calls, which take tickets for that.
     tickets: int
@@ -51,10 +50,12 @@ class PlanRecord(Record[Side]):
     line_count: int
     patches: Address
     patch_count: int
-    # The timing of the two kinds of store, in nanoseconds for a KiB of payload.
+    # The timing of each kind of store, in the order of their numbers, in nanoseconds for a KiB.
     cached_time: int
     streamed_time: int
-    streams: int
+    prefetched_time: int
+    stores: int  # the kind for the next call
+    trials: int
     calls: int
     next_trial: int  # 0 if it is not timed
     bucket: Reference[Any]  # which one of a batch its calls join, if they are single and small
@@ -84,7 +85,6 @@ class OperationRecord(Record[Side]):
     progress: int  # how far that step has got
     bases: Address
     payload_stores: int
-    lender: int  # the process in whose memory RECEIVE lies, or 0
     payload_bytes: int  # as its plan's `inspect` has found
     ticket: int
     sender: int  # 1 + the rank whose message a kernel found to be unexpected
@@ -175,6 +175,7 @@ class Runtime(Record[Side]):
     add_to_key: Address
     advance: Address
     start: Address
+    wait: Address
     board: Object  # the progress thread's, with the next two
     submit: Address
     withdraw: Address
@@ -219,6 +220,8 @@ class Runtime(Record[Side]):
     parts_subject: Reference[Any]
     premultiplier_type: Reference[type]
     scalar_type: Reference[type]
+    #: The symbol PyExc_TypeError would not do: importing Numba gives it another meaning in LLVM.
+    type_error: Reference[type]
     wait_name: Reference[str]
 
 

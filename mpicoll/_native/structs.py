@@ -11,7 +11,7 @@ import struct
 import sys
 import sysconfig
 from collections.abc import Iterator
-from ctypes import c_int32, c_int64
+from ctypes import c_int32, c_int64, py_object, pythonapi
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from mpicoll._errors import CollectiveError
 from mpicoll._native.layout import WORD
 
 _HEAD = object.__basicsize__
+_BF_GETBUFFER = 1  # the number of that slot of a type
 
 # Any object
 TYPE = _HEAD - WORD
@@ -35,6 +36,10 @@ TUPLE_ITEMS = tuple.__basicsize__
 LIST_ITEMS = _HEAD + WORD  # a pointer to them
 BYTES_CONTENT = bytes.__basicsize__ - 1
 FLOAT_VALUE = _HEAD  # of a float or a numpy.float64
+
+# Python 3.11 alone needs these. `tp_as_buffer` of a type points to its `bf_getbuffer`.
+TYPE_AS_BUFFER = _HEAD + 18 * WORD
+BUILTIN_DEFINITION, BUILTIN_OWNER, BUILTIN_VECTORCALL = (_HEAD + at * WORD for at in (0, 1, 4))
 
 # NumPy's PyArrayObject and PyArray_Descr
 ARRAY_DATA = _HEAD
@@ -93,8 +98,21 @@ def _check_builtins() -> Iterator[tuple[str, bool]]:
     yield "TUPLE_ITEMS", _word(as_tuple, TUPLE_ITEMS) == id(items[0])
     yield "LIST_ITEMS", _points_to(_word(items, LIST_ITEMS), id(items[0]))
     yield "BYTES_CONTENT", struct.pack("q", _word(content, BYTES_CONTENT)) == content
+    if sys.version_info < (3, 12):
+        yield from _check_python_3_11()
     for number in (0.1, np.float64(0.1)):
         yield "FLOAT_VALUE", struct.pack("q", _word(number, FLOAT_VALUE)) == struct.pack("d", 0.1)
+
+
+def _check_python_3_11() -> Iterator[tuple[str, bool]]:
+    get_slot, get_function = pythonapi["PyType_GetSlot"], pythonapi["PyCFunction_GetFunction"]
+    get_slot.restype = get_function.restype = c_int64
+    get_buffer = get_slot(py_object(bytes), _BF_GETBUFFER)
+    yield "TYPE_AS_BUFFER", _points_to(_word(bytes, TYPE_AS_BUFFER), get_buffer)
+    function = get_function(py_object(len))  # a definition has it after the name
+    yield "BUILTIN_DEFINITION", _points_to(_word(len, BUILTIN_DEFINITION) + WORD, function)
+    yield "BUILTIN_OWNER", _word(len, BUILTIN_OWNER) == id(sys.modules["builtins"])
+    yield "BUILTIN_VECTORCALL", type(len).__basicsize__ == BUILTIN_VECTORCALL + WORD
 
 
 def _check_arrays() -> Iterator[tuple[str, bool]]:

@@ -87,7 +87,9 @@ class Upcalls(Record[Side], Generic[Operation, BoundCall, Side]):
     wait_slowly: Reference[Callable[[Operation, float | None], None]]
     #: When a blocking operation finds that it has many bytes to read from its peers' payloads.
     watch_residency: Reference[Callable[[int], None]]
-    #: When `float()` gets a lazy result that is not waiting for a plain operation.
+    #: When a lazy result's `wait` has arguments, or is not for a plain operation.
+    wait_for_result_slowly: Reference[Callable[..., Any]]
+    #: When `float()` gets such a result, or one that is no float64.
     float_slowly: Reference[Callable[[Any], float]]
     #: When a result in the caller's array is dropped, and what it waits for does not end soon.
     wait_for_dropped: Reference[Callable[[Any], None]]

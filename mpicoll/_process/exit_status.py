@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from mpicoll._native import capi
+from mpicoll._native import capi, structs
 
 _METH_VARARGS = 1
 
@@ -50,15 +50,6 @@ class _RaisingInstance(types.ModuleType):
         raise SystemExit if status is None else SystemExit(status)
 
 
-class _BuiltinFunction(ctypes.Structure):
-    """Python 3.11's PyCFunctionObject, which no longer changes."""
-
-    _fields_ = [
-        (name, ctypes.c_void_p)
-        for name in ("references", "type", "definition", "owner", "module", "weak", "vectorcall")
-    ]
-
-
 def _make_exit_raise_an_instance() -> None:
     """On Python 3.11, `sys.exit` makes no exception object unless some handler needs one.
 
@@ -67,9 +58,12 @@ def _make_exit_raise_an_instance() -> None:
     if not isinstance(sys.exit, types.BuiltinFunctionType):
         return
     call_owner = ctypes.cast(ctypes.pythonapi.PyObject_CallObject, ctypes.c_void_p).value or 0
-    function = _BuiltinFunction.from_address(id(sys.exit))
-    function.definition, function.owner, function.vectorcall = (
-        capi.lasting_structure("PPiP", "exit", call_owner, _METH_VARARGS, sys.exit.__doc__ or ""),
-        id(capi.keep_forever(_RaisingInstance("sys"))),
-        None,
-    )
+    text = sys.exit.__doc__ or ""
+    definition = capi.lasting_structure("PPiP", "exit", call_owner, _METH_VARARGS, text)
+    structs.check()
+    for offset, word in (
+        (structs.BUILTIN_DEFINITION, definition),
+        (structs.BUILTIN_OWNER, id(capi.keep_forever(_RaisingInstance("sys")))),
+        (structs.BUILTIN_VECTORCALL, 0),
+    ):
+        ctypes.c_int64.from_address(id(sys.exit) + offset).value = word

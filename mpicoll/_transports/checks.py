@@ -15,7 +15,7 @@ from mpicoll._model.lengths import wrapped
 from mpicoll._model.pattern import Movement
 from mpicoll._mpi import MPI
 from mpicoll._native import catalogue, layout
-from mpicoll._transports import labels, mpi_ops, overruns, window_lowering
+from mpicoll._transports import labels, meeting, mpi_ops, overruns
 from mpicoll._transports.mailing import Mailing
 from mpicoll._transports.mpi_calls import MpiCalls
 from mpicoll._transports.pacing import Turn
@@ -47,7 +47,7 @@ def gate_for(steps: Steps, link: Link, transport: str = "mpi") -> Gate:
 
 def depend_on_earlier_calls(steps: Steps, topology: Topology) -> None:
     """For a call that posts a collective before it is known to match. See `checking.chain`."""
-    signature = window_lowering.signature_in_flight(steps.pattern)
+    signature = meeting.signature_in_flight(steps.pattern)
     steps.run("checking.chain", *layout.Chain(topology.posting.address, signature))
 
 
@@ -74,7 +74,7 @@ class OnWindow:
     def after(self) -> None:
         if not self._looks_first:
             self._announce()
-        window_lowering.await_peers(self._steps, self._signature, self._steps.pattern.peers)
+        meeting.await_peers(self._steps, self._signature, self._steps.pattern.peers)
         if self._mailing:
             self._mailing.check()
 
@@ -86,7 +86,7 @@ class OnWindow:
             self._mailing = Mailing(steps, pattern, window, has_messages=False)
         else:
             depend_on_earlier_calls(steps, self._link.topology)
-        self._signature = window_lowering.announce(steps, self._transport)
+        self._signature = meeting.announce(steps, self._transport)
 
 
 class Envelope:
@@ -112,8 +112,8 @@ class Envelope:
         if is_loose:
             depend_on_earlier_calls(steps, self._topology)
         if self._topology.window:
-            window_lowering.announce(steps, self._transport)
-        signature = window_lowering.signature_in_flight(pattern)
+            meeting.announce(steps, self._transport)
+        signature = meeting.signature_in_flight(pattern)
         seal = layout.Seal(self._own.offset, signature, pattern.balance, is_loose)
         steps.run("checking.seal", *seal)
         self._turn = Turn(steps, self._topology, 1 + is_loose, is_collective=True)
@@ -156,7 +156,7 @@ class Labelled:
     def before(self) -> None:
         steps = self._steps
         if self._topology.window:
-            window_lowering.announce(steps, self._transport)
+            meeting.announce(steps, self._transport)
         self._turn.take()
         self._first_request = steps.requests
         for peer, buffer in self._received.items():

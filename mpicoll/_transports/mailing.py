@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from mpicoll import _tuning
+from collections.abc import Callable, Sequence
+
 from mpicoll._model.lengths import round_up
-from mpicoll._model.pattern import Movement, message_digest
+from mpicoll._model.pattern import Box, Movement, message_digest
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, RECEIVE, SEND, SLOT, WORD
 from mpicoll._transports.placement import Place
@@ -28,9 +29,10 @@ class Mailing:
         pattern: Movement,
         window: Window,
         start: int | None = None,
-        may_lend: bool = False,
         has_messages: bool = True,
+        send: Callable[[int, Sequence[Box]], int] | None = None,
     ) -> None:
+        """`send`, if given, adds the message for a peer to the payload, and gives its offset."""
         self._steps, self._pattern, self._window = steps, pattern, window
         rank, has_one, is_searched = pattern.rank, pattern.is_multicast, pattern.is_among_neighbours
         readers = [
@@ -42,42 +44,38 @@ class Mailing:
         offset = len(head) * WORD + entries * ENTRY_BYTES
         # In the slot, it saves a reader one trip to this rank's cache.
         self._in_slot = offset <= layout.INLINE_BYTES
-        offset, lent = offset if start is None else start, {}
-        may_lend &= not has_one or len(readers) <= _tuning.MOST_BORROWERS
+        steps.payload_bytes = offset if start is None else start
         for index, peer in enumerate(readers[:1] if has_one else readers):
             boxes = pattern.sends[peer]
             label = nbytes = message_bytes(boxes, pattern.inputs)
             if is_searched:
                 label = message_digest(rank, peer, boxes)
             entry = index if is_searched or has_one else self._entry(rank, peer)
-            offset = aligned(offset, nbytes) if has_messages else offset
+            offset = steps.payload_bytes
+            if has_messages:
+                offset = send(peer, boxes) if send else self._capture(boxes, nbytes)
             directory[entry] = layout.DirectoryEntry(offset, label)
-            if may_lend and nbytes >= _tuning.LENT_BYTES and (place := steps.lying_in_input(boxes)):
-                lent[entry] = peer, place
-            elif has_messages:
-                steps.pack(boxes, Place(SEND, offset))
-                offset += nbytes
         words = [word for entry in directory for word in entry]
         steps.write(head + words * self._in_slot, Place(SLOT))
         steps.write(words * (not self._in_slot), Place(SEND))
-        first_entry = Place(SLOT, len(head) * WORD) if self._in_slot else Place(SEND)
-        for entry, (_, place) in lent.items():
-            own_entry = first_entry.plus(entry * ENTRY_BYTES)
-            steps.run("lending.lend_message", *layout.LendMessage(*own_entry, *place))
-        self.borrowers = readers if has_one and lent else [peer for peer, _ in lent.values()]
-        steps.payload_bytes = offset
+
+    def _capture(self, boxes: Sequence[Box], nbytes: int) -> int:
+        offset = aligned(self._steps.payload_bytes, nbytes)
+        self._steps.pack(boxes, Place(SEND, offset))
+        self._steps.payload_bytes = offset + nbytes
+        return offset
 
     def open(self, source: int) -> Place:
+        self._steps.add(layout.OPEN, self.opening(source))
+        return Place(RECEIVE)
+
+    def opening(self, source: int) -> layout.Open:
         pattern, boxes = self._pattern, self._pattern.receives[source]
         label = message_bytes(boxes, pattern.outputs)
         entry = 0 if pattern.is_multicast else self._entry(source, pattern.rank)
         if pattern.is_among_neighbours:
             entry, label = layout.SEARCHED, message_digest(source, pattern.rank, boxes)
-        self._steps.add(
-            layout.OPEN,
-            layout.Open(self._window.index[source], entry, self._in_slot, label, source),
-        )
-        return Place(RECEIVE)
+        return layout.Open(self._window.index[source], entry, self._in_slot, label, source)
 
     def check(self) -> None:
         """Only compare the labels, of messages that travel otherwise."""

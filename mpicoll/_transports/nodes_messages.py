@@ -11,7 +11,7 @@ from mpicoll._model.pattern import Flow, Messages, Movement
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, RECEIVE, SEND, WORD
-from mpicoll._transports import tags, window_lowering
+from mpicoll._transports import meeting, tags
 from mpicoll._transports.delivery import Delivery
 from mpicoll._transports.labels import MESSAGES_PER_PEER, Labels
 from mpicoll._transports.mailing import ENTRY_BYTES, Mailing
@@ -48,7 +48,7 @@ def among_neighbours(steps: Steps, link: Link, pattern: Movement, copy_input: bo
     """Each message to another node begins with a label, by which its receiver knows a mismatch."""
     topology, window = link.topology, link.topology.window
     assert window is not None
-    window_lowering.describe(steps)
+    meeting.describe(steps)
     calls, delivery = MpiCalls(steps, link.comm, Place(0), Place(0)), Delivery(steps, pattern)
     sends, receives = _far(pattern.sends, topology), _far(pattern.receives, topology)
     steps.partners = sorted({*sends, *receives})
@@ -72,7 +72,7 @@ def among_neighbours(steps: Steps, link: Link, pattern: Movement, copy_input: bo
         leaving.append(with_label(peer, nbytes, direct))
         steps.pack(() if direct else boxes, leaving[-1].data)
     mailing = Mailing(steps, pattern, window)
-    window_lowering.publish(steps, signature(steps, True))
+    meeting.publish(steps, signature(steps, True))
     steps.settle()
 
     # All inputs have been read, so MPI may write to an output that overlaps them.
@@ -93,7 +93,7 @@ def among_neighbours(steps: Steps, link: Link, pattern: Movement, copy_input: bo
         turn.pass_on()
 
     near = [window.index[peer] for peer in pattern.peers if peer in window.index]
-    window_lowering.await_peers(steps, signature(steps, True), near)
+    meeting.await_peers(steps, signature(steps, True), near)
     steps.prepare_to_read(near)
     steps.test(0, labelled)
     for message in arriving:

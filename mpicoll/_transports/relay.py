@@ -10,7 +10,7 @@ from mpicoll._mpi import MPI
 from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND
 from mpicoll._native.word_types import NO_ADDRESS, Address
-from mpicoll._transports import checks, tags, window_lowering
+from mpicoll._transports import checks, meeting, tags
 from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
@@ -20,7 +20,7 @@ from mpicoll._transports.topology import Topology
 def signature(steps: Steps, is_loose: bool) -> int:
     """Its last bit says whether the call posts to MPI before the calls are known to match."""
     pattern = steps.pattern
-    digest = window_lowering.signature_in_flight(pattern) if is_loose else pattern.signature
+    digest = meeting.signature_in_flight(pattern) if is_loose else pattern.signature
     own: int = wrapped(2 * digest + is_loose)
     return own
 
@@ -48,7 +48,7 @@ class Relay:
         )
         self.inbox = self.reserve(CACHE_LINE + _tuning.GREETING_BYTES)
         self.data, self._has_ticket, self._stage = self.message + CACHE_LINE, False, 0
-        window_lowering.describe(steps)
+        meeting.describe(steps)
         steps.needs_thread = self.is_leader
         if self.is_leader:
             steps.partners = [topology.nodes[peer][0] for peer, _ in topology.rounds]
@@ -84,7 +84,7 @@ class Relay:
         steps.payload_bytes = larger(steps.payload_bytes, self.own_start)
         if self._has_ticket:
             steps.run("leading.take_ticket")
-        window_lowering.publish(steps, signature(steps, is_loose))
+        meeting.publish(steps, signature(steps, is_loose))
         steps.settle()
 
     def meet(self, data_bytes: int = 0) -> None:

@@ -64,6 +64,8 @@ class Steps:
         self.inspect = NO_ADDRESS
         #: Whether a step after the PAUSE, or MPI, reads the inputs.
         self.keeps_inputs = False
+        #: Whether its payload is written in pieces whose places may be reused.
+        self.is_pipelined = False
         self._constants: list[int] = []
         self._steps: list[tuple[int, Sequence[int]]] = []
         self._final_steps: list[tuple[int, Sequence[int]]] = []
@@ -272,7 +274,7 @@ class Steps:
     ) -> None:
         """Run a kernel of `walking`. If that only moves items, `moved` is their size."""
         first = 1 if source.rows or target.rows else 0
-        loops = _merged_loops(shape[first:], source.strides[first:], target.strides[first:])
+        loops = merged_loops(shape[first:], source.strides[first:], target.strides[first:])
         if moved and loops and loops[0][1:] == (moved, moved):
             moved *= loops.pop(0).extent
         if first:
@@ -303,7 +305,7 @@ class Steps:
             return
         if source.rows or target.rows:
             return self.walk(load("walking.move").address, source, target, shape, item_bytes)
-        loops = _merged_loops(shape, source.strides, target.strides)
+        loops = merged_loops(shape, source.strides, target.strides)
         if not convert and loops and loops[0][1:] == (item_bytes, item_bytes):
             item_bytes *= loops.pop(0).extent
         loops = loops or [Loop(1, item_bytes, item_bytes)]
@@ -339,7 +341,7 @@ def _can_pair(first: Copy, first_loops: list[Loop], second: Copy, loops: list[Lo
     )
 
 
-def _merged_loops(shape: Shape, source_strides: Shape, target_strides: Shape) -> list[Loop]:
+def merged_loops(shape: Shape, source_strides: Shape, target_strides: Shape) -> list[Loop]:
     """The fewest loops that visit `shape` in C order, innermost first."""
     loops: list[Loop] = []
     for extent, source, target in zip(

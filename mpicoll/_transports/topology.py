@@ -41,12 +41,11 @@ class Topology:
             SPANS_NODES if len(self.nodes) > 1 else "" if self.window else str(window)
         )
         may_mix = bool(self.window)
-        may_borrow = bool(self.window and self.window.may_borrow)
         is_lost = isinstance(window, str) and len(self.local) > 1 and TURNED_OFF not in window
         own = array(
             "q",
             [
-                *(may_mix, may_mix and has_thread, may_borrow),
+                *(may_mix, may_mix and has_thread),
                 (self.window and self.window.address_limit) or _NONE,
                 comm.rank if is_lost else _NONE,
                 not Topology._has_lost_a_window,
@@ -55,19 +54,19 @@ class Topology:
         )
         comm.Allreduce(MPI.IN_PLACE, own, MPI.MIN)
         #: The lowest limit, on virtual memory or an arena's size, among the ranks with a window.
-        self.limit = min((x for x in (own[3], own[6]) if x != _NONE), default=None)
-        self.has_room_for_any_size = own[6] == _NONE and (
-            own[3] == _NONE or self.widest <= _tuning.FEW_MAPPED_PEERS
+        self.limit = min((x for x in (own[2], own[5]) if x != _NONE), default=None)
+        self.has_room_for_any_size = own[5] == _NONE and (
+            own[2] == _NONE or self.widest <= _tuning.FEW_MAPPED_PEERS
         )
         #: Why a node has no window, on one rank, unless a member has met that before.
-        self.news = str(window) if own[4] == comm.rank and own[5] else ""
-        Topology._has_lost_a_window |= own[4] != _NONE
+        self.news = str(window) if own[3] == comm.rank and own[4] else ""
+        Topology._has_lost_a_window |= own[3] != _NONE
         #: Whether neighbours use the window within a node, and MPI between nodes.
         self.may_mix = bool(own[0]) and len(self.nodes) > 1
         #: Whether leaders speak for their nodes. A thread must do that when they are elsewhere.
         self.may_relay = bool(own[1]) and len(self.nodes) > 1
-        #: Whether peers may read an input where it lies, for which they too may need their threads.
-        self.may_lend = bool(own[1] and own[2]) and len(self.nodes) == 1
+        #: Whether every rank has a window and a progress thread.
+        self.has_threads = bool(own[1])
         is_limited = len(self.nodes) > 1 and libfabric.limits_early_messages()
         #: Whether this rank holds calls back for that limit, which its thread must then post.
         self.is_paced = is_limited and has_thread

@@ -52,7 +52,6 @@ class Window:
         self.rank, self.size = rank, len(ranks)
         self.mappings, pairs = mappings, list(zip(mappings, offers, strict=True))
         self.arenas = layout.Words(x.address for x in mappings)
-        self.pids = layout.Words(x.pid for x in mappings)
         self.rings = layout.Words(mapped.address + x.ring for mapped, x in pairs)
         #: Whether some rank cannot open another's files through /proc.
         self.needs_sockets = needs_sockets
@@ -61,11 +60,6 @@ class Window:
         #: The size of the smallest arena that might not hold a call.
         self.size_limit = min((x.arena.nbytes for x in offers if x.is_cramped), default=None)
         self.numa_domains = [offer.numa_domain for offer in offers]
-        #: Whether this process may read the others' private memory, which some sites forbid.
-        #: A rank that fails to map a payload would leave its share of such a reduction undone.
-        self.may_borrow = not self.address_limit and all(
-            _may_read(mapped.pid, x.address + x.ring) for mapped, x in pairs
-        )
 
     def has_arrived(self, rank: int, sequence: int) -> bool:
         return _WORD.from_address(self._slot(self.index[rank], sequence)).value > sequence
@@ -117,17 +111,6 @@ def _populate(table: int, first: int, entry_bytes: int) -> None:
     """Before Linux 5.14 this does nothing, and the pages come when touched."""
     start, nbytes = table + first * entry_bytes, CHECKPOINT_INTERVAL * entry_bytes
     libc.advise(start, nbytes, libc.MADV_POPULATE_WRITE)
-
-
-def _may_read(pid: int, address: int) -> bool:
-    word = _WORD()
-    local, remote = (
-        (ctypes.c_size_t * 2)(at, layout.WORD) for at in (ctypes.addressof(word), address)
-    )
-    one, none = ctypes.c_ulong(1), ctypes.c_ulong(0)
-    return bool(
-        ctypes.CDLL(None).process_vm_readv(pid, local, one, remote, one, none) == layout.WORD
-    )
 
 
 def _text_at(address: int) -> str:

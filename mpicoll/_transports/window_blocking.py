@@ -11,13 +11,13 @@ from mpicoll._model.pattern import Blocking, Joining, Migration, Ragged, Spec, w
 from mpicoll._native import layout
 from mpicoll._native.layout import SEND, WORD
 from mpicoll._native.loader import load
-from mpicoll._transports import window_lowering
+from mpicoll._transports import meeting
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
 
 
 def lower(steps: Steps, pattern: Blocking) -> None:
-    window_lowering.describe(steps)
+    meeting.describe(steps)
     steps.is_blocking = True
     if isinstance(pattern, Migration):
         _migrate(steps, pattern)
@@ -29,7 +29,7 @@ def lower(steps: Steps, pattern: Blocking) -> None:
 
 
 def _meet_peers(steps: Steps) -> None:
-    window_lowering.meet_peers(steps, steps.pattern.signature, steps.pattern.peers)
+    meeting.meet_peers(steps, steps.pattern.signature, steps.pattern.peers)
 
 
 def _migrate(steps: Steps, pattern: Migration) -> None:

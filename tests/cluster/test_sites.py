@@ -105,9 +105,9 @@ def test_ranks_in_namespaces_of_their_own(more):
         pytest.skip("Open MPI names its shared memory by pid")
     source = f"""{ON_THE_WINDOW}
         assert mpicoll.WORLD._channel.window.needs_sockets
-        lending = mpicoll.Config(copy_input=False)
+        uncaptured = mpicoll.Config(copy_input=False)
         x += mpicoll.WORLD.rank()
-        assert mpicoll.all_reduce(x, "sum", mpicoll.WORLD, config=lending)[-1] == 2 * len(x) - 1
+        assert mpicoll.all_reduce(x, "sum", mpicoll.WORLD, config=uncaptured)[-1] == 2 * len(x) - 1
     """
     command = [jobs.mpiexec(), "-n", 2, *container, sys.executable, "-c", textwrap.dedent(source)]
     assert "mpicoll:" not in jobs.run(command, env=_IN_CONTAINERS).succeeded().stderr

@@ -142,7 +142,7 @@ def test_with_out_and_no_copy_a_call_needs_under_a_quarter_of_its_message():
             before = megabytes("VmRSS")
             call(*arrays, config=config)
             extra[name] = megabytes("VmHWM") - before
-        if world._channel.topology.may_lend:
+        if world._channel.topology.has_threads:
             assert max(extra.values()) < 32 / 4, extra
     """
     jobs.run_script(PRELUDE + script, env={"MPICOLL_POOL_MB": "0.1"}).succeeded()

@@ -1,4 +1,4 @@
-"""An `out` may lie anywhere over the input, also at sizes that are copied in pieces or lent."""
+"""An `out` may lie anywhere over the input, also at sizes that are copied in pieces."""
 
 import numpy as np
 import pytest

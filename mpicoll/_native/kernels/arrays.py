@@ -133,36 +133,23 @@ def add_arrays(address: Address, arrays: Object) -> None:
 
 
 @helper
-def _bounds(array: Object) -> tuple[int, int]:
-    """The range of addresses that it spans."""
-    low = py.array_data(array)
-    high = low + py.item_bytes(array)
-    for axis in range(py.array_ndim(array)):
-        if not py.array_shape(array)[axis]:
-            return 0, 0
-        reach = (py.array_shape(array)[axis] - 1) * py.array_strides(array)[axis]
-        low, high = low + min(reach, 0), high + max(reach, 0)
-    return low, high
-
-
-@helper
 def add_overlaps(address: Address, inputs: Object, outs: Object) -> None:
     """For each of `outs`, the last three fields of a `placement.Out`."""
     count = py.size_of(inputs)
     known = min(count, _MOST_ARRAYS)
     lows, highs = stack_bytes(known * WORD), stack_bytes(known * WORD)
     for index in range(known):
-        words(lows)[index], words(highs)[index] = _bounds(py.items_of(inputs)[index])
+        words(lows)[index], words(highs)[index] = py.bounds_of(py.items_of(inputs)[index])
     if known > 1:
         sorting.sort(lows, known)
         sorting.sort(highs, known)
     for position in range(py.size_of(outs)):
         out, own = py.items_of(outs)[position], position * count // py.size_of(outs)
-        (low, high), own_low, own_high = _bounds(out), words(lows)[0], words(highs)[0]
+        (low, high), own_low, own_high = py.bounds_of(out), words(lows)[0], words(highs)[0]
         is_over = count == 1 and own_low < high and low < own_high
         overlaps = int(is_over)
         if count > 1:
-            own_low, own_high = _bounds(py.items_of(inputs)[own])
+            own_low, own_high = py.bounds_of(py.items_of(inputs)[own])
             is_over = own < known and own_low < high and low < own_high
             # The inputs that begin before its end meet it, unless they also end before its start.
             ended = sorting.count_below(highs, known, low + 1)

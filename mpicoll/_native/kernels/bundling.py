@@ -67,7 +67,7 @@ def bundle(handle: Object, fields: Address) -> int:
 
 def open_message(handle: Object, fields: Address) -> int:
     operation, step = operation_at(handle), _open_at(fields)
-    bases, operation.lender = addresses(operation.bases), 0
+    bases = addresses(operation.bases)
     bases[RECEIVE] = bases[step.base] + step.offset
     if step.is_bundled:
         inbox = window.payload_of(handle, 0) + step.inbox

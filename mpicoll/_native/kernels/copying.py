@@ -8,27 +8,22 @@ from mpicoll._native import layout
 from mpicoll._native.kernels.intrinsics import (
     addresses,
     copy_bytes,
-    gather_from,
     helper,
     indirect_call,
     inlined,
     prefetch_to_read,
     prefetch_to_write,
     record_at,
-    stack_bytes,
     stream_fence,
     stream_line,
-    transfer,
-    words,
 )
-from mpicoll._native.layout import CACHE_LINE, CACHED, RECEIVE, SEND, STREAMED, WORD
+from mpicoll._native.layout import CACHE_LINE, CACHED, PREFETCHED, SEND, STREAMED
 from mpicoll._native.word_types import Address
 from mpicoll._tuning import PAIRED_COPY_BYTES, PREFETCH_DISTANCE
 
 _copy_at, _COPY_BYTES = record_at(layout.Copy), layout.size_of(layout.Copy)
 _loop_at, _LOOP_BYTES = record_at(layout.Loop), layout.size_of(layout.Loop)
 _call_convert: Callable[[Address, Address, Address, int, int, Address, int], int] = indirect_call(6)
-_PIECES, _LONGEST_PIECE = 1024, 1 << 16  # of one read from another process
 _SHORTEST_STREAM = 8 * CACHE_LINE  # a shorter run is mostly partial lines
 
 
@@ -62,11 +57,15 @@ def move_bytes(target: Address, source: Address, nbytes: int, stores: int) -> No
 
 
 @helper
-def _move_row(
-    target: Address, source: Address, loop_address: Address, item: int, stores: int
+def move_row(
+    target: Address,
+    source: Address,
+    extent: int,
+    step_out: int,
+    step_in: int,
+    item: int,
+    stores: int,
 ) -> None:
-    loop = _loop_at(loop_address)
-    extent, step_in, step_out = loop.extent, loop.source_stride, loop.target_stride
     # A copy of a constant size compiles to one load and one store.
     if item == 8:
         for index in range(extent):
@@ -88,7 +87,7 @@ def _run_copy(
 ) -> None:
     step = _copy_at(address)
     loops = address + _COPY_BYTES
-    rows = 1
+    inner, rows = _loop_at(loops), 1
     for level in range(1, step.loop_count):
         rows *= _loop_at(loops + level * _LOOP_BYTES).extent
     for row in range(rows):
@@ -102,7 +101,6 @@ def _run_copy(
             row_source += index * loop.source_stride
             row_target += index * loop.target_stride
         if step.convert:
-            inner = _loop_at(loops)
             _call_convert(
                 step.convert,
                 row_target,
@@ -113,7 +111,10 @@ def _run_copy(
                 stores,
             )
         else:
-            _move_row(row_target, row_source, loops, step.item_bytes, stores)
+            step_out, step_in = inner.target_stride, inner.source_stride
+            move_row(
+                row_target, row_source, inner.extent, step_out, step_in, step.item_bytes, stores
+            )
     if stores == STREAMED:
         stream_fence()
 
@@ -144,10 +145,18 @@ def _run_pair(
 
 
 @helper
+def stores_to_use(wanted: int, payload_stores: int) -> int:
+    """Prefetching pays on some processors only, which the timing of the payload has shown."""
+    return CACHED if wanted == PREFETCHED and payload_stores == CACHED else wanted
+
+
+@helper
 def _target_of(fields: Address, bases: Address, payload_stores: int) -> tuple[Address, int]:
     """Its address, and the kind of store."""
     step = _copy_at(fields)
-    stores = payload_stores if payload_stores and step.target == SEND else step.stores
+    stores = step.stores if step.convert else stores_to_use(step.stores, payload_stores)
+    if payload_stores != CACHED and step.target == SEND:
+        stores = payload_stores
     return addresses(bases)[step.target] + step.target_offset, stores
 
 
@@ -166,35 +175,6 @@ def copy(fields: Address, step_bytes: int, bases: Address, payload_stores: int) 
         return 2 * step_bytes
     _run_copy(fields, target, source, factor, stores)
     return step_bytes
-
-
-@helper
-def fetch(fields: Address, bases: Address, lender: int) -> bool:
-    """Take a COPY step whose source is a message in another process. Its items are consecutive."""
-    step, loops, pieces = _copy_at(fields), fields + _COPY_BYTES, stack_bytes(_PIECES * 2 * WORD)
-    source, item, items = addresses(bases)[RECEIVE] + step.source_offset, step.item_bytes, 1
-    for level in range(step.loop_count):
-        items *= _loop_at(loops + level * _LOOP_BYTES).extent
-    held = 0
-    for index in range(items):
-        rest, target = index, addresses(bases)[step.target] + step.target_offset
-        for level in range(step.loop_count):
-            loop = _loop_at(loops + level * _LOOP_BYTES)
-            rest, at = divmod(rest, loop.extent)
-            target += at * loop.target_stride
-        if item > _LONGEST_PIECE:
-            if not transfer(lender, target, source + index * item, item, False):
-                return False
-            continue
-        words(pieces)[2 * held], words(pieces)[2 * held + 1] = target, item
-        held += 1
-        if held == _PIECES or index == items - 1:
-            if not gather_from(
-                lender, pieces, held, source + (index + 1 - held) * item, held * item
-            ):
-                return False
-            held = 0
-    return True
 
 
 def plain_copy(target: Address, source: Address, nbytes: int, stores: int) -> int:

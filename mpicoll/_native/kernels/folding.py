@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from mpicoll._native import layout
+from mpicoll._native.kernels.copying import stores_to_use
 from mpicoll._native.kernels.intrinsics import (
     addresses,
     compare_and_swap,
@@ -43,7 +44,10 @@ def _fold_range(handle: Object, fields: Address, first: int, items: int) -> Addr
     if step.in_place >= 0:
         addresses(sources)[step.in_place] = target
     nbytes = items * step.item_bytes
-    call_fold(step.kernel, target, sources, step.peers, nbytes, step.divisor, step.stores)
+    stores = step.stores
+    if step.peers == 2:  # the processor follows so few streams by itself
+        stores = stores_to_use(stores, operation_at(handle).payload_stores)
+    call_fold(step.kernel, target, sources, step.peers, nbytes, step.divisor, stores)
     if step.stores == STREAMED:
         stream_fence()
     return target

@@ -260,35 +260,30 @@ def now() -> int:
     return words(moment)[0] * 1_000_000_000 + words(moment)[1]
 
 
-_read_process, _write_process = (
-    c_function(f"process_vm_{name}", types.int64, types.int32, *[types.int64] * 5)
-    for name in ("readv", "writev")
-)
-_LONGEST_TRANSFER = 1 << 30  # Linux stops short of 2 GiB
+def _text_in_code(context: Any, builder: Any, text: str) -> Any:
+    return builder.ptrtoint(context.insert_const_string(builder.module, text), _I64)
 
 
-@helper
-def gather_from(pid: int, pieces: Address, count: int, source: Address, nbytes: int) -> bool:
-    """Read a range of another process's memory into some (address, length) pieces."""
-    remote = stack_bytes(2 * WORD)
-    words(remote)[0], words(remote)[1] = source, nbytes
-    return _read_process(pid, pieces, count, remote, 1, 0) == nbytes
+def c_text(text: str) -> Callable[[], Address]:
+    """A function that gives the address of a constant C string."""
+    return _define(types.int64, [], lambda context, builder: _text_in_code(context, builder, text))
 
 
-@helper
-def transfer(pid: int, own: Address, theirs: Address, nbytes: int, is_write: bool) -> bool:
-    """Copy between this process's memory and another's."""
-    local, remote = stack_bytes(2 * WORD), stack_bytes(2 * WORD)
-    for done in range(0, nbytes, _LONGEST_TRANSFER):
-        piece = words(local)[1] = words(remote)[1] = min(nbytes - done, _LONGEST_TRANSFER)
-        words(local)[0], words(remote)[0] = own + done, theirs + done
-        if is_write:
-            moved = _write_process(pid, local, 1, remote, 1, 0)
-        else:
-            moved = _read_process(pid, local, 1, remote, 1, 0)
-        if moved != piece:
-            return False
-    return True
+def _type_requirement(typing_context: Any, condition: Any, violation: Any) -> Any:
+    message = f"mpicoll: assertion failed: {violation.literal_value}\n"
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        with builder.if_then(builder.not_(arguments[0]), likely=False):
+            text = _text_in_code(context, builder, message)
+            _call_by_name(builder, "write", _I64, [_I64(2), text, _I64(len(message))])
+            _call_by_name(builder, "abort", ir.VoidType(), [])
+        return context.get_dummy_value()
+
+    return types.void(types.boolean, violation), emit
+
+
+#: Unless the condition holds, it prints a constant text and aborts. See `assertions`.
+require: Callable[[bool, str], None] = intrinsic(prefer_literal=True)(_type_requirement)
 
 
 def c_object(name: str) -> Callable[[], Object]:

@@ -14,6 +14,7 @@ from typing import Any
 from numba import types
 
 from mpicoll._native import records, structs
+from mpicoll._native.cache import ASSERTS
 from mpicoll._native.kernels.intrinsics import (
     addresses,
     c_function,
@@ -22,6 +23,7 @@ from mpicoll._native.kernels.intrinsics import (
     fields_of,
     helper,
     objects,
+    require,
     stack_bytes,
     words,
 )
@@ -42,6 +44,7 @@ release_gil: Callable[[], Address] = _api("PyEval_SaveThread", 0)
 take_gil: Callable[[Address], None] = _api("PyEval_RestoreThread", 1, types.void)
 ensure_gil: Callable[[], int] = c_function("PyGILState_Ensure", types.int32)
 restore_gil: Callable[[int], None] = c_function("PyGILState_Release", types.void, types.int32)
+_has_gil: Callable[[], int] = c_function("PyGILState_Check", types.int32)
 thread_id: Callable[[], int] = _api("PyThread_get_thread_ident", 0)
 error_type: Callable[[], Object] = _api("PyErr_Occurred", 0)
 set_error: Callable[[Object], None] = _api("PyErr_SetNone", 1, types.void)
@@ -59,7 +62,7 @@ new_bytes: Callable[[Address, int], Object] = _api("PyBytes_FromStringAndSize", 
 new_int: Callable[[int], Object] = _api("PyLong_FromLongLong", 1)
 new_float: Callable[[float], Object] = c_function("PyFloat_FromDouble", types.int64, types.float64)
 new_instance: Callable[[Object, int], Object] = _api("PyType_GenericAlloc", 2)
-as_float: Callable[[Object], Object] = _api("PyNumber_Float", 1)
+new_method: Callable[[Object, Object], Object] = _api("PyMethod_New", 2)
 as_tuple: Callable[[Object], Object] = _api("PySequence_Tuple", 1)
 sequence_item: Callable[[Object, int], Object] = _api("PySequence_GetItem", 2)
 item_of: Callable[[Object, Object], Object] = _api("PyObject_GetItem", 2)
@@ -102,6 +105,7 @@ payload_block_at: Callable[[Object], records.PayloadBlock[InKernel]] = fields_of
 #: Whether references are counted here as `Py_INCREF` counts them, which spares a small call some
 #: thirty calls into Python. The low half of an immortal object's count is negative.
 _COUNTS_IN_PLACE = not (structs.IS_FREE_THREADED_BUILD or hasattr(sys, "gettotalrefcount"))
+_HAS_IMMORTALS = sys.version_info >= (3, 12)
 
 
 @helper
@@ -138,7 +142,17 @@ def items_of(values: Object) -> Pointer[Object]:
 @helper
 def list_item(values: Object, index: int) -> Object:
     """A borrowed reference. As with `PyList_GET_ITEM`, the index must be in range."""
+    if ASSERTS:
+        require(0 <= index < size_of(values), "an index is beyond its list")
     return objects(addresses(values + structs.LIST_ITEMS)[0])[index]
+
+
+@helper
+def swap_list_item(values: Object, index: int, item: Object) -> Object:
+    """It takes over the reference to `item`, and gives that to the item which was there."""
+    earlier = list_item(values, index)
+    objects(addresses(values + structs.LIST_ITEMS)[0])[index] = item
+    return earlier
 
 
 @helper
@@ -148,7 +162,19 @@ def content_of(string: Object) -> Address:
 
 
 @helper
+def _may_count(value: Object) -> None:
+    require(_has_gil() != 0, "a reference is counted without the GIL")
+    if value and not structs.IS_FREE_THREADED_BUILD:
+        # Python's allocator links a freed block into a list through its first word.
+        count = words(value + structs.REFERENCE_COUNT)[0]
+        is_immortal = c_ints(value + structs.REFERENCE_COUNT)[0] < 0 and _HAS_IMMORTALS
+        require(0 < count < 1 << 32 or is_immortal, "a reference outlives its object")
+
+
+@helper
 def retained(value: Object) -> Object:
+    if ASSERTS:
+        _may_count(value)
     if _COUNTS_IN_PLACE and value and c_ints(value + structs.REFERENCE_COUNT)[0] > 0:
         words(value + structs.REFERENCE_COUNT)[0] += 1
     elif value:
@@ -158,6 +184,8 @@ def retained(value: Object) -> Object:
 
 @helper
 def release(value: Object) -> None:
+    if ASSERTS:
+        _may_count(value)
     if _COUNTS_IN_PLACE and value and c_ints(value + structs.REFERENCE_COUNT)[0] > 1:
         words(value + structs.REFERENCE_COUNT)[0] -= 1
     elif value:
@@ -230,6 +258,19 @@ def item_bytes(array: Object) -> int:
 
 
 @helper
+def bounds_of(array: Object) -> tuple[int, int]:
+    """The range of addresses that it spans."""
+    low = array_data(array)
+    high = low + item_bytes(array)
+    for axis in range(array_ndim(array)):
+        if not array_shape(array)[axis]:
+            return 0, 0
+        reach = (array_shape(array)[axis] - 1) * array_strides(array)[axis]
+        low, high = low + min(reach, 0), high + max(reach, 0)
+    return low, high
+
+
+@helper
 def array_flags(array: Object) -> int:
     return c_ints(array + structs.ARRAY_FLAGS)[0]
 
@@ -247,6 +288,8 @@ def is_c_ordered(array: Object) -> bool:
 @helper
 def data_of(arrays: Object, index: int) -> Address:
     """The address of the first element of `arrays[index]`, given a tuple of ndarrays."""
+    if ASSERTS:
+        require(0 <= index < size_of(arrays), "an index is beyond its tuple")
     return array_data(items_of(arrays)[index])
 
 

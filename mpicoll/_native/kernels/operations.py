@@ -7,9 +7,10 @@ from collections.abc import Callable
 from numba import types
 
 from mpicoll._model.arithmetic import OVERFLOWED
-from mpicoll._native import layout
+from mpicoll._native import layout, records
+from mpicoll._native.cache import ASSERTS
+from mpicoll._native.kernels import assertions, tagging, window
 from mpicoll._native.kernels import objects as py
-from mpicoll._native.kernels import tagging, window
 from mpicoll._native.kernels.intrinsics import (
     addresses,
     helper,
@@ -18,6 +19,7 @@ from mpicoll._native.kernels.intrinsics import (
     objects,
     pointer_to,
     record_at,
+    words,
 )
 from mpicoll._native.layout import (
     ANNEXES_OFFSET,
@@ -29,6 +31,7 @@ from mpicoll._native.layout import (
     OPERATION_PLACES,
     PATIENTLY,
     PENDING,
+    PREFETCHED,
     RING_SLOTS,
     SEND,
     SLOT,
@@ -42,8 +45,8 @@ from mpicoll._tuning import (
     HISTORY_LENGTH,
     KIB,
     PAYLOAD_BLOCKS_SEARCHED,
+    PREFETCHING_HANDICAP,
     REAP_BACKLOG,
-    STREAMING_BYTES,
     STREAMING_HANDICAP,
     TIMED_CAPTURE_BYTES,
 )
@@ -51,7 +54,9 @@ from mpicoll._tuning import (
 _needs_at = record_at(layout.Needs)
 _doubles = pointer_to(types.float64)
 _call_advance: Callable[[Address, Object, int], int] = indirect_call(2)
+_call_wait: Callable[[Address, Object, Address, int], Object] = indirect_call(3)
 _call_with_job: Callable[[Address, Object, Object], int] = indirect_call(2)
+_STORE_TIMES = layout.offset_of(records.PlanRecord, "cached_time")
 _STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice of stores
 
 
@@ -98,23 +103,19 @@ def _place_payload(handle: Object, nbytes: int) -> bool:
 def _choose_stores(plan_handle: Object, time: int) -> None:
     """Note how long a capture took, and choose for the next. See TIMED_CAPTURE_BYTES."""
     plan = py.plan_at(plan_handle)
-    known = plan.streamed_time if plan.streams else plan.cached_time
-    time = min(time, int(known * _STEEPEST_RISE) + 1) if known else time + 1
-    if plan.streams:
-        plan.streamed_time = time
-    else:
-        plan.cached_time = time
-    plan.streams = (
-        not plan.cached_time or plan.streamed_time * STREAMING_HANDICAP <= plan.cached_time
-    )
+    times = words(plan_handle + _STORE_TIMES)
+    known = times[plan.stores]
+    times[plan.stores] = min(time, int(known * _STEEPEST_RISE) + 1) if known else time + 1
+    plan.stores, best = CACHED, float(times[CACHED])
+    for kind, handicap in ((PREFETCHED, PREFETCHING_HANDICAP), (STREAMED, STREAMING_HANDICAP)):
+        if 0 < times[kind] * handicap < best:
+            plan.stores, best = kind, times[kind] * handicap
     plan.calls += 1
     if plan.calls == plan.next_trial:
-        plan.next_trial += min(plan.calls, CALLS_PER_TRIAL)
-        plan.streams = not plan.streams
-        if plan.streams:
-            plan.streamed_time = 0
-        else:
-            plan.cached_time = 0
+        plan.next_trial += min(3 * plan.calls, CALLS_PER_TRIAL)
+        plan.trials += 1
+        plan.stores = (plan.stores + 1 + plan.trials % 2) % 3  # the other two take turns
+        times[plan.stores] = 0
 
 
 @helper
@@ -138,6 +139,8 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
         if not outcome:
             return NULL
         py.release(outcome)
+    if ASSERTS:
+        assertions.may_start(handle)
     nbytes = _needs_at(py.content_of(operation.table)).payload_bytes
     nbytes = operation.payload_bytes if plan.inspect else nbytes
     if channel.rings and not _place_payload(handle, nbytes):
@@ -147,11 +150,12 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
     # The last bit of a signature says whether the call has posted to MPI, so a salt is even.
     operation.salt = channel.salt + 2 * operation.tag_digest
     channel.unfinished += 1
-    operation.progress = operation.lender = operation.sender = operation.finished_at = 0
-    py.set_list_item(channel.operations, sequence % OPERATION_PLACES, py.retained(handle))
+    operation.progress = operation.sender = operation.finished_at = 0
+    place = sequence % OPERATION_PLACES
+    py.release(py.swap_list_item(channel.operations, place, py.retained(handle)))
 
-    is_timed = plan.next_trial != 0 and TIMED_CAPTURE_BYTES <= nbytes < STREAMING_BYTES
-    operation.payload_stores = STREAMED if is_timed and plan.streams else CACHED
+    is_timed = plan.next_trial != 0 and nbytes >= TIMED_CAPTURE_BYTES
+    operation.payload_stores = plan.stores if is_timed else CACHED
     thread = py.release_gil() if plan.is_lengthy else NO_ADDRESS
     began = now() if is_timed else 0
     status = _call_advance(runtime.advance, handle, STARTING)
@@ -186,7 +190,7 @@ def _forget(operations: Object, place: int) -> None:
         old.code = old.operands = old.plan = old.tag = NULL
         old.status, old.is_over = PENDING, 0
         py.runtime().spare = py.retained(handle)
-    py.set_list_item(operations, place, py.retained(py.none()))
+    py.release(py.swap_list_item(operations, place, py.retained(py.none())))
     for reference in held:
         py.release(reference)
 
@@ -195,6 +199,8 @@ def _forget(operations: Object, place: int) -> None:
 def _retire(handle: Object) -> Object:
     operation = py.operation_at(handle)
     if not operation.is_over:
+        if ASSERTS:
+            assertions.may_retire(handle)
         operation.is_over = 1
         if operation.job:
             _call_with_job(py.runtime().withdraw, py.runtime().board, handle)
@@ -255,19 +261,45 @@ def drop(lazy: Object, arguments: Address, count: int) -> Object:
     return py.call_with(py.upcalls().wait_for_dropped, 1, pending, NULL)
 
 
-def to_float(lazy: Object) -> Object:
-    """`float` of a lazy result, which is how a time loop reads a number."""
+@helper
+def _wait_for_result(lazy: Object) -> Object:
+    """A new reference to its array, or to None if Python must wait for it, or NULL."""
     runtime, slot = py.runtime(), py.pending_slot(lazy)
     array, pending = py.array_slot(lazy)[0], slot[0]
+    if array and pending == py.none():
+        return py.retained(array)
     if not (array and pending and py.type_of(pending) == runtime.operation_type):
-        return py.call_with(py.upcalls().float_slowly, 1, lazy, NULL)
-    outcome = finish(py.retained(pending), py.none())
+        return py.retained(py.none())
+    outcome = _call_wait(runtime.wait, py.retained(pending), NO_ADDRESS, 0)
     py.release(pending)
     if not outcome:
         return NULL
     pending, slot[0] = slot[0], outcome  # which is None
     py.release(pending)
+    return py.retained(py.array_slot(lazy)[0])
+
+
+def wait_for_result(lazy: Object, arguments: Address, count: int, names: Object) -> Object:
+    """The `wait` of a lazy result."""
+    array = py.retained(py.none()) if count or names else _wait_for_result(lazy)
+    if array != py.none():
+        return array
+    py.release(array)
+    method = py.new_method(py.upcalls().wait_for_result_slowly, lazy)
+    array = py.call(method, arguments, count, names) if method else NULL
+    py.release(method)
+    return array
+
+
+def to_float(lazy: Object) -> Object:
+    """`float` of a lazy result, which is how a time loop reads a number."""
+    runtime, array = py.runtime(), _wait_for_result(lazy)
+    if not array:
+        return NULL
     is_number = py.type_of(array) == runtime.array_type and not py.array_ndim(array)
     if is_number and py.array_dtype(array) == py.array_dtype(runtime.number):
-        return py.new_float(_doubles(py.array_data(array))[0])
-    return py.as_float(array)
+        number = py.new_float(_doubles(py.array_data(array))[0])
+    else:
+        number = py.call_with(py.upcalls().float_slowly, 1, lazy, NULL)
+    py.release(array)
+    return number

@@ -10,6 +10,7 @@ from mpicoll._native.kernels.intrinsics import (
     addresses,
     c_ints,
     copy_bytes,
+    helper,
     inlined,
     pointer_to,
     prefetch_to_read,
@@ -48,6 +49,7 @@ def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
     source_bytes, target_bytes = source.nbytes, result.nbytes
     block_items = BLOCK_BYTES // source.working_bytes
     rounds = result.stored != source.working
+    is_plain = source_type == target_type and source.widen is source.narrow  # nothing converts
 
     @inlined
     def fold_block(
@@ -69,12 +71,38 @@ def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
             write(block + BLOCK_BYTES)[index] = narrow(total[index])
         return block + BLOCK_BYTES
 
+    @helper
+    def fold_pair(target: Address, left: Address, right: Address, count: int) -> None:
+        """A loop is vectorised only if it names one array once, so each overlap has its own."""
+        total, first, second = write(target), read(left), read(right)
+        if target == left:
+            for index in range(count):
+                total[index] = combine(total[index], second[index])
+        elif target == right:
+            for index in range(count):
+                total[index] = combine(first[index], total[index])
+        else:
+            for index in range(count):
+                total[index] = combine(first[index], second[index])
+
     def kernel(
         target: Address, sources: Address, source_count: int, nbytes: int, divisor: int, stores: int
     ) -> int:
         block, done, items = stack_bytes(2 * BLOCK_BYTES), 0, nbytes // source_bytes
-        while done + block_items <= items:
-            if stores == PREFETCHED:
+        if is_plain and source_count == 2 and divisor == 1 and stores == CACHED:
+            fold_pair(target, addresses(sources)[0], addresses(sources)[1], items)
+            return 0
+        # Full blocks begin at a cache line of the target, as non-temporal stores require.
+        head = 0 if stores == CACHED else (-target % CACHE_LINE) // target_bytes
+        short = min(head, block_items, items)
+        while done < items:
+            if short or done + block_items > items:
+                count, short = short if short else items - done, 0
+                part = fold_block(block, sources, source_count, done * source_bytes, count, divisor)
+                copy_bytes(target + done * target_bytes, part, count * target_bytes)
+                done += count
+                continue
+            if stores != CACHED:
                 for position in range(source_count):
                     start = addresses(sources)[position] + done * source_bytes
                     _fetch_ahead(start, block_items * source_bytes)
@@ -83,8 +111,6 @@ def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
             )
             _write_block(target + done * target_bytes, full, block_items * target_bytes, stores)
             done += block_items
-        rest = fold_block(block, sources, source_count, done * source_bytes, items - done, divisor)
-        copy_bytes(target + done * target_bytes, rest, (items - done) * target_bytes)
         return 0
 
     return kernel

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from numba import types
 
 from mpicoll._native import layout, records
-from mpicoll._native.kernels import folding, window
-from mpicoll._native.kernels.copying import copy, fetch
+from mpicoll._native.cache import ASSERTS
+from mpicoll._native.kernels import assertions, folding, window
+from mpicoll._native.kernels.copying import copy
 from mpicoll._native.kernels.intrinsics import (
     addresses,
     c_ints,
@@ -43,13 +44,11 @@ from mpicoll._native.layout import (
     PAUSE,
     PENDING,
     PUBLISH,
-    RECEIVE,
     REQUESTS,
     RUN,
     STARTING,
     STATUS_BYTES,
     TAGGED_CALLS,
-    UNREADABLE,
     WORD,
 )
 from mpicoll._native.word_types import Address, Object
@@ -99,12 +98,9 @@ def _run(handle: Object) -> int:
     """Take steps until one has to wait, fails, or is the last."""
     operation = operation_at(handle)
     while True:
+        if ASSERTS:
+            assertions.may_take_step(handle)
         step, fields, status = _step_at(operation.step), operation.step + _STEP_BYTES, DONE
-        if step.kind == COPY and operation.lender and _copy_at(fields).source == RECEIVE:
-            if not fetch(fields, operation.bases, operation.lender):
-                return UNREADABLE
-            operation.step += step.nbytes
-            continue
         if step.kind == COPY:
             operation.step += copy(fields, step.nbytes, operation.bases, operation.payload_stores)
             continue

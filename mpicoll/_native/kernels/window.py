@@ -9,6 +9,7 @@ be reused.
 from __future__ import annotations
 
 from mpicoll._native import layout, records
+from mpicoll._native.cache import ASSERTS
 from mpicoll._native.kernels import tagging
 from mpicoll._native.kernels.intrinsics import (
     addresses,
@@ -17,6 +18,7 @@ from mpicoll._native.kernels.intrinsics import (
     prefetch_to_read,
     prefetch_to_write,
     record_at,
+    require,
     store_release,
     words,
 )
@@ -59,6 +61,8 @@ def channel_of(operation: Object) -> Object:
 
 @helper
 def slot_of(channel: Object, rank: int, sequence: int) -> Address:
+    if ASSERTS:
+        require(0 <= rank < channel_at(channel).local_size, "a rank is not on this node")
     return addresses(channel_at(channel).rings)[rank] + sequence % RING_SLOTS * SLOT_BYTES
 
 
@@ -84,6 +88,9 @@ def has_finished(operation: Object, rank: int) -> bool:
 def payload_of(operation: Object, rank: int) -> Address:
     channel = channel_of(operation)
     header = _header_at(slot_of(channel, rank, operation_at(operation).sequence))
+    if ASSERTS:
+        is_current = header.published == operation_at(operation).sequence + 1
+        require(is_current, "a payload is read while its slot holds another call")
     return addresses(channel_at(channel).arenas)[rank] + header.payload
 
 
@@ -141,7 +148,7 @@ def await_peers(handle: Object, fields: Address) -> int:
 @helper
 def open_message(handle: Object, fields: Address) -> int:
     step, operation = _open_at(fields), operation_at(handle)
-    payload, operation.lender = payload_of(handle, step.peer), 0
+    payload = payload_of(handle, step.peer)
     if step.entry == WHOLE_PAYLOAD:
         addresses(operation.bases)[RECEIVE] = payload
         return DONE
@@ -154,9 +161,6 @@ def open_message(handle: Object, fields: Address) -> int:
         found = _entry_at(directory + entry * _ENTRY_BYTES)
         if found.label == step.label:
             addresses(operation.bases)[RECEIVE] = payload + found.offset
-            if found.offset < 0:
-                operation.lender = words(channel_at(channel_of(handle)).pids)[step.peer]
-                words(operation.bases)[RECEIVE] = -found.offset
             return DONE
     operation.sender = 1 + step.peer_in_group
     return MISMATCH
