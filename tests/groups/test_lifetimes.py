@@ -113,6 +113,13 @@ import pytest, pickle
 from mpi4py import MPI
 import mpicoll
 
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/status") as status:
+            return "zombie" not in status.read()  # MPICH's launcher may leave one for long
+    except OSError:
+        return False
+
 parent = MPI.Comm.Get_parent()
 is_worker = bool(parent)
 bridge = parent or MPI.COMM_SELF.Spawn(sys.executable, [__file__], 2)
@@ -124,9 +131,8 @@ workers = merged.allgather(os.getpid())[1:]
 merged.Free()
 bridge.Disconnect()
 deadline = time.monotonic() + 20
-while not is_worker and any(os.path.exists(f"/proc/{pid}") for pid in workers):
+while not is_worker and any(map(is_running, workers)):
     assert time.monotonic() < deadline, "the workers are still there"
-    MPI.COMM_WORLD.Iprobe()  # MPICH's MPI_Finalize may need that of a parent, also without mpicoll
     time.sleep(0.05)
 """
 

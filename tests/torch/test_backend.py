@@ -1,6 +1,7 @@
 import concurrent.futures
 import copy
 import datetime
+import gc
 import importlib
 import time
 from inspect import signature
@@ -8,6 +9,8 @@ from inspect import signature
 import pytest
 
 import mpicoll
+from mpicoll._groups.resolve import resolve_group
+from mpicoll._process import closing
 
 pytestmark = pytest.mark.mpi
 on_two, on_three, on_four = (pytest.mark.ranks(count) for count in (2, 3, 4))
@@ -232,6 +235,20 @@ def test_destroyed_groups_give_their_communicators_back(torch, dist, rank):
     assert kept.mpicoll_group._channel.comm
     with pytest.raises(mpicoll.CollectiveError, match="it has been destroyed"):
         mpicoll.barrier(group.mpicoll_group)
+
+
+@on_two
+def test_so_do_those_of_another_backend(torch, dist):
+    group = dist.new_group(backend="gloo")
+    assert mpicoll.all_reduce(torch.ones(1), "sum", group).item() == 2
+    channel = resolve_group("", group)._channel
+    dist.destroy_process_group(group)
+    del group
+    gc.collect()
+    closing.retire_dropped(at_once=True)
+    for number in range(3):
+        mpicoll.new_group([0, 1], f"after gloo {number}")
+    assert not channel.comm
 
 
 @on_two
