@@ -14,6 +14,7 @@ import mmap
 import os
 import resource
 import threading
+from collections.abc import Iterator
 
 from mpicoll._model.lengths import round_up
 from mpicoll._native.memory import handover, libc, mapping, share
@@ -102,11 +103,8 @@ class Arena:
                 os.posix_fallocate(self.id.descriptors[index], within, 1)
                 if not libc.advise(address + start, HUGE_PAGE_BYTES, libc.MADV_COLLAPSE):
                     break
-            for index, descriptor in enumerate(self.id.descriptors):
-                start = offset - index * self.id.file_bytes
-                first, end = max(start, 0), min(start + nbytes, self.id.file_bytes)
-                if first < end:
-                    libc.give_pages(descriptor, first, end - first)
+            for descriptor, within, _, length in self._in_files(address, nbytes):
+                libc.give_pages(descriptor, within, length)
         except OSError as error:
             self.release(address, nbytes)
             raise MemoryError(f"cannot allocate {nbytes} bytes of shared memory: {error}") from None
@@ -120,6 +118,8 @@ class Arena:
         if not libc.advise(start, end - start, libc.MADV_REMOVE):
             return  # it would not read as zeros, so it is not handed out again
         with self._lock:
+            if not self._map_anew(start, end - start):
+                return
             index = bisect.bisect(self._holes, (start, end))
             if index < len(self._holes) and self._holes[index][0] == end:
                 end = self._holes.pop(index)[1]
@@ -127,6 +127,29 @@ class Arena:
                 index -= 1
                 start = self._holes.pop(index)[0]
             self._holes.insert(index, (start, end))
+
+    def _map_anew(self, address: int, nbytes: int) -> bool:
+        """Make MPI forget the pages that it may have registered for a network card.
+
+        MVAPICH2's cache of those hears of `munmap`, but not of `madvise`, and would send the old
+        pages. If another thread takes the addresses in between, the range is not used again.
+        """
+        for descriptor, within, start, length in self._in_files(address, nbytes):
+            libc.unmap(start, length)
+            try:
+                libc.map_shared(descriptor, start, length, is_reserved=False, offset=within)
+            except OSError:
+                return False
+        return True
+
+    def _in_files(self, address: int, nbytes: int) -> Iterator[tuple[int, int, int, int]]:
+        """The descriptor, offset, address and length of a range's part in each of its files."""
+        for index, descriptor in enumerate(self.id.descriptors):
+            file_address = self.address + index * self.id.file_bytes
+            start = max(address, file_address)
+            end = min(address + nbytes, file_address + self.id.file_bytes)
+            if start < end:
+                yield descriptor, start - file_address, start, end - start
 
 
 _setup_lock = threading.Lock()

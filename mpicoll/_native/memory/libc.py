@@ -20,11 +20,14 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
-def _mmap(address: int, nbytes: int, protection: int, flags: int, descriptor: int) -> int:
-    result: int = _libc.mmap(address, nbytes, protection, flags, descriptor, 0)
+def _mmap(
+    address: int, nbytes: int, protection: int, flags: int, descriptor: int, offset: int = 0
+) -> int:
+    result: int = _libc.mmap(address, nbytes, protection, flags, descriptor, offset)
     if result == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), f"mmap: {os.strerror(ctypes.get_errno())}")
     return result
@@ -54,14 +57,20 @@ def reserve_addresses(nbytes: int) -> int:
     return _mmap(0, nbytes, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
 
 
-def map_shared(descriptor: int, address: int, nbytes: int, is_reserved: bool) -> None:
-    """For the life of the process. An address that is not reserved must be free."""
+def map_shared(
+    descriptor: int, address: int, nbytes: int, is_reserved: bool, offset: int = 0
+) -> None:
+    """An address that is not reserved must be free."""
     flags = mmap.MAP_SHARED | _MAP_FIXED * is_reserved
-    found = _mmap(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
+    found = _mmap(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset)
     if found != address:
-        _libc.munmap(ctypes.c_void_p(found), ctypes.c_size_t(nbytes))
+        unmap(found, nbytes)
         raise OSError(f"the address {address:#x} is taken")
     advise(address, nbytes, _MADV_DONTDUMP)  # a core dump would fill in every unused page
+
+
+def unmap(address: int, nbytes: int) -> None:
+    _libc.munmap(address, nbytes)
 
 
 def new_counter() -> tuple[int, int]:
