@@ -34,6 +34,9 @@ ENVELOPE_BYTES = 128
 #: That provider stores 64 early messages from a peer. Where this limit stands, a rank has at most
 #: so many in flight. A peer may lag by as many again, and the program needs the rest.
 EARLY_MESSAGES = 24
+#: A large all-to-all between nodes has at most so many sends in flight, since all at once would
+#: congest the network. MPICH's own all-to-all has such a limit. It was not tuned here.
+SENDS_IN_FLIGHT = 32
 #: A message of a smaller call is sent eagerly, even if widened, and so cannot overrun a buffer.
 OVERRUNNING_BYTES = 2000
 

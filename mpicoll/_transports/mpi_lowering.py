@@ -27,6 +27,7 @@ from mpicoll._transports.checks import Gate
 from mpicoll._transports.delivery import Delivery
 from mpicoll._transports.mpi_calls import MpiCalls, Span
 from mpicoll._transports.placement import Grid, Place, is_packed
+from mpicoll._transports.scattering import RECEIVES, SENDS, ThrottledCalls, staggered
 from mpicoll._transports.steps import Steps, fold_kernel, message_bytes
 from mpicoll._transports.topology import Link
 
@@ -45,7 +46,7 @@ def lower(steps: Steps, link: Link, copy_input: bool, gate: Gate | None = None) 
         _lower_reduction(steps, link, gate, pattern, copy_input)
     else:
         assert isinstance(pattern, Movement)
-        _lower_movement(steps, gate, pattern, copy_input)
+        _lower_movement(steps, link, gate, pattern, copy_input)
 
 
 def must_capture(steps: Steps, copy_input: bool) -> bool:
@@ -86,7 +87,9 @@ def _packed(messages: Messages, arrays: Sequence[Spec]) -> tuple[dict[int, Span]
     return dict(zip(messages, spans, strict=True)), spans[-1].end if spans else 0
 
 
-def _lower_movement(steps: Steps, gate: Gate, pattern: Movement, copy_input: bool) -> None:
+def _lower_movement(
+    steps: Steps, link: Link, gate: Gate, pattern: Movement, copy_input: bool
+) -> None:
     rank, sends, receives = pattern.rank, pattern.sends, dict(sorted(pattern.receives.items()))
     arrays, delivery = steps.arrays, None
     if not pattern.is_multicast:
@@ -117,9 +120,18 @@ def _lower_movement(steps: Steps, gate: Gate, pattern: Movement, copy_input: boo
 
     steps.settle()
     gate.before()
-    first = steps.requests
-    post_movement(MpiCalls(steps, gate.comm, send, receive), pattern.flow, out or {}, into)
-    _finish_requests(steps, gate, first)
+    first, out, topology = steps.requests, out or {}, link.topology
+    if pattern.flow is Flow.ALL_TO_ALL:  # which is single messages on Open MPI
+        out, into = staggered(out, topology, rank, SENDS), staggered(into, topology, rank, RECEIVES)
+    # `checks_first` says that this is Open MPI, with a thread and without a common window.
+    is_throttled = pattern.flow is Flow.ALL_TO_ALL and topology.checks_first
+    calls = (ThrottledCalls if is_throttled else MpiCalls)(steps, gate.comm, send, receive)
+    post_movement(calls, pattern.flow, out, into)
+    posted = steps.requests
+    gate.after()
+    if isinstance(calls, ThrottledCalls):
+        calls.finish()
+    steps.test(first, posted)
     if delivery and not is_direct:
         delivery.finish(lambda source: receive.plus(into[source].offset))
     for peer, boxes in () if delivery or is_direct else receives.items():

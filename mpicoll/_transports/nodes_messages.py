@@ -19,6 +19,7 @@ from mpicoll._transports.mpi_calls import MpiCalls
 from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
 from mpicoll._transports.relay import Relay, signature
+from mpicoll._transports.scattering import RECEIVES, SENDS, ThrottledCalls, staggered
 from mpicoll._transports.steps import Steps, message_bytes
 from mpicoll._transports.topology import Link, Topology
 
@@ -118,9 +119,10 @@ def among_all(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> 
     outboxes, inboxes = (
         relay.reserve(len(nodes) * capacity) if limit >= 0 and not rides else 0 for _ in range(2)
     )
-    calls, delivery = MpiCalls(steps, link.comm, Place(0), Place(0)), Delivery(steps, pattern)
+    calls, delivery = ThrottledCalls(steps, link.comm, Place(0), Place(0)), Delivery(steps, pattern)
     mailing = Mailing(steps, pattern, window, relay.own_start)
-    sends, receives = _far(pattern.sends, topology), _far(pattern.receives, topology)
+    sends = staggered(_far(pattern.sends, topology), topology, pattern.rank, SENDS)
+    receives = staggered(_far(pattern.receives, topology), topology, pattern.rank, RECEIVES)
 
     sizes = {peer: message_bytes(boxes, pattern.inputs) for peer, boxes in sends.items()}
     offset = round_up(steps.payload_bytes, WORD)
@@ -173,6 +175,7 @@ def among_all(steps: Steps, link: Link, pattern: Movement, copy_input: bool) -> 
     if relay.is_leader and outboxes:
         steps.run("bundling.bundle", *bundles, *relay.link(2 * len(nodes), tags.BUNDLES))
     relay.catch_up()
+    calls.finish()
     steps.test(0, direct)
 
     def open_message(source: int) -> Place | None:
