@@ -121,6 +121,12 @@ UNLABELLED_BYTES = 64 * KIB
 #: On more ranks than this, `exchange` keeps its counts in arrays and calls MPI's all-to-all. A plan
 #: with steps for each peer would take a kilobyte for each (agreed).
 WIDE_GROUP = 256
+#: On up to so many nodes of one rank, a large reduction is messages between all pairs. On more,
+#: the libraries' algorithms with fewer messages should win, which has not been timed (agreed).
+PAIRWISE_NODES = 8
+#: Below this size, two such nodes all-reduce in one round. From it on, a second round costs less
+#: than folding everything on both (agreed).
+ONE_ROUND_BYTES = 1 * MIB
 #: Seconds after which a rank that waits for another node tells it which call it is in.
 NOTE_AFTER_SECONDS = 1.0
 

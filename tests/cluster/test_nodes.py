@@ -28,6 +28,18 @@ def test_ranks_in_any_order_and_late(scale, rng, size):
         assert_same(trial.call(trial.own, group), trial.expected)
 
 
+@pytest.mark.parametrize("length", [10_001, 200_001])
+@pytest.mark.parametrize("copy_input", [True, False])
+def test_large_reductions_in_place_and_strided(length, copy_input, rank, size):
+    config, ramp = mpicoll.Config(copy_input=copy_input), np.arange(float(size * length))
+    x, total = ramp + rank, size * ramp + sum(range(size))
+    assert_same(all_reduce(x[::-1], "avg", WORLD, config=config), total[::-1] / size)
+    piece = mpicoll.reduce_scatter_single(x, "sum", 0, WORLD, config=config)
+    assert_same(piece, total.reshape(size, -1)[rank])
+    all_reduce(x, "sum", WORLD, out=x, config=config)
+    assert_same(x, total)
+
+
 @pytest.mark.parametrize("length", [1, 300_000])
 def test_a_rank_may_go_straight_into_a_barrier(length, rank, size, comm):
     x = np.ones((size, length // size + 1))

@@ -114,3 +114,12 @@ def test_an_out_may_begin_anywhere_in_a_cache_line(offset, monkeypatch, rank, si
     room = np.zeros(len(ramp) + 9)
     mpicoll.all_reduce(ramp + rank, "sum", group, out=room[1 + offset :][: len(ramp)])
     assert (room == np.pad(size * ramp + sum(range(size)), (1 + offset, 8 - offset))).all()
+
+
+@pytest.mark.parametrize("length", [5, 1001, 20_001])
+def test_nans_get_the_same_bits_on_ranks_that_fold_differently(length, rank, comm):
+    x = np.full(length, 0x7FF8_0000_0000_0001 + rank).view(np.float64)
+    for out in (None, x if rank else None, None if rank else np.empty(length + 1)[1:]):
+        total = mpicoll.all_reduce(x, "sum", WORLD, out=out).wait()
+        assert np.isnan(total).all()
+        assert len(set(comm.allgather(total.tobytes()))) == 1

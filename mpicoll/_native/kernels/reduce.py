@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from mpicoll._native.kernels.copying import write_lines
-from mpicoll._native.kernels.elements import combiner, divider, element, nan_unifier
+from mpicoll._native.kernels.elements import Element, combiner, divider, element, nan_unifier
 from mpicoll._native.kernels.intrinsics import (
     addresses,
     c_ints,
@@ -39,10 +40,19 @@ def _fetch_ahead(start: Address, nbytes: int) -> None:
         prefetch_to_read(start + PREFETCH_DISTANCE + line * CACHE_LINE)
 
 
+def _repeatable_combiner(op: str, kind: Element) -> Any:
+    """Ranks may fold an element in different loops, and LLVM orders each one's operands freely.
+
+    That decides which of two NaNs survives a sum, so all NaNs are made alike.
+    """
+    combine, unify = combiner(op, kind), nan_unifier(kind.working)
+    return combine if op in ("min", "max") else helper(lambda a, b: unify(combine(a, b)))
+
+
 def fold(op: str, source_type: str, target_type: str) -> Callable[..., int]:
     """Reduce one range of several buffers in order, divide, and round once."""
     source, result = element(source_type), element(target_type)
-    combine, divide = combiner(op, source), divider(source.working)
+    combine, divide = _repeatable_combiner(op, source), divider(source.working)
     widen, narrow = source.widen, result.narrow
     read, work = pointer_to(source.stored), pointer_to(source.working)
     write = pointer_to(result.stored)
