@@ -82,7 +82,8 @@ def as_array(call: str, value: Any, name: str = "the input") -> tuple[Any, Array
     if value.dtype.hasobject:
         raise TypeError(
             f"{call}: {name} holds Python objects (dtype {value.dtype}), which cannot be sent; "
-            "convert it to a numeric, record or fixed-width string dtype"
+            "convert it to a numeric, record or fixed-width string dtype, or use a call on "
+            "objects, such as all_gather_object or broadcast_object"
         )
     return value, None
 

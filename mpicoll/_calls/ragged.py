@@ -6,17 +6,18 @@ and a short message travels inside its head. The other messages follow in a seco
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from mpicoll import _tuning
+from mpicoll._arguments import check_group_rank, integer
 from mpicoll._calls import entry, planning
-from mpicoll._calls.collective import Collective, Shared
+from mpicoll._calls.collective import Collective
 from mpicoll._calls.describing import as_written, common_fields, same_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
@@ -30,12 +31,12 @@ Message: TypeAlias = bytes | tuple[Any, ...]
 
 _BYTE = np.dtype(np.uint8)
 _NOTHING = np.empty(0, _BYTE)
-#: A message's size, whether it lies in the head, and whether all of its sender's messages do.
-_HEAD = struct.Struct("=q??")
+#: The size of a long message, the length of a short one, and whether all of the sender's are short.
+#: The rest of a head is room for a short message.
+_HEAD_FIELDS = struct.Struct("=qH?")
 
 
-@dataclass(frozen=True, eq=False)
-class Routing(Shared):
+class Routing(NamedTuple):
     """Who sends to whom in a kind of call."""
 
     call: str
@@ -43,6 +44,13 @@ class Routing(Shared):
     root_name: Literal["src", "dst", ""]
     #: Whether a sender has a message for each rank, and not one for all who receive.
     is_personal: bool
+
+    def checked_root(self, given: Any, size: int) -> int:
+        if type(given) is int and 0 <= given < size:
+            return given
+        root = integer(self.call, self.root_name, given)
+        check_group_rank(self.call, self.root_name, root, size)
+        return root
 
     def senders(self, root: int, size: int) -> range:
         return range(root, root + 1) if self.root_name == "src" else range(size)
@@ -78,13 +86,19 @@ def move(
         if found is not None:
             return found
         call = group, tag, config, routing, root, note, sizes
-        agreed = "" if channel.is_open else routing.agreed(root, note, sizes)
-        if planning.may_block_on_window(routing.call, agreed, group, tag, config):
+        if is_one_operation(routing, group, tag, config, root, note, sizes):
             return entry.start_into(_ON_WINDOW, _NOTHING, messages, *call)  # type: ignore[no-any-return]
         return _after_heads(messages, *call)
     except BaseException as error:
         channel.note_failure(since, error)
         raise
+
+
+def is_one_operation(
+    routing: Routing, group: ProcessGroup, tag: str, config: Config | None, root: int, *notes: Any
+) -> bool:
+    agreed = "" if group._channel.is_open else routing.agreed(root, *notes)
+    return planning.may_block_on_window(routing.call, agreed, group, tag, config)
 
 
 def _describe_on_window(
@@ -109,30 +123,23 @@ def _after_heads(
     note: str,
     sizes: tuple[int, ...],
 ) -> Sequence[Message]:
-    rank, size = group._channel.rank, group._channel.size
-    senders = len(routing.senders(root, size))
-    head_bytes = _head_bytes(size if routing.is_personal else senders)
-    room = head_bytes - _HEAD.size
-    are_short = [type(message) is bytes and len(message) <= room for message in messages]
-    are_all_short = all(are_short)
-    sent, heads = [], []
-    for message, is_short in zip(messages, are_short, strict=True):
-        sent.append(0 if is_short else _offsets(_lengths(message))[-1])
-        inline: Any = message if is_short else b""
-        head = _HEAD.pack(len(inline) + sent[-1], is_short, are_all_short)
-        heads.append(head + inline.ljust(room))
-    arrived = np.empty(senders * head_bytes, _BYTE)
-    own = np.frombuffer(b"".join(heads), _BYTE)
+    channel = group._channel
+    head, senders, is_receiver = _heads_of(routing, root, channel.rank, channel.size)
+    room = head.size - _HEAD_FIELDS.size
+    sent = [0 if type(x) is bytes and len(x) <= room else _packed_bytes(x) for x in messages]
+    is_done, heads = not any(sent), []
+    for message, nbytes in zip(messages, sent, strict=True):
+        inline = b"" if nbytes else message
+        heads.append(head.pack(nbytes, len(inline), is_done, inline))
+    own, arrived = np.frombuffer(b"".join(heads), _BYTE), np.empty(senders * head.size, _BYTE)
     entry.start_into(_HEADS, own, (arrived,), group, tag, config, routing, root, note, sizes).wait()
 
-    text, found, received, is_over = arrived.tobytes(), [], [], True
-    for start in range(0, len(text), head_bytes):
-        nbytes, is_short, is_sender_done = _HEAD.unpack_from(text, start)
-        found.append(text[start + _HEAD.size : start + _HEAD.size + nbytes * is_short])
-        received.append(0 if is_short else nbytes)
+    found, received, is_over = [], [], True
+    for nbytes, length, is_sender_done, inline in head.iter_unpack(arrived.data):
         is_over &= is_sender_done
-    if rank not in routing.receivers(root, size):
-        found, received = [], []
+        if is_receiver:
+            found.append(inline[:length])
+            received.append(nbytes)
     if is_over:
         return found
 
@@ -155,10 +162,15 @@ def _after_heads(
     ]
 
 
-def _head_bytes(count: int) -> int:
-    """So many heads together ride with the greeting between nodes, unless the group is wide."""
-    share = _tuning.GREETING_BYTES // count // WORD * WORD
-    return min(max(share, 2 * WORD), _tuning.HEAD_BYTES)
+@functools.lru_cache
+def _heads_of(routing: Routing, root: int, rank: int, size: int) -> tuple[struct.Struct, int, bool]:
+    """The layout of a head, how many arrive, and whether their messages are for this rank."""
+    senders = len(routing.senders(root, size))
+    # A rank's heads together ride with the greeting between nodes, unless the group is wide.
+    share = _tuning.GREETING_BYTES // (size if routing.is_personal else senders) // WORD * WORD
+    room = min(max(share, 2 * WORD), _tuning.HEAD_BYTES) - _HEAD_FIELDS.size
+    head = struct.Struct(f"{_HEAD_FIELDS.format}{room}s")
+    return head, senders, rank in routing.receivers(root, size)
 
 
 def _starts(lengths: Sequence[int]) -> list[int]:
@@ -180,6 +192,10 @@ def _offsets(lengths: Sequence[int]) -> list[int]:
     """That of each part, and of the end."""
     sizes = (1 + len(lengths)) * WORD, *lengths
     return list(itertools.accumulate(round_up(nbytes, CACHE_LINE) for nbytes in sizes))
+
+
+def _packed_bytes(message: Message) -> int:
+    return _offsets(_lengths(message))[-1]
 
 
 def _pack(message: Message, target: np.ndarray) -> None:
@@ -233,7 +249,7 @@ def _describe_heads(
 ) -> Movement:
     """Every rank gets the heads of a gather, to learn whether a second operation follows."""
     size, senders = group.size(), routing.senders(root, group.size())
-    nbytes = _head_bytes(size if routing.is_personal else len(senders))
+    nbytes = _heads_of(routing, root, group.rank(), size)[0].size
     sent = [nbytes] * (size if routing.is_personal else 1) * (group.rank() in senders)
     agreed = routing.agreed(root, *notes)
     return _movement(spec, group, routing, root, agreed, range(size), sent, [nbytes] * len(senders))

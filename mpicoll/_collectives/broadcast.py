@@ -43,13 +43,14 @@ def broadcast(
     """
     if shape is None and shared is False:
         return entry.launch(BROADCAST, self, out, group, tag, config, src)
-    own = None
-    if is_shared := flag(_CALL, "shared", shared):
+    if is_shared := shared is not False and flag(_CALL, "shared", shared):
         refuse_with(_CALL, "shared=True", out)
         check_sharable(self)
-    with resolve_group(_CALL, group)._channel.keeping_step():
+    own, own_group = None, resolve_group(_CALL, group)
+    since = own_group._channel.started
+    try:  # `keeping_step` would add a tenth to a small call
         if shape is not None:
-            options = src, group, tag, shape, out, config
+            options = src, own_group, tag, shape, out, config
             result, self, own = announced(
                 _ROUTING, self, *options, lambda x: [] if is_shared else [x]
             )
@@ -58,6 +59,9 @@ def broadcast(
         if is_shared:
             return shared_table(BROADCAST, self, src, group, tag, config)
         return like_input(entry.launch(BROADCAST, self, out, group, tag, config, src), own)
+    except BaseException as error:
+        own_group._channel.note_failure(since, error)
+        raise
 
 
 BROADCAST = Collective(

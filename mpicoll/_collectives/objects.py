@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from mpicoll._arguments import check_group_rank, integer
 from mpicoll._calls.ragged import Message, Routing, move
 from mpicoll._collectives.pickling import pickled, unpickled
 from mpicoll._config import Config
@@ -62,8 +61,9 @@ def broadcast_object(
     """
     call = _BROADCAST.call
     own_group = resolve_group(call, group)
-    root = _checked_root(_BROADCAST, src, own_group)
-    messages = (pickled(call, obj),) if own_group._channel.rank == root else ()
+    channel = own_group._channel
+    root = _BROADCAST.checked_root(src, channel.size)
+    messages = (pickled(call, obj),) if channel.rank == root else ()
     return unpickled(call, move(_BROADCAST, messages, own_group, tag, config, root), root)[0]
 
 
@@ -144,7 +144,7 @@ def gather_object(
     """
     call = _GATHER.call
     own_group = resolve_group(call, group)
-    root = _checked_root(_GATHER, dst, own_group)
+    root = _GATHER.checked_root(dst, own_group._channel.size)
     arrived = move(_GATHER, (pickled(call, obj),), own_group, tag, config, root)
     return unpickled(call, arrived) if arrived else None
 
@@ -193,8 +193,9 @@ def scatter_object(
     """
     call = _SCATTER.call
     own_group = resolve_group(call, group)
-    root = _checked_root(_SCATTER, src, own_group)
-    messages = _for_each_rank(call, objs, own_group) if own_group._channel.rank == root else ()
+    channel = own_group._channel
+    root = _SCATTER.checked_root(src, channel.size)
+    messages = _for_each_rank(call, objs, own_group) if channel.rank == root else ()
     return unpickled(call, move(_SCATTER, messages, own_group, tag, config, root), root)[0]
 
 
@@ -237,14 +238,6 @@ def all_to_all_object(
     own_group = resolve_group(call, group)
     messages = _for_each_rank(call, objs, own_group)
     return unpickled(call, move(_ALL_TO_ALL, messages, own_group, tag, config))
-
-
-def _checked_root(routing: Routing, given: Any, group: ProcessGroup) -> int:
-    if type(given) is int and 0 <= given < group._channel.size:
-        return given
-    root = integer(routing.call, routing.root_name, given)
-    check_group_rank(routing.call, routing.root_name, root, group._channel.size)
-    return root
 
 
 def _for_each_rank(call: str, objs: Any, group: ProcessGroup) -> tuple[Message, ...]:

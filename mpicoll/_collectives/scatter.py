@@ -48,10 +48,11 @@ def scatter(
     if shape is None:
         return entry.launch(SCATTER, self, out, group, tag, config, scatter_dim, src, sizes)
     dim, _, lengths = arguments = _check(scatter_dim, src, sizes)
-    channel, note = resolve_group("scatter", group)._channel, f"shape='auto', scatter_dim={dim}"
+    own_group = resolve_group("scatter", group)
+    channel, note = own_group._channel, f"shape='auto', scatter_dim={dim}"
     pieces_of = functools.partial(_pieces, dim=dim, sizes=lengths, size=channel.size)
     with channel.keeping_step():
-        options = src, group, tag, shape, out, config, pieces_of, note, lengths or ()
+        options = src, own_group, tag, shape, out, config, pieces_of, note, lengths or ()
         result, array, own = announced(_ROUTING, self, *options)
         if result is None:
             result = entry.launch(SCATTER, array, None, group, tag, config, *arguments)

@@ -34,6 +34,17 @@ _CALLS = {
     for name, call in _FUNCTIONS.items()
     for spelling in (name, name.capitalize(), f"I{name}")
 }
+#: The lower-case methods take any object.
+_CALLS |= {
+    name: f"{_CALLS[name]} for an array, or mpicoll.{call} for any object"
+    for name, call in {
+        "allgather": "all_gather_object(obj, group)",
+        "alltoall": "all_to_all_object(objs, group)",
+        "bcast": "broadcast_object(obj, src, group)",
+        "gather": "gather_object(obj, dst, group)",
+        "scatter": "scatter_object(objs, src, group)",
+    }.items()
+}
 _MESSAGES = {
     name: f"group.comm.{name}, since messages stay with mpi4py"
     for stem in ("send", "recv", "isend", "irecv", "sendrecv")

@@ -48,6 +48,14 @@ def cases():
         "batch": (in_batch, total.astype(int)),
         "sizes": (lambda g: mpicoll.all_gather_single(own, 0, g, sizes="auto"), both),
         "shape": (lambda g: mpicoll.broadcast(own, 0, g, shape="auto"), own - rank),
+        "objects": (
+            lambda g: np.concatenate(mpicoll.all_gather_object(large[rank::2], g)),
+            large,
+        ),
+        "columns": (
+            lambda g: mpicoll.exchange([own, own], [1 - rank] * 4, g)[0][1],
+            own + 1 - 2 * rank,
+        ),
         "shared": (lambda g: mpicoll.broadcast(own, 0, g, shared=True), own - rank),
         "near": (
             lambda g: mpicoll.exchange(own, [1 - rank] * 4, g, neighbours=[1 - rank])[0],

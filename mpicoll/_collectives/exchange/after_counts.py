@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,13 @@ from mpicoll import _tuning
 from mpicoll._arrays.lazy import Afterwards, lazy_result
 from mpicoll._calls import entry, planning
 from mpicoll._calls.collective import Collective
-from mpicoll._calls.count_round import Agreement, as_round, count_round
+from mpicoll._calls.count_round import as_round, count_round
 from mpicoll._calls.describing import as_written, common_fields, same_shape
 from mpicoll._collectives.exchange import wide
 from mpicoll._collectives.exchange.arguments import (
     CALL,
     Neighbourhood,
+    RowType,
     bad_destination,
     neighbourhood,
 )
@@ -37,24 +39,27 @@ _LEAVING = SortedRows._fields.index("leaving")
 
 
 def exchange(
-    columns: list[np.ndarray],
+    columns: Sequence[np.ndarray],
     dest: np.ndarray,
-    agreement: Agreement,
+    rows: RowType,
     group: ProcessGroup,
     tag: str,
     neighbours: tuple[int, ...] | None,
     config: Config | None,
 ) -> tuple[list[Any], Any]:
-    channel = group._channel
+    channel, agreement, kernels = group._channel, rows.agreement, _kernels()
     near = None if neighbours is None else neighbourhood(group, neighbours)
     peers, own = (len(near.ranks), near.own_place) if near else (channel.size, channel.rank)
     work = pool.empty((work_words(len(dest), peers),), _INT64)
     counts, marked = np.empty(peers, _INT64), np.empty(peers, _INT64)
     arrays = dest, near.as_array if near else counts, work, counts, marked
-    bad_row = load("rows.sort_rows").call(arrays, channel.rank, channel.size, agreement.mark)
+    bad_row = kernels.sort_rows(arrays, channel.rank, channel.size, agreement.mark)
     if bad_row >= 0:
         raise bad_destination(dest, bad_row, channel.rank, channel.size, near.text if near else "")
-    messages = _packed(columns, work, leaving := work.item(_LEAVING))
+    leaving, is_lone = work.item(_LEAVING), len(columns) == 1
+    row, dtype = (columns[0].shape[1:], columns[0].dtype) if is_lone else ((rows.nbytes,), _BYTE)
+    messages = pool.empty((leaving, *row), dtype)
+    kernels.pack_rows((*columns, work, messages))
     staying, is_wide = len(dest) - leaving, not near and channel.size > _tuning.WIDE_GROUP
     if is_wide:
         wide.check_sent(leaving)
@@ -70,14 +75,14 @@ def exchange(
             received = count_round(_ROUND, marked, counts, agreement, group, tag, config, (), None)
         counts[own], first_own = staying, sum(received[:own])
         # A lone column arrives in its result, around a gap for the rows that stay.
-        received[own] = staying if len(columns) == 1 else 0
+        received[own] = staying if is_lone else 0
         sending = group, tag, planning.for_temporary(config, messages.nbytes // peers)
         if is_wide:
             arriving = wide.launch(messages, sent, received, *sending)
         else:
             arriving = entry.launch(_ROWS, messages, None, *sending, near, received, sent)
-        results = [arriving] if len(columns) == 1 else _unpacked(columns, arriving, counts, own)
-        load("rows.keep_rows").call((*columns, *[x._array for x in results], work), first_own)
+        results = [arriving] if is_lone else _unpacked(columns, arriving, counts, own)
+        kernels.keep_rows((*columns, *[x._array for x in results], work), first_own)
     except BaseException as error:
         channel.note_failure(since, error)
         raise
@@ -87,22 +92,19 @@ def exchange(
     return results, lazy_result(counts, None)
 
 
-def _packed(columns: list[np.ndarray], work: np.ndarray, leaving: int) -> np.ndarray:
-    """The peers' messages, as an array with a row for each row that leaves."""
-    if len(columns) == 1:
-        messages = pool.empty((leaving, *columns[0].shape[1:]), columns[0].dtype)
-    else:
-        row_bytes = sum([Spec(column.shape[1:], column.dtype).nbytes for column in columns])
-        messages = pool.empty((leaving, row_bytes), _BYTE)
-    load("rows.pack_rows").call((*columns, work, messages))
-    return messages
+@functools.cache
+def _kernels() -> SimpleNamespace:
+    names = "sort_rows", "pack_rows", "keep_rows", "unpack_rows"
+    return SimpleNamespace(**{name: load(f"rows.{name}").call for name in names})
 
 
-def _unpacked(columns: list[np.ndarray], arriving: Any, counts: np.ndarray, own: int) -> list[Any]:
+def _unpacked(
+    columns: Sequence[np.ndarray], arriving: Any, counts: np.ndarray, own: int
+) -> list[Any]:
     """Lazy results, into which the first wait for any of them copies the messages."""
     length = len(arriving._array) + counts.item(own)
     outputs = [pool.empty((length, *column.shape[1:]), column.dtype) for column in columns]
-    by_peer, unpack = counts.copy(), load("rows.unpack_rows").call  # the caller gets `counts`
+    by_peer, unpack = counts.copy(), _kernels().unpack_rows  # the caller gets `counts`
     pending = Afterwards(arriving, lambda messages: unpack((*outputs, messages, by_peer), own))
     return [lazy_result(output, pending) for output in outputs]
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from mpicoll._calls.collective import Shared
 from mpicoll._calls.count_round import Agreement
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.dtypes import dtype_text, is_native
-from mpicoll._model.pattern import Shape
+from mpicoll._model.pattern import Shape, Spec
 
 CALL = "exchange"
 _INT = frozenset([int])
+#: The row kernel reads a `dest` of these dtypes, with any stride.
+_READABLE = frozenset(map(np.dtype, ("int32", "uint32", "int64", "uint64")))
 
 
 class Neighbourhood(Shared):
@@ -42,22 +44,21 @@ def listed(neighbours: Any) -> tuple[int, ...]:
     return integers(CALL, "neighbours", list(neighbours) if is_set else neighbours)
 
 
-def check_dest(arrays: list[Any], ranks: Any) -> None:
+def check_dest(arrays: Sequence[Any], ranks: Any) -> None:
     if ranks.dtype.kind not in "iu" and ranks.size:
         raise TypeError(f"{CALL}: dest has dtype {ranks.dtype}, but must hold ranks as integers")
     for array in arrays:
-        if ranks.ndim != 1 or tuple(array.shape[:1]) != ranks.shape:
+        if ranks.ndim != 1 or array.shape[:1] != ranks.shape:
             raise ValueError(
                 f"{CALL}: dest has shape {ranks.shape}, but must give one rank for each row "
                 f"of an input of shape {tuple(array.shape)}"
             )
 
 
-def plain_dest(arrays: list[Any], dest: Any) -> np.ndarray:
-    """As the row kernel reads it: native integers of 4 or 8 bytes, with any stride."""
-    check_dest(arrays, ranks := on_host(CALL, dest, "dest"))
-    is_plain = ranks.dtype.kind in "iu" and ranks.itemsize >= 4 and is_native(ranks.dtype)
-    return ranks if is_plain else ranks.astype(np.int64)
+def plain_dest(arrays: Sequence[Any], dest: Any) -> np.ndarray:
+    ranks = dest if type(dest) is np.ndarray else on_host(CALL, dest, "dest")
+    check_dest(arrays, ranks)
+    return ranks if ranks.dtype in _READABLE else ranks.astype(np.int64)
 
 
 def bad_destination(dest: np.ndarray, row: int, rank: int, size: int, near: str = "") -> ValueError:
@@ -70,12 +71,25 @@ def bad_destination(dest: np.ndarray, row: int, rank: int, size: int, near: str 
     )
 
 
-def agreement_on(columns: Iterable[Any]) -> Agreement:
-    """From arrays or Specs: the dtype of each, and the shape of its rows."""
-    return _agreement(*[(column.dtype, column.shape[1:]) for column in columns])
+class RowType(NamedTuple):
+    """What a row of all columns together is like."""
+
+    agreement: Agreement
+    nbytes: int
+    #: Whether all dtypes have the machine's byte order, and hold no Python objects.
+    is_plain: bool
+
+
+def row_type(columns: Iterable[Any]) -> RowType:
+    """From arrays or Specs."""
+    return _row_type(*[(column.shape[1:], column.dtype) for column in columns])
 
 
 @functools.lru_cache
-def _agreement(*kinds: tuple[np.dtype[Any], Shape]) -> Agreement:
-    fields = (f"{dtype_text(dtype)}{list(shape)}" for dtype, shape in kinds)
-    return Agreement.on(CALL, f"rows of {', '.join(fields)}")
+def _row_type(*kinds: tuple[Shape, np.dtype[Any]]) -> RowType:
+    fields = (f"{dtype_text(dtype.newbyteorder('='))}{list(shape)}" for shape, dtype in kinds)
+    return RowType(
+        Agreement.on(CALL, f"rows of {', '.join(fields)}"),
+        sum(Spec(*kind).nbytes for kind in kinds),
+        all(is_native(dtype) and not dtype.hasobject for _, dtype in kinds),
+    )

@@ -13,13 +13,14 @@ from mpicoll._calls import byte_order, entry, planning
 from mpicoll._calls.batch import open_scopes
 from mpicoll._calls.collective import Inputs
 from mpicoll._collectives.exchange import after_counts, on_window
-from mpicoll._collectives.exchange.arguments import CALL, agreement_on, listed, plain_dest
+from mpicoll._collectives.exchange.arguments import CALL, RowType, listed, plain_dest, row_type
 from mpicoll._collectives.exchange.on_window import MIGRATION
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
 
 _ARRAYS = frozenset([np.ndarray, AsyncCollectiveTensor])
+_NDARRAY = frozenset([np.ndarray])
 
 
 def exchange(
@@ -70,55 +71,59 @@ def exchange(
     >>> rows.tolist(), counts.tolist()  # on rank 0
     ([2, 3, 12, 13], [2, 2])
     """
+    is_array = type(self) in _ARRAYS
+    is_list = not is_array and isinstance(self, (list, tuple)) and _holds_arrays(self)
     # Only a call that passed all checks, and took the window, has left a plan to be found here.
-    if type(dest) is np.ndarray and not open_scopes:
-        if type(self) in _ARRAYS:
-            inputs = Inputs((self, dest))
-            if found := entry.start_if_planned(
-                MIGRATION, inputs, (), group, tag, config, neighbours
-            ):
-                return found  # type: ignore[no-any-return]
-        elif type(self) in (list, tuple) and _ARRAYS.issuperset(map(type, self)):
-            inputs = Inputs((*self, dest))
-            if found := entry.start_if_planned(
-                MIGRATION, inputs, (), group, tag, config, neighbours
-            ):
-                *columns, counts = found
-                return columns, counts
-    is_list = isinstance(self, list | tuple) and bool(self) and all(map(_has_rows, self))
+    if type(dest) is np.ndarray and not open_scopes and (is_array or is_list):
+        inputs = Inputs((*self, dest) if is_list else (self, dest))
+        if found := entry.start_if_planned(MIGRATION, inputs, (), group, tag, config, neighbours):
+            return (list(found[:-1]), found[-1]) if is_list else found
     columns, counts = _exchange(self if is_list else [self], dest, group, tag, neighbours, config)
     return columns if is_list else columns[0], counts
 
 
-def _has_rows(value: Any) -> bool:
-    return len(getattr(value, "shape", ())) > 0
+def _holds_arrays(values: Sequence[Any]) -> bool:
+    """Any other list, such as one of numbers or of lists, is itself an array."""
+    for value in values:
+        if not getattr(value, "ndim", 0):
+            return False
+    return bool(values)
 
 
 def _exchange(
     values: Sequence[Any], dest: Any, group: GroupLike, tag: str, neighbours: Any, config: Any
 ) -> tuple[list[Any], Any]:
-    own_group = resolve_group(CALL, group)
-    arrays = given = [as_array(CALL, value)[0] for value in values]
-    if not _ARRAYS.issuperset(map(type, given)):
-        if any(getattr(array, "requires_grad", False) for array in given):
-            return _with_gradients(given, dest, own_group, tag, neighbours, config)
-        first, *others = set(map(library_of, given))
-        if not others and (on_device := getattr(first, "exchange", None)):
-            return on_device(given, dest, own_group, tag, neighbours, config)  # type: ignore[no-any-return]
-        arrays = [on_host(CALL, array) for array in given]
-    ranks, columns = plain_dest(arrays, dest), list(map(byte_order.native, arrays))
-    agreement, near = agreement_on(columns), None if neighbours is None else listed(neighbours)
+    options = group, tag, neighbours, config
+    if _NDARRAY.issuperset(map(type, values)) and (rows := row_type(values)).is_plain:
+        return _on_route(values, dest, rows, *options)
+    own_group, given = resolve_group(CALL, group), [as_array(CALL, x)[0] for x in values]
+    if any(getattr(array, "requires_grad", False) for array in given):
+        return _with_gradients(given, dest, own_group, tag, neighbours, config)
+    first, *others = set(map(library_of, given))
+    if not others and (on_device := getattr(first, "exchange", None)):
+        return on_device(given, dest, own_group, tag, neighbours, config)  # type: ignore[no-any-return]
+    arrays = [on_host(CALL, array) for array in given]
+    columns = list(map(byte_order.native, arrays))
+    results, counts = _on_route(columns, dest, row_type(columns), *options)
+    converted = map(byte_order.in_dtype_of, results, arrays)
+    return list(map(like_input, converted, given)), like_input(counts, given[0])
 
-    if planning.may_block_on_window(CALL, agreement.text, own_group, tag, config, near is not None):
+
+def _on_route(
+    columns: Sequence[np.ndarray],
+    dest: Any,
+    rows: RowType,
+    group: GroupLike,
+    tag: str,
+    neighbours: Any,
+    config: Config | None,
+) -> tuple[list[Any], Any]:
+    own_group, ranks = resolve_group(CALL, group), plain_dest(columns, dest)
+    near, text = None if neighbours is None else listed(neighbours), rows.agreement.text
+    if planning.may_block_on_window(CALL, text, own_group, tag, config, near is not None):
         written = neighbours if isinstance(neighbours, Sequence | np.ndarray) else near
-        results, counts = on_window.exchange(columns, ranks, group, tag, written, config)
-    else:
-        options = own_group, tag, near, config
-        results, counts = after_counts.exchange(columns, ranks, agreement, *options)
-    results = list(map(byte_order.in_dtype_of, results, arrays))
-    if arrays is given:
-        return results, counts
-    return list(map(like_input, results, given)), like_input(counts, given[0])
+        return on_window.exchange(columns, ranks, group, tag, written, config)
+    return after_counts.exchange(columns, ranks, rows, own_group, tag, near, config)
 
 
 def _with_gradients(

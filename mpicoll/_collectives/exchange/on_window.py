@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,10 @@ from mpicoll._calls.collective import Inputs, OnHost, Part
 from mpicoll._calls.describing import same_shape
 from mpicoll._collectives.exchange.arguments import (
     CALL,
-    agreement_on,
     bad_destination,
     listed,
     neighbourhood,
+    row_type,
 )
 from mpicoll._config import Config
 from mpicoll._engine.operation import Operation
@@ -26,7 +27,7 @@ from mpicoll._model.pattern import Migration, Spec
 
 
 def exchange(
-    columns: list[np.ndarray],
+    columns: Sequence[np.ndarray],
     dest: np.ndarray,
     group: GroupLike,
     tag: str,
@@ -54,7 +55,7 @@ def _describe(specs: tuple[Spec, ...], group: ProcessGroup, neighbours: Any) -> 
     if any(column.shape[0] != dest.shape[0] for column in columns):
         raise AssertionError("the inputs of a Migration must be equally long")
     near = None if neighbours is None else neighbourhood(group, tuple(map(int, neighbours)))
-    rows = agreement_on(Spec((0, *map(int, shape[1:])), dtype) for shape, dtype in columns).text
+    rows = row_type(Spec((0, *map(int, x.shape[1:])), x.dtype) for x in columns).agreement.text
     return Migration(
         name=CALL,
         agreed=f"among neighbours, {rows}" if near else rows,
@@ -69,7 +70,7 @@ def _describe(specs: tuple[Spec, ...], group: ProcessGroup, neighbours: Any) -> 
 
 @functools.cache
 def _with_arity(count: int) -> OnHost:
-    return OnHost("migration", _check, _describe, same_shape, adjoint=None, arity=count)
+    return OnHost(CALL, _check, _describe, same_shape, adjoint=None, arity=count)
 
 
 class _OnAllInputs(OnHost):
@@ -79,4 +80,4 @@ class _OnAllInputs(OnHost):
         return _with_arity(count).parts(count, *arguments)
 
 
-MIGRATION = _OnAllInputs("migration", _check, _describe, same_shape, adjoint=None)
+MIGRATION = _OnAllInputs(CALL, _check, _describe, same_shape, adjoint=None)
