@@ -80,6 +80,8 @@ def test_more_than_two_gibibytes(rank, config):
     assert_tiled(mpicoll.all_reduce(mine, "sum", WORLD, config=config), row + other)
     swap = [len(mine) * rank, len(mine) * (1 - rank)]
     assert_tiled(mpicoll.all_to_all_single(mine, swap, swap, WORLD, config=config), other)
+    state = mpicoll.broadcast_object(None if rank else {"x": mine.copy()}, 0, WORLD, config=config)
+    assert_tiled(mpicoll.AsyncCollectiveTensor(state.pop("x")), first)
     half = len(mine) // 2 + 1
     gathered = mpicoll.all_gather_single(mine[:half], 0, WORLD, config=config)
     assert_tiled(gathered[half:], first + np.uint8(1))

@@ -86,16 +86,24 @@ def test_no_room_for_the_rows_on_the_window_loses_no_other_call():
     run(NO_ROOM_ON_RANK_1 + source)
 
 
-def test_a_round_that_times_out():
-    source = """
+@pytest.mark.parametrize(
+    "call",
+    [
+        'all_gather_single([1], 0, WORLD, sizes="auto", config=config).tolist()',
+        "all_gather_object(1, WORLD, config=config)",
+    ],
+    ids=["sizes", "object"],
+)
+def test_a_blocking_call_that_times_out(call):
+    """Its result is lost, and a second try would be paired with the peer's next call."""
+    source = f"""
+        config = None if rank else mpicoll.Config(timeout=0.01)
         if rank == 0:
-            with pytest.raises(mpicoll.CollectiveTimeout):
-                hasty = mpicoll.Config(timeout=0.01)
-                mpicoll.all_gather_single([1], 0, WORLD, sizes="auto", config=hasty)
+            with pytest.raises(mpicoll.CollectiveTimeout, match="(?s)all_gather_.*arrived: rank 1"):
+                mpicoll.{call}
         MPI.COMM_WORLD.Barrier()
         if rank == 1:
-            with pytest.raises(CollectiveError, match="refuses all calls"):
-                mpicoll.all_gather_single([1], 0, WORLD, sizes="auto").wait(20)
+            assert mpicoll.{call} == [1, 1]
     """
     run(source + LATER_CALLS_RAISE)
 
