@@ -123,7 +123,9 @@ def draw(reports: Reports, path: Path) -> None:
                 _bar(
                     axes, place - 0.2, single["mean"], _STRONGEST, "against the strongest baseline"
                 )
-                axes.plot(single["worst"], place - 0.2, "k|", label="its worst case")
+                axes.plot(
+                    single["worst"], place - 0.2, "k|", label="worst case against the strongest"
+                )
             if multiple := figures(by_level.get("multiple"), name):
                 _bar(
                     axes, place + 0.2, multiple["usual"], _AS_IT_COMES, "against mpi4py as it comes"

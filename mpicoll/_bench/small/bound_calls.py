@@ -94,13 +94,18 @@ def _halo(nbytes: int, config: Config | None, cleanup: contextlib.ExitStack) -> 
     non_blocking += [("Wait", handle, from_c.STATUS) for handle in handles]
     requests = [comm.Recv_init(swap.got, swap.source, swap.tag) for swap in swaps]
     requests += [comm.Send_init(swap.sent, swap.dest, swap.tag) for swap in swaps]
-    return work, {
+    loops = {
         SUBJECT: _in_njit(bound, padded),
         BASELINE: from_python[BASELINE],
         "C": _in_c(blocking, padded),
         "C non-blocking": _in_c(non_blocking, padded),
         "C persistent": _persistent(requests, padded, cleanup),
     }
+    if message := sized.halo_in_one_message(work):
+        (faces, ghosts), peer = message, swaps[0].dest
+        swap = "Sendrecv", *faces, peer, 0, *ghosts, peer, 0, comm, from_c.STATUS
+        loops["C in one message"] = _in_c([swap], padded)
+    return work, loops
 
 
 def _barrier(nbytes: int, config: Config | None, cleanup: contextlib.ExitStack) -> _Built:

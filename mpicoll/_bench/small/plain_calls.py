@@ -47,6 +47,7 @@ _HALO = {
         out = whole
         """,
 }
+_ONE_MESSAGE = "comm.Sendrecv(faces, after, 0, ghosts, after, 0); out = whole"
 _MEMBERS = {
     "sum": (sized.sum_of, _forms("all_reduce", "'sum'", "Allreduce")),
     "gather": (sized.gather_of, _forms("all_gather_single", "0", "Allgather")),
@@ -90,6 +91,9 @@ def build(
         "into_whole": prepared(work.whole, pieces),
         "IN_PLACE": MPI.IN_PLACE,
     }
+    if name == "halo" and (message := sized.halo_in_one_message(work)):
+        names["faces"], names["ghosts"] = ((MPI.buffer(array), *rest) for array, *rest in message)
+        statements = statements | {"one message": _ONE_MESSAGE}
     return work, {form: _counted(statement, names) for form, statement in statements.items()}
 
 

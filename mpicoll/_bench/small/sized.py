@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -65,6 +67,22 @@ def halo_swaps(work: Work) -> list[Swap]:
         Swap(padded[-2], after, padded[0], before, tag=0),
         Swap(padded[1], before, padded[-1], after, tag=1),
     ]
+
+
+def halo_in_one_message(work: Work) -> list[tuple[np.ndarray, int, MPI.Datatype]]:
+    """What to send and to receive where both neighbours are one rank, or else nothing."""
+    if work.comm.size > 2:
+        return []
+    padded = work.whole
+    faces = _two_rows(padded.shape[1], 0, _HALO_ROWS - 1)
+    return [(padded[1:], 1, faces), (padded, 1, _two_rows(padded.shape[1], _HALO_ROWS + 1, 0))]
+
+
+@functools.cache
+def _two_rows(length: int, first: int, second: int) -> MPI.Datatype:
+    datatype = MPI.DOUBLE.Create_indexed_block(length, [first * length, second * length]).Commit()
+    atexit.register(datatype.free)
+    return datatype
 
 
 def wrong_here(work: Work, loops: Mapping[str, Loop], first_version: int) -> set[str]:
