@@ -1,4 +1,47 @@
-"""PyTorch's functional collectives, for Python programs on MPI."""
+"""PyTorch's functional collectives, for Python programs on MPI.
+
+A collective is a function that all ranks of a group call together. It takes an array, returns a new
+one, and leaves its input alone. Start this program with `mpiexec -n 4 python program.py`::
+
+    import numpy as np
+    import mpicoll
+
+    total = mpicoll.all_reduce(np.ones(3), "sum", mpicoll.WORLD)
+    print(total)  # [4. 4. 4.]
+
+The call returns before the other ranks have answered. Its result is a lazy array, which waits when
+you first use its values. `total.wait()` gives the plain array.
+
+The package offers:
+
+- Reductions: `all_reduce`, `reduce`, `reduce_scatter_single`, `scan`, `exact_sum` and
+  `all_reduce_loc`.
+- Data movement: `broadcast`, `all_gather_single`, `gather`, `scatter`, `all_to_all`,
+  `all_to_all_single`, `shift` and `permute_tensor`.
+- Grids and particles: `halo_exchange`, `halo_reduce`, `ghost_gather`, `ghost_reduce`,
+  `redistribute` and `exchange`.
+- Python objects: `broadcast_object`, `all_gather_object`, `gather_object`, `scatter_object` and
+  `all_to_all_object`.
+- Groups of ranks: `WORLD`, `new_group`, `split`, `init_device_mesh` and `barrier`.
+- Faster time loops: `bind`, `batch`, and the functions whose names end in `_coalesced`.
+
+These rules hold for every collective:
+
+- All ranks of a group start its collectives in the same order. They may wait in any order.
+- An input is a NumPy array, a CuPy array, a PyTorch tensor, a lazy result, a number or a nested
+  list. You may overwrite it as soon as the call returns. The result belongs to the input's library,
+  and numbers and lists give NumPy arrays.
+- `group` is `WORLD`, an mpi4py communicator, a mesh, or another form that `ProcessGroup` lists.
+  Arguments such as `src` and `dst` are ranks within that group.
+- `out` is a writable array with the result's shape, dtype and library. It may be strided, and may
+  overlap the input. If you keep the result, wait for it before you use `out`. If you discard the
+  result, the call blocks until `out` is filled.
+- A bad argument raises `TypeError`, `ValueError` or `IndexError` before anything is sent. A failure
+  of the communication raises `CollectiveError`, usually at the wait.
+
+The examples in these docstrings run on two ranks, after `from mpicoll import *`,
+`import numpy as np` and `rank = WORLD.rank()`.
+"""
 
 import typing as _typing
 

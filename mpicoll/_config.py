@@ -14,15 +14,34 @@ TRANSPORTS = ("auto", "mpi", "shm")
 
 @dataclass(frozen=True)
 class Config:
-    """Options for a collective. A field that is left out takes its default from the environment.
+    """Settings for one call, which every collective takes as `config=`.
 
-    transport: "shm" (the shared window), "mpi", or "auto", which takes the window whenever
-        the group can share memory. Equal on all ranks. Default: MPICOLL_TRANSPORT.
-    copy_input: False lets the collective read the input until the result has been awaited.
-    timeout: seconds that a wait may block before CollectiveTimeout. Default: MPICOLL_TIMEOUT.
-    check: compare the ranks' calls before sending anything, which makes the call wait for
-        its peers. Equal on all ranks. Default: MPICOLL_CHECK.
+    All ranks must pass the same `transport`, `copy_input` and `check`.
 
+    Parameters
+    ----------
+    transport : {"auto", "shm", "mpi"}, optional
+        How the data travels. "shm" uses memory that the ranks of a node share, and the call raises
+        `ValueError` where that is impossible. "mpi" uses non-blocking MPI calls. "auto" uses shared
+        memory within each node and MPI between nodes. The default is the environment variable
+        `MPICOLL_TRANSPORT`, or else "auto".
+    copy_input : bool, optional
+        By default a call copies its input before it returns. Pass False to promise that the input
+        stays unchanged until the wait, which can save the copy of a large array.
+    timeout : float or None, optional
+        The seconds that a wait may block before it raises `CollectiveTimeout`. The default is
+        `MPICOLL_TIMEOUT`, or else None, which sets no limit.
+    check : bool, optional
+        If True, the ranks compare their calls before they send any data, so the call waits for all
+        of them. The default is `MPICOLL_CHECK`, or else False.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If a setting has none of these values, or the timeout is negative.
+
+    Examples
+    --------
     >>> all_reduce(1, "sum", WORLD, config=Config(transport="mpi", timeout=30)).tolist()
     2
     """

@@ -2,20 +2,26 @@
 
 
 class CollectiveError(RuntimeError):
-    """A collective could not be completed."""
+    """A collective cannot finish, for example because another rank has failed or exited.
+
+    This is the base class of mpicoll's other exceptions.
+    """
 
     __module__ = "mpicoll"
     _is_known = False  # whether the program has been told of its cause before
 
 
 class CollectiveTimeout(CollectiveError):
-    """A wait ran out of time. The collective is still pending and may be awaited again."""
+    """A wait ran out of time. The collective is still pending, and you may wait for it again."""
 
     __module__ = "mpicoll"
 
 
 class CollectiveMismatch(CollectiveError):
-    """The ranks of a group made calls that do not belong to one collective."""
+    """The ranks of a group made calls that do not fit together.
+
+    They may differ in the function, the tag, the shape, the dtype or another argument.
+    """
 
     __module__ = "mpicoll"
 
@@ -29,7 +35,7 @@ class OverflowMismatch(CollectiveOverflow, CollectiveMismatch):
 
 
 class LaunchError(CollectiveError):
-    """The launcher started several tasks, but MPI did not connect them."""
+    """The launcher started several tasks, but MPI did not connect them into one job."""
 
     __module__ = "mpicoll"
 

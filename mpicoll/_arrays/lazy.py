@@ -48,11 +48,34 @@ class _OrTensor(type):
 
 
 class AsyncCollectiveTensor(metaclass=_OrTensor):
-    """An array that a collective is still filling. Whatever needs its values waits for them.
+    """A lazy array: the result of a collective that may still be running.
 
-    Its shape, dtype and views never wait, nor does its `repr` unless it lies in an `out`. It is no
-    ndarray subclass, because `np.asarray` would then skip the wait.
+    Use it as you would use the array. It waits for the collective when its values are first needed,
+    as by an operator, an array method, a NumPy function, `float` or `print`, or when you pass it to
+    mpi4py or to a Numba function.
 
+    Its `shape`, `dtype` and other sizes never wait. Nor do `T`, `transpose`, `swapaxes`, `squeeze`
+    and basic slices, which give lazy views. `repr` waits only if the call had an `out`, so that a
+    call on the last line of a notebook cell fills that array.
+
+    Parameters
+    ----------
+    elem : array
+        A finished array to wrap. You rarely need this, since the collectives make their own
+        results.
+
+    Notes
+    -----
+    It is not a subclass of `ndarray`, because `np.asarray` would then skip the wait. Code that
+    insists on a real array, such as a C extension or `memoryview`, raises an error. Pass it
+    `x.wait()` instead.
+
+    The result for a number is a 0-d array that no operator changes in place, so `t += dt` acts as
+    it does on numbers. The result for a PyTorch tensor is a lazy subclass of `torch.Tensor`, which
+    also counts as an instance of this class.
+
+    Examples
+    --------
     >>> total = all_reduce(np.ones((2, 3)), "sum", WORLD)
     >>> total.T.shape
     (3, 2)
@@ -78,9 +101,35 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
         self._pending = _pending
 
     def wait(self, timeout: float | None = None, stream: Any = None) -> Any:
-        """The finished array, without a copy. `timeout` overrides that of the call's Config.
+        """Wait for the collective, and return the plain array. You may call this repeatedly.
 
-        Only a CuPy result heeds `stream`. Any other is waited for in full, which serves them all.
+        Parameters
+        ----------
+        timeout : float, optional
+            The most seconds to wait. It overrides the timeout in the call's `Config`.
+        stream : CUDA stream, optional
+            For a CuPy result, this stream waits for the last copy to the GPU in place of the host.
+            Only that stream may use the array until you wait without a stream. NumPy results ignore
+            it.
+
+        Returns
+        -------
+        array
+            The finished array, without a copy. If the call had an `out`, this is `out` itself.
+
+        Raises
+        ------
+        CollectiveTimeout
+            If the time runs out. The collective goes on, and you may wait again.
+        CollectiveMismatch
+            If the ranks made different calls.
+        CollectiveError
+            If another rank has failed or exited, or if this thread is still inside `batch`.
+
+        Examples
+        --------
+        >>> all_reduce([1, 2], "sum", WORLD).wait(timeout=60)
+        array([2, 4])
         """
         if timeout is not None:
             check_timeout("wait", timeout)
@@ -91,11 +140,11 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
         return self._array
 
     def trigger_wait(self) -> Any:
-        """The same as `wait()`."""
+        """Do the same as `wait()`, under PyTorch's other name for it."""
         return self.wait()
 
     def is_completed(self) -> bool:
-        """Whether a wait would end at once. It advances the collective, and never blocks."""
+        """Advance the collective without blocking, and return whether a wait would end at once."""
         pending = self._pending
         return pending is None or pending.test()
 
@@ -111,26 +160,32 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis. Reading it does not wait."""
         return tuple(self._array.shape)
 
     @property
     def dtype(self) -> Any:
+        """The type of the elements. Reading it does not wait."""
         return self._array.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes. Reading it does not wait."""
         return int(self._array.ndim)
 
     @property
     def size(self) -> int:
+        """The number of elements. Reading it does not wait."""
         return int(self._array.size)
 
     @property
     def itemsize(self) -> int:
+        """The number of bytes in one element. Reading it does not wait."""
         return int(self._array.itemsize)
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes in all the elements. Reading it does not wait."""
         return int(self._array.nbytes)
 
     def __len__(self) -> int:
@@ -148,22 +203,59 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
 
     @property
     def T(self) -> Self:
+        """A lazy view with the axes in reverse order."""
         return self._with_array(self._array.T)
 
     def transpose(self, *axes: Any) -> Self:
+        """Return a lazy view with its axes in another order, without waiting.
+
+        Parameters
+        ----------
+        *axes : int
+            The new order of the axes. By default they are reversed.
+        """
         return self._with_array(self._array.transpose(*axes))
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
+        """Return a lazy view in which two axes have changed places, without waiting.
+
+        Parameters
+        ----------
+        axis1, axis2 : int
+            The two axes.
+        """
         return self._with_array(self._array.swapaxes(axis1, axis2))
 
     def squeeze(self, axis: int | tuple[int, ...] | None = None) -> Self:
+        """Return a lazy view that lacks axes of length 1, without waiting.
+
+        Parameters
+        ----------
+        axis : int or tuple of int, optional
+            The axes to remove. By default all those of length 1 are removed.
+        """
         return self._with_array(self._array.squeeze(axis))
 
     def reshape(self, *shape: Any, **options: Any) -> Self:
-        """A lazy view. Where NumPy would have to copy, as after a transpose, this waits."""
+        """Return a lazy view with another shape. It waits only if NumPy would have to copy.
+
+        Parameters
+        ----------
+        *shape : int or tuple of int
+            The new shape.
+        **options
+            As in `ndarray.reshape`.
+        """
         return self._view_or_copy(lambda array: array.reshape(*shape, **options))
 
     def ravel(self, order: str = "C") -> Self:
+        """Return a lazy view with one axis. It waits only if NumPy would have to copy.
+
+        Parameters
+        ----------
+        order : str, optional
+            As in `ndarray.ravel`.
+        """
         return self._view_or_copy(lambda array: array.ravel(order))
 
     def __getitem__(self, index: Any) -> Any:
@@ -427,10 +519,25 @@ class Afterwards:
 
 
 def wait_tensor(tensor: Any) -> Any:
-    """Wait for a lazy result and return its plain array. Anything else is returned as it is.
+    """Wait for a lazy result, and return its plain array.
 
-    For a tensor, it also waits for a collective that PyTorch started.
+    Parameters
+    ----------
+    tensor : lazy array or any other value
+        For a PyTorch tensor, this also waits for any collective of PyTorch's that is filling it.
 
+    Returns
+    -------
+    array
+        The finished array, without a copy. A value that is not lazy is returned as it is.
+
+    Raises
+    ------
+    CollectiveError
+        If the collective cannot finish, as in `AsyncCollectiveTensor.wait`.
+
+    Examples
+    --------
     >>> wait_tensor(all_reduce([1, 2], "sum", WORLD))
     array([2, 4])
     """
@@ -441,8 +548,27 @@ def wait_tensor(tensor: Any) -> Any:
 
 
 def wait_tensors(tensors: Iterable[Any]) -> list[Any]:
-    """`wait_tensor` for each of several results, of one collective or of many.
+    """Wait for several lazy results, and return their plain arrays.
 
+    Parameters
+    ----------
+    tensors : list of lazy arrays
+        The results of one collective or of many. Values that are not lazy are passed through.
+
+    Returns
+    -------
+    list of arrays
+        The finished arrays, in the same order and without copies.
+
+    Raises
+    ------
+    TypeError
+        If `tensors` is a single array or a dictionary.
+    CollectiveError
+        If a collective cannot finish, as in `AsyncCollectiveTensor.wait`.
+
+    Examples
+    --------
     >>> wait_tensors(all_reduce_coalesced([[1], [2.5]], "sum", WORLD))
     [array([2]), array([5.])]
     """

@@ -315,12 +315,29 @@ def outside_batch() -> Iterator[None]:
 
 
 def batch() -> Scope:
-    """Fuse the small collectives that this thread starts inside the scope.
+    """Open a `with` block whose small collectives travel together, and so share their latency.
 
-    Calls of one kind, op, dtype and group travel as one operation, at the end of the scope or
-    when their bucket is full. All ranks must put the same calls into the scope. Using a result
-    inside it raises CollectiveError. A nested scope joins the outer one.
+    Calls with the same function, op, dtype and group are sent as one operation at the end of the
+    block. All ranks of a group must make the same calls on it inside the block, with the same tags.
 
+    Returns
+    -------
+    context manager
+        It applies to the calling thread. A nested block joins the outer one.
+
+    Raises
+    ------
+    CollectiveError
+        If you use a result inside the block.
+
+    Notes
+    -----
+    Each call still copies its input at once. An operation is sent before the end of the block once
+    it holds 1 MiB or 1,024 calls. Inputs of 64 KiB or more are sent alone and at once. So are
+    uneven gathers, all-to-alls, `exchange`, halos and ghost rows, whose sizes may differ by rank.
+
+    Examples
+    --------
     >>> with batch():
     ...     mass = all_reduce(1.5, "sum", WORLD)
     ...     momentum = all_reduce([0.0, 2.0], "sum", WORLD)

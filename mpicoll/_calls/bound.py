@@ -21,11 +21,34 @@ from mpicoll._process import failure
 
 
 class BoundCall(BoundRecord):
-    """A collective with fixed arrays, from `bind`. Its three uses also work inside `numba.njit`.
+    """A collective that `bind` has planned, and that you can run many times.
 
-    `call.start()` captures what the inputs hold and starts it. `call.wait()` waits, and returns
-    the result. `call()` does both. Without `out`, a result that you keep never changes.
+    `call()` runs the collective and returns its result. To compute while it runs, use
+    `call.start()` and later `call.wait()`. The start copies what the input arrays hold at that
+    moment.
 
+    Without `out`, a result never changes while you hold it or a view of it, so
+    `history.append(call())` is safe. The call reuses the memory of results that you have dropped.
+
+    Raises
+    ------
+    CollectiveError
+        If you start the call while its previous start is still pending.
+    ValueError
+        If one of its arrays has been resized, or given another shape or dtype in place. Nothing has
+        been sent then, and you must bind the call again.
+
+    Notes
+    -----
+    All three uses work inside `numba.njit`, also with `cache=True` and `nogil=True`. Pass the bound
+    call as an argument, or keep it in a jitclass or a typed list. Put any timeout into its
+    `config`. A result that Numba has no type for, such as float16, is None there.
+
+    A collective inside a `prange` loop is refused with a `TypingError`, because Numba would lose
+    its errors. To overlap the two, put the loop between `start()` and `wait()`.
+
+    Examples
+    --------
     >>> local = np.zeros(1)
     >>> total = bind(all_reduce, local, "sum", WORLD)
     >>> local[0] = 1.5
@@ -78,9 +101,26 @@ class BoundCall(BoundRecord):
             self._restart = _way
 
     def wait(self, timeout: float | None = None, *, stream: Any = None) -> Any:
-        """Wait, and return `out`, or else the result of the latest start.
+        """Wait for the latest start, and return its result.
 
-        With device arrays, `stream` is as for a lazy result.
+        Parameters
+        ----------
+        timeout : float, optional
+            The most seconds to wait. It overrides the timeout in the call's `Config`.
+        stream : CUDA stream, optional
+            For CuPy arrays, a stream that waits in place of the host, as in
+            `AsyncCollectiveTensor.wait`.
+
+        Returns
+        -------
+        array, list or tuple of arrays, or None
+            `out` if the call has one. Otherwise it is what the function returns, with plain arrays
+            in place of lazy ones.
+
+        Raises
+        ------
+        CollectiveError
+            If the call has not been started, or the collective cannot finish.
         """
         if timeout is not None:
             check_timeout("wait", timeout)

@@ -26,8 +26,36 @@ ReduceOpLike: TypeAlias = "str | ReduceOp | MPI.Op"
 
 
 class ReduceOp:
-    """The reductions. Each constant can also be spelt as a string, such as "sum".
+    """The ways in which a reduction can combine the ranks' values.
 
+    Wherever a function takes `reduceOp`, you may pass a name such as "sum", a constant such as
+    `ReduceOp.SUM`, or mpi4py's `MPI.SUM`. The ops are:
+
+    - "sum" and "product" (or "prod") take booleans and all numbers.
+    - "avg" (or "mean") takes floats and complex numbers.
+    - "min" and "max" take booleans, real numbers, datetimes and time deltas. They propagate NaN and
+      NaT, and count -0.0 as less than 0.0.
+    - The bitwise "band", "bor" and "bxor" take booleans and integers.
+    - The logical "land", "lor" and "lxor" take booleans and integers, and give 0 or 1 in the
+      input's dtype.
+    - `ReduceOp.PREMUL_SUM` makes a weighted sum, and `ReduceOp.custom` an op of your own.
+
+    Notes
+    -----
+    The numbers may be integers of 8 to 64 bits, float16, `ml_dtypes.bfloat16`, float32, float64,
+    complex64 or complex128. The two 16-bit floats are accumulated in float32, and rounded once.
+
+    NumPy's integers wrap around when they overflow. On NumPy's booleans, "sum" and "max" mean OR,
+    and "product" and "min" mean AND.
+
+    Python's own `bool` and `int` give Python's answer, so a sum of `bool` values counts them. Such
+    a sum, and a product of `int` values, is an int64. If it might not fit, the wait raises an
+    `OverflowError` that is also a `CollectiveError`. For a sum on N ranks, each integer must be
+    below 2**63 / N, rounded down to a power of two. For larger numbers, pass `float(x)` or use
+    `exact_sum`.
+
+    Examples
+    --------
     >>> all_reduce(np.ones(2), ReduceOp.PREMUL_SUM(rank + 0.5), WORLD).tolist()
     [2.0, 2.0]
     """
@@ -52,9 +80,27 @@ class ReduceOp:
 
     @staticmethod
     def PREMUL_SUM(factor: Any) -> ReduceOp:
-        """The sum over ranks of `factor * input`.
+        """Make an op that sums `factor * input` over the ranks.
 
-        `factor` is a number, or an array that broadcasts to the input. It may differ by rank.
+        Parameters
+        ----------
+        factor : number or array
+            It must broadcast to the input's shape, and may differ between ranks.
+
+        Returns
+        -------
+        ReduceOp
+            The op. A collective raises `TypeError` if its input's dtype cannot hold the factor.
+
+        Raises
+        ------
+        TypeError
+            If `factor` is not numeric.
+
+        Examples
+        --------
+        >>> all_reduce(10.0, ReduceOp.PREMUL_SUM(0.25 if rank == 0 else 0.5), WORLD).tolist()
+        7.5
         """
         if type(factor) is not float and not hasattr(factor, "dtype"):
             kind = np.asarray(factor).dtype.kind
@@ -67,11 +113,32 @@ class ReduceOp:
 
     @staticmethod
     def custom(function: Callable[[Any, Any], Any]) -> ReduceOp:
-        """The reduction by an associative `function(a, b)` of two elements, in rank order.
+        """Make an op from your own function of two elements.
 
-        Numba compiles it once for each dtype, in every run. An op that is made again from the
-        same code and values is not compiled again.
+        Parameters
+        ----------
+        function : callable
+            A Python or `numba.njit` function `function(a, b)`. It must be associative, but need not
+            be commutative, since it is applied in rank order. It may neither raise nor allocate.
 
+        Returns
+        -------
+        ReduceOp
+            The op, which has no gradient. It keeps the values that the function's globals have now.
+
+        Raises
+        ------
+        TypeError
+            If `function` is another kind of callable, such as a ufunc.
+
+        Notes
+        -----
+        Numba compiles the function once for each dtype in every run, and it computes in that dtype.
+        Ranks whose functions differ in their code, or in the numbers that they read, get
+        `CollectiveMismatch`.
+
+        Examples
+        --------
         >>> first_nonzero = ReduceOp.custom(lambda a, b: a if a else b)
         >>> all_reduce([rank, 7 + rank], first_nonzero, WORLD).tolist()
         [1, 7]

@@ -18,7 +18,8 @@ _COMMANDS = {
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m mpicoll", description=mpicoll.__doc__)
+    summary = (mpicoll.__doc__ or "").partition("\n")[0]
+    parser = argparse.ArgumentParser(prog="python -m mpicoll", description=summary)
     parser.add_argument("--version", action="version", version=f"mpicoll {mpicoll.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="command")
     for name, summary in _COMMANDS.items():

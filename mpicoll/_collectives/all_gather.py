@@ -31,11 +31,44 @@ def all_gather_single(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Join the ranks' arrays along `gather_dim`, on every rank. A 0-d input counts as shape (1,).
+    """Join the ranks' arrays in rank order, and give every rank the result.
 
-    The arrays have equal shapes, unless `sizes` lists each rank's length along the dimension.
-    `sizes="auto"` finds those lengths out, for which the call waits for its peers.
+    `all_gather_tensor`, `all_gather_tensor_autograd` and `all_gather_single_autograd` are PyTorch's
+    other names for this function.
 
+    Parameters
+    ----------
+    self : array
+        This rank's piece. A number or a 0-d array counts as having the shape (1,).
+    gather_dim : int
+        The axis along which the pieces are joined. Along all other axes they are equally long.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    sizes : list of int or "auto", optional
+        Every rank's length along `gather_dim`, which may be zero. By default all are equal. With
+        "auto" the call waits for the other ranks to learn their lengths, and takes no `out`.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        It has the input's shape, except that its length along `gather_dim` is the sum of all the
+        ranks' lengths.
+
+    Raises
+    ------
+    IndexError
+        If the input has no axis `gather_dim`.
+    ValueError
+        If `sizes` does not have one entry for each rank, or this rank's entry is not its length.
+
+    Examples
+    --------
     >>> all_gather_single(np.full(rank + 1, rank), 0, WORLD, sizes="auto").tolist()
     [0, 1, 1]
     """
@@ -52,8 +85,36 @@ def all_gather_single_coalesced(
     out: Any = None,
     config: Config | None = None,
 ) -> list[Any]:
-    """`all_gather_single` of each array along dimension 0, as one operation for each dtype.
+    """Do an `all_gather_single` of each array in a list, with one operation for each dtype.
 
+    `all_gather_into_tensor_coalesced` is PyTorch's older name for this function.
+
+    Parameters
+    ----------
+    self : list of arrays
+        This rank's pieces, which are joined along axis 0. All ranks pass the same shapes and
+        dtypes, in the same order.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : list of arrays, optional
+        An array to write each result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    list of lazy arrays
+        On N ranks, each is N times as long along axis 0 as its input.
+
+    Raises
+    ------
+    TypeError
+        If `self` is not a list of arrays, or mixes array libraries.
+
+    Examples
+    --------
     >>> [x.tolist() for x in all_gather_single_coalesced([[rank], [[5, 6]]], WORLD)]
     [[0, 1], [[5, 6], [5, 6]]]
     """

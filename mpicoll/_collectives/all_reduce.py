@@ -25,8 +25,44 @@ def all_reduce(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Reduce elementwise over the group. Every rank gets the result, in the input's shape.
+    """Combine the ranks' arrays element by element, and give every rank the result.
 
+    Parameters
+    ----------
+    self : array
+        This rank's values. All ranks pass the same shape and dtype.
+    reduceOp : str or ReduceOp
+        How values are combined, such as "sum" or "max". `ReduceOp` lists the choices.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        The reduction, with the input's shape and dtype. A number gives a 0-d array. All ranks get
+        exactly the same bits.
+
+    Raises
+    ------
+    ValueError
+        If the op is unknown.
+    TypeError
+        If the op cannot reduce the input's dtype.
+
+    Notes
+    -----
+    Inside `numba.njit` you can call `all_reduce(number, "sum", group)`. The op and the tag must be
+    literal strings there, the group must be a `ProcessGroup` or a mesh, and there is no `config`.
+    That call blocks, and returns a number. To reduce arrays in compiled code, use `bind`.
+
+    Examples
+    --------
     >>> all_reduce(np.array([1, 2]) * (rank + 1), "sum", WORLD).tolist()
     [3, 6]
     """
@@ -42,8 +78,40 @@ def all_reduce_coalesced(
     out: Any = None,
     config: Config | None = None,
 ) -> list[Any]:
-    """`all_reduce` of each array in a list, as one operation for each dtype.
+    """Do an `all_reduce` of each array in a list, with one operation for each dtype.
 
+    For small arrays this is faster than a call for each, because the latency is paid only once.
+
+    Parameters
+    ----------
+    self : list of arrays
+        The arrays, which may differ from each other in shape and dtype. All ranks pass the same
+        shapes and dtypes, in the same order.
+    reduceOp : str or ReduceOp
+        How values are combined, such as "sum" or "max". `ReduceOp` lists the choices.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : list of arrays, optional
+        An array to write each result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    list of lazy arrays
+        The reduction of each array, with that array's shape and dtype.
+
+    Raises
+    ------
+    ValueError
+        If the op is unknown.
+    TypeError
+        If the op cannot reduce one of the dtypes, or the list mixes array libraries.
+
+    Examples
+    --------
     >>> [x.tolist() for x in all_reduce_coalesced([[rank], [0.5, rank]], "max", WORLD)]
     [[1], [0.5, 1.0]]
     """

@@ -35,11 +35,45 @@ def all_reduce_loc(
     out: Any = None,
     config: Config | None = None,
 ) -> tuple[Any, Any]:
-    """The elementwise "min" or "max", and the `index` that came with it: `(value, index)`.
+    """Find the minimum or maximum of each element over the ranks, and the index that came with it.
 
-    Both have the input's shape, to which `index` must broadcast. Indices are int64, and the
-    lowest wins a tie. As in `np.argmax`, NaN wins over any number. `out` is a pair.
+    If several ranks have the same value, the lowest index wins. As in `np.argmax`, NaN wins over
+    any number.
 
+    Parameters
+    ----------
+    self : array
+        This rank's values. All ranks pass the same shape and dtype.
+    index : int or array of int
+        A label for each value, such as the rank or a global cell number. It must broadcast to the
+        input's shape.
+    reduceOp : str or ReduceOp
+        "min" or "max". `MPI.MINLOC` and `MPI.MAXLOC` mean the same.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : pair of arrays, optional
+        The arrays to write the two results into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    value : lazy array
+        The minima or maxima, with the input's shape and dtype.
+    index : lazy array
+        The index of each, as int64 and with the input's shape.
+
+    Raises
+    ------
+    ValueError
+        If the op is neither "min" nor "max", or `index` does not broadcast to the input's shape.
+    TypeError
+        If the values are complex, or `index` does not hold integers that fit into int64.
+
+    Examples
+    --------
     >>> value, owner = all_reduce_loc([rank, 5], rank, "max", WORLD)
     >>> value.tolist(), owner.tolist()
     ([1, 5], [1, 0])

@@ -27,12 +27,50 @@ def all_to_all(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """The distributed transpose: get this rank's piece along `split_dim` from every rank,
-    joined along `concat_dim`.
+    """Transpose a distributed array, so that it is split along another axis.
 
-    `split_sizes[r]` is the length of the piece for rank r; without it the pieces are equal.
-    `concat_sizes[r]` is the length of the piece from rank r; without it all match this rank's.
+    Each rank cuts its array along `split_dim`, and sends piece r to rank r. It joins the pieces
+    that it receives along `concat_dim`, in rank order.
 
+    Parameters
+    ----------
+    self : array
+        This rank's block. The ranks' blocks may differ in length only along `concat_dim`.
+    split_dim : int
+        The axis that is whole in the input, and is shared out among the ranks in the result.
+    concat_dim : int
+        The axis that is shared out among the ranks in the input, and is whole in the result.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    split_sizes : list of int, optional
+        Entry r is the length along `split_dim` of the piece for rank r. By default the pieces are
+        equal. `DeviceMesh.block_sizes` gives the usual list.
+    concat_sizes : list of int, optional
+        Entry r is the length along `concat_dim` of the piece from rank r. By default all are as
+        long as this rank's own.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        It has this rank's share of `split_dim`, and the sum of the received lengths along
+        `concat_dim`. The other axes are unchanged.
+
+    Raises
+    ------
+    IndexError
+        If the input has no axis `split_dim` or `concat_dim`.
+    ValueError
+        If a list of sizes does not fit the input, or there is no `split_sizes` and the ranks cannot
+        share `split_dim` evenly.
+
+    Examples
+    --------
     >>> rows = np.arange(4).reshape(1, 4) + 4 * rank
     >>> all_to_all(rows, 1, 0, WORLD).tolist()  # on rank 0
     [[0, 1], [4, 5]]

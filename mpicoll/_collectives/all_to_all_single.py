@@ -28,11 +28,45 @@ def all_to_all_single(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Send `input_split_sizes[r]` rows to rank r, and get `output_split_sizes[r]` rows from it.
+    """Send some consecutive rows to each rank, and receive some rows from each.
 
-    Rows lie along dimension 0 and are joined in rank order. With None for both lists, every
-    piece has the same length.
+    All ranks must know how many rows they will receive. If they do not, use `exchange`.
+    `all_to_all_single_autograd` is PyTorch's other name for this function.
 
+    Parameters
+    ----------
+    self : array
+        The rows along axis 0, with those for rank 0 first, then those for rank 1, and so on.
+    output_split_sizes : list of int or None
+        Entry r is the number of rows that come from rank r.
+    input_split_sizes : list of int or None
+        Entry r is the number of rows that go to rank r. Pass None for both lists if all the pieces
+        are equally long.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        The received rows, in rank order. There are `sum(output_split_sizes)` of them, or as many as
+        in the input if the lists are None.
+
+    Raises
+    ------
+    ValueError
+        If only one list is None, if a list does not fit the input, or if both are None and the
+        ranks cannot share the rows evenly.
+    IndexError
+        If the input is 0-d.
+
+    Examples
+    --------
     >>> all_to_all_single(np.arange(4) + 10 * rank, None, None, WORLD).tolist()  # on rank 0
     [0, 1, 10, 11]
     """

@@ -17,8 +17,24 @@ _NO_RESULT = (_NOTHING,)
 
 
 def barrier(group: GroupLike, tag: str = "", *, config: Config | None = None) -> None:
-    """Block until every rank of the group has called this.
+    """Block until every rank of the group has made this call.
 
+    Parameters
+    ----------
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Raises
+    ------
+    CollectiveError
+        If another rank has failed or made a different call, or the timeout has passed.
+
+    Examples
+    --------
     >>> barrier(WORLD, tag="output written")
     """
     entry.start_into(BARRIER, _NOTHING, _NO_RESULT, group, tag, config).wait()

@@ -17,11 +17,43 @@ from mpicoll._collectives.barrier import barrier, plan_barrier
 
 
 def bind(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BoundCall:
-    """Check and plan `function(*args, **kwargs)`, and send nothing.
+    """Check and plan a call once, so that a time loop can start it many times at little cost.
 
-    `function` is `barrier`, or any collective that takes `out`. The arrays are fixed, and each
-    start captures what they hold then. Without `out`, each start has a result of its own.
+    The call is tied to the arrays that you pass here, and each start sends what they hold at that
+    moment. A program that swaps two buffers therefore binds a call for each.
 
+    Parameters
+    ----------
+    function : callable
+        `barrier`, or any collective that takes `out`.
+    *args, **kwargs
+        The arguments of `function`. The input must be an array, since a number could not change.
+
+    Returns
+    -------
+    BoundCall
+        Calling it runs the collective, also inside `numba.njit`.
+
+    Raises
+    ------
+    TypeError
+        If `function` cannot be bound, or the input is a number. Bad arguments raise what they would
+        raise in `function` itself.
+
+    Notes
+    -----
+    Binding sends nothing. If it is the first use of a group, however, it makes that group, and so
+    waits for the other members.
+
+    The other ranks may make the same call without binding it, as long as they do so outside
+    `batch`. A bound call never joins a batch.
+
+    Some calls are made anew at each start, and so are no faster than a plain call. These are calls
+    on PyTorch tensors, on nested lists or on arrays in another byte order, calls with an array as a
+    factor or as `fill`, and coalesced reductions or gathers of several dtypes.
+
+    Examples
+    --------
     >>> u = np.arange(4) + 10 * rank
     >>> ring = init_device_mesh("cpu", (2,), periodic=True)
     >>> update_ghosts = bind(halo_exchange, u[1:-1], 1, ring, out=u)

@@ -36,27 +36,39 @@ class BoxRoutes(Shared):
 
 
 class BoxMap:
-    """Each rank holds one box of a global array, and wants another. `redistribute` moves it.
+    """A record of which box of a global array each rank holds, and which box it wants.
 
-    All ranks of the group make it, and wait for each other.
+    Make it once, and pass it to `redistribute` to move the cells. All ranks of the group make it
+    together, and wait for each other.
+
+    A box is a tuple with a slice for each axis, in the indices of the whole array, such as
+    `DeviceMesh.block` returns. Each slice needs a stop, and may have neither a step nor a negative
+    bound. Boxes may be empty. They do not wrap around, so use `halo_exchange` for periodic ghost
+    cells.
 
     Parameters
     ----------
     held : tuple of slice, or None
-        The cells that this rank has, as a slice with a stop for each axis. None means nothing.
+        The cells that this rank has, or None if it has none.
     wanted : tuple of slice, or None
-        The cells that it needs. Several ranks may want the same cell.
+        The cells that this rank needs, or None if it needs none. Several ranks may want the same
+        cell.
     group : group
-        The ranks that take part.
+        The ranks that make the call, in any form that `ProcessGroup` lists.
 
     Raises
     ------
     TypeError, ValueError
-        Before anything is sent, if a box is no tuple of slices, or if a slice has a step, a
-        negative bound or no stop.
+        If a box is not a tuple of such slices. Nothing has been sent then.
     ValueError
-        On all ranks, if boxes differ in their number of axes, if two ranks hold the same cell, or
-        if no rank holds a wanted cell.
+        On all ranks, if the boxes differ in their number of axes, if two ranks hold the same cell,
+        or if no rank holds a wanted cell.
+
+    Notes
+    -----
+    A box may have up to 2**47 cells, and its bounds must be below 2**63. A map remembers only the
+    ranks that share cells with this one, so the cost of using it does not grow with the size of the
+    group. It cannot be pickled.
 
     Examples
     --------
@@ -131,14 +143,17 @@ class BoxMap:
 
     @property
     def held(self) -> Slices | None:
+        """The box that this rank has, or None."""
         return self._held
 
     @property
     def wanted(self) -> Slices | None:
+        """The box that this rank needs, or None."""
         return self._wanted
 
     @property
     def group(self) -> ProcessGroup:
+        """The ranks that made the map."""
         return self._group
 
     def __reduce__(self) -> NoReturn:

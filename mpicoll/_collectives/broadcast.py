@@ -31,11 +31,43 @@ def broadcast(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Give every rank the array of group rank `src`. The others' give only shape and dtype.
+    """Give every rank a copy of one rank's array.
 
-    With `shape="auto"` the others may pass None, and the call waits until it knows the shape.
-    With `shared=True` the result is read-only and exists once on each node, and the call blocks.
+    Parameters
+    ----------
+    self : array or None
+        On `src`, the array to send. The other ranks pass an array of the same shape and dtype,
+        whose values are ignored. With `shape="auto"` they may pass None.
+    src : int
+        The rank within the group that sends.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    shape : "auto", optional
+        Pass "auto" on all ranks if only `src` knows the shape and dtype. The call then waits until
+        it has learnt them, and takes no `out`.
+    shared : bool, optional
+        If True, the ranks of a node share one read-only copy, which saves memory for a large table.
+        The call then blocks, and takes no `out`. The result holds a file descriptor for as long as
+        it lives.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
 
+    Returns
+    -------
+    lazy array
+        The array of `src`, with its shape and dtype.
+
+    Raises
+    ------
+    ValueError
+        If `src` is not a rank of the group.
+
+    Examples
+    --------
     >>> broadcast([rank, 7], 1, WORLD).tolist()
     [1, 7]
     >>> broadcast([2.5] if rank == 0 else None, 0, WORLD, shape="auto").tolist()

@@ -33,13 +33,48 @@ def exact_sum(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """The correctly rounded sum of all elements on all ranks, as float64 or complex128.
+    """Add up all elements on all ranks exactly, and round only the total.
 
-    On floats it equals `math.fsum`, except that it never raises: a total beyond float64 is
-    infinite, and opposite infinities give NaN. Integers are added exactly too, and only the total
-    is rounded. With `axis` there is a sum for each position along the other axes. The ranks'
-    lengths along the summed axes may differ, and so may their real dtypes.
+    The result does not depend on the number of ranks, or on how the data is split among them.
 
+    Parameters
+    ----------
+    self : array
+        This rank's numbers. The ranks may differ in their lengths along the summed axes, and in
+        their real dtypes.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    axis : int or tuple of int, optional
+        The axes to sum over, by default all. There is a separate sum for each position along the
+        other axes, and each of those sums sends 576 bytes.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        The totals as float64, or as complex128 for complex input. It has the input's shape without
+        the summed axes, and so is 0-d by default.
+
+    Raises
+    ------
+    TypeError
+        If the input does not hold numbers, or holds floats that are wider than float64.
+    IndexError, ValueError
+        If `axis` names an axis that the input lacks, or names one twice.
+
+    Notes
+    -----
+    On floats the result equals `math.fsum`, except that it never raises. A total beyond the range
+    of float64 is infinite, and opposite infinities give NaN. An overflow on the way does not affect
+    the total. Integers of up to 64 bits are added exactly too.
+
+    Examples
+    --------
     >>> float(exact_sum([1e16, 1.0] if rank == 0 else [-1e16, 1.0], WORLD))
     2.0
     >>> exact_sum(np.ones((rank + 1, 2)), WORLD, axis=0).tolist()

@@ -28,8 +28,43 @@ def gather(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Like `all_gather_single`, for group rank `dst` alone. The others get shape (0,).
+    """Join the ranks' arrays in rank order, and give one rank the result.
 
+    Parameters
+    ----------
+    self : array
+        This rank's piece. A number or a 0-d array counts as having the shape (1,).
+    gather_dim : int
+        The axis along which the pieces are joined. Along all other axes they are equally long.
+    dst : int
+        The rank within the group that receives.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    sizes : list of int or "auto", optional
+        Every rank's length along `gather_dim`, which may be zero. By default all are equal. With
+        "auto" the call waits for the other ranks to learn their lengths, and takes no `out`.
+    out : array, optional
+        On `dst`, an array to write the result into. The other ranks pass None.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        On `dst`, the joined array, whose length along `gather_dim` is the sum of all the ranks'
+        lengths. The other ranks get an empty array of shape (0,).
+
+    Raises
+    ------
+    IndexError
+        If the input has no axis `gather_dim`.
+    ValueError
+        If `dst` is not a rank of the group, or `sizes` does not fit the group and the input.
+
+    Examples
+    --------
     >>> gather([[rank]], 1, 0, WORLD).tolist()  # on rank 0
     [[0, 1]]
     """

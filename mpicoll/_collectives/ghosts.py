@@ -19,8 +19,37 @@ from mpicoll._model.pattern import Box, Flow, Messages, Movement, Shape, Spec, w
 def ghost_gather(
     self: Any, index_map: IndexMap, tag: str = "", *, out: Any = None, config: Config | None = None
 ) -> Any:
-    """From each rank's owned rows, the rows `index_map.ghosts`. Only partners wait for each other.
+    """Fetch copies of the rows that this rank needs from the ranks that own them.
 
+    All ranks of the map's group make the call, but only those that share rows wait for each other.
+
+    Parameters
+    ----------
+    self : array
+        The rows that this rank owns, along axis 0. Any further axes are carried along.
+    index_map : IndexMap
+        It says who owns each row, and which rows this rank needs.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        One row for each entry of `index_map.ghosts`, in that order.
+
+    Raises
+    ------
+    TypeError
+        If `index_map` is not an `IndexMap`.
+    ValueError
+        If the input does not have `index_map.owned` rows.
+
+    Examples
+    --------
     >>> ghost_gather([10 * rank, 10 * rank + 1], IndexMap(2, [3, 0, 3], WORLD)).tolist()
     [11, 0, 11]
     """
@@ -39,11 +68,43 @@ def ghost_reduce(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """The owned rows, each combined with every rank's ghost rows for it.
+    """Send ghost rows back to their owners, which combine them with their own rows.
 
-    It is the adjoint of `ghost_gather`. The ghost rows follow the owned row, by rank and then in
-    the order of `ghosts`. With `out=self`, only the rows that have ghosts are touched.
+    This is the reverse of `ghost_gather`, as needed to assemble a finite-element vector. The
+    owner's value comes first, and the ghost rows follow by rank and then in the order of
+    `index_map.ghosts`, so every run gives the same bits.
 
+    Parameters
+    ----------
+    self : array
+        The rows that this rank owns, along axis 0.
+    ghost_rows : array
+        This rank's contribution to each row in `index_map.ghosts`, in the dtype of `self`.
+    reduceOp : str or ReduceOp
+        How values are combined. It may be any `ReduceOp` except "avg" and `PREMUL_SUM`.
+    index_map : IndexMap
+        It says who owns each row, and which rows this rank contributes to.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : array, optional
+        An array to write the result into. If it is `self`, only rows that have ghosts are touched.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        The owned rows with all contributions, in the shape and dtype of `self`.
+
+    Raises
+    ------
+    TypeError
+        If `index_map` is not an `IndexMap`, or the two arrays differ in dtype.
+    ValueError
+        If an array's shape does not fit the map, or the op is not offered here.
+
+    Examples
+    --------
     >>> ghost_reduce([0, 0], [1, 5], "sum", IndexMap(2, [0, 3], WORLD)).tolist()  # on rank 0
     [2, 0]
     """

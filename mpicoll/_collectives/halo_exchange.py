@@ -34,14 +34,60 @@ def halo_exchange(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """This rank's block with `width` ghost cells on each side.
+    """Surround this rank's block of a grid with ghost cells from its neighbours.
 
-    Mesh dimension d splits array axis `axes[d]`, by default d. Further axes are carried along.
-    Blocks may be uneven. Along an axis that several ranks share, none may be thinner than the
-    halo. Ghost cells wrap around on a periodic dimension. Beyond any other edge `mode` rules them
-    as in `np.pad`, or "keep" leaves them.
-    If `self` is the interior of `out`, only the faces are read and only ghost cells are written.
+    The result is this rank's part of what `np.pad` would give for the whole array. All ranks of the
+    mesh make the call, but only neighbours wait for each other.
 
+    Parameters
+    ----------
+    self : array
+        This rank's block, without ghost cells. The ranks' blocks may be uneven.
+    width : int or tuple
+        The number of ghost cells on each side. Give one number, or one for each mesh dimension.
+        Each of those may be a pair for the low and the high side, as in `((1, 2), (0, 1))`.
+    mesh : DeviceMesh or mpi4py.MPI.Cartcomm
+        The grid of ranks that make the call. Ghost cells wrap around its periodic dimensions.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    fill : number, optional
+        The value beyond an edge in the mode "constant". Without `out`, it also goes into the cells
+        that "keep" or `corners=False` would leave alone.
+    mode : {"constant", "edge", "reflect", "symmetric", "keep"}, optional
+        What lies beyond an edge that does not wrap around. The first four are as in `np.pad`, and
+        "keep" leaves those cells of `out` alone.
+    axes : tuple of int, optional
+        Mesh dimension d splits the array's axis `axes[d]`, which is axis d by default. Any other
+        axes get no ghost cells.
+    corners : bool, optional
+        If False, nothing comes from diagonal neighbours, and those cells of `out` are left alone.
+    out : array, optional
+        An array to write the result into. If `self` is its interior, only the ghost cells are
+        written, and you may go on using the interior before the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        The block with its ghost cells. Each split axis is longer by the widths of its two sides.
+
+    Raises
+    ------
+    TypeError
+        If `mesh` is not a mesh, or the input is a list of arrays.
+    ValueError
+        If `mode` is unknown, `width` does not fit the mesh, or the block is too thin.
+
+    Notes
+    -----
+    Along an axis that several ranks share, no block may be thinner than the halo. For "reflect", a
+    block at the edge must be thicker than the halo. An axis that one rank holds alone may be
+    thinner, as when a 3-D code runs a flat case. Its cells then repeat as in `np.pad`, up to a
+    limit of 59,049 copies of the block.
+
+    Examples
+    --------
     >>> ring = init_device_mesh("cpu", (2,), periodic=True)
     >>> u = np.arange(5) + 10 * rank
     >>> halo_exchange(u[1:-1], 1, ring, out=u).tolist()  # on rank 0
@@ -68,8 +114,39 @@ def halo_exchange_coalesced(
     out: Any = None,
     config: Config | None = None,
 ) -> list[Any]:
-    """`halo_exchange` of each field in a list, with one message for each neighbour.
+    """Do a `halo_exchange` of each field in a list, with one message for each neighbour.
 
+    Inside `batch`, each field travels in messages of its own.
+
+    Parameters
+    ----------
+    self : list of arrays
+        This rank's block of each field, without ghost cells. The fields may differ in dtype.
+    width : int or tuple
+        The number of ghost cells on each side, as in `halo_exchange`.
+    mesh : DeviceMesh or mpi4py.MPI.Cartcomm
+        The grid of ranks that make the call. Ghost cells wrap around its periodic dimensions.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    fill, mode, axes, corners : optional
+        As in `halo_exchange`. They apply to all the fields.
+    out : list of arrays, optional
+        An array to write each result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    list of lazy arrays
+        Each block with its ghost cells.
+
+    Raises
+    ------
+    TypeError, ValueError
+        As in `halo_exchange`, or if `self` is not a list of arrays.
+
+    Examples
+    --------
     >>> line = init_device_mesh("cpu", (2,))
     >>> fields = halo_exchange_coalesced([[rank], [0.5 + rank]], 1, line, mode="edge")
     >>> [x.tolist() for x in fields]  # on rank 0

@@ -30,11 +30,47 @@ def halo_reduce(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """The interior of a padded block, each cell combined with every ghost cell that mirrors it.
+    """Send ghost cells back to the ranks that own them, which combine them with their own cells.
 
-    It is the adjoint of `halo_exchange`. Ghost cells beyond an edge that does not wrap are
-    dropped. If `out` is the interior of `self`, only its rim is touched.
+    This is the reverse of `halo_exchange`, as needed after particles have deposited charge on a
+    grid. Ghost cells beyond an edge that does not wrap around are dropped. The owner's value comes
+    first and the ghost cells follow by rank, so every run gives the same bits.
 
+    Parameters
+    ----------
+    self : array
+        This rank's block, including its ghost cells.
+    width : int or tuple
+        The number of ghost cells on each side, as in `halo_exchange`.
+    mesh : DeviceMesh or mpi4py.MPI.Cartcomm
+        The grid of ranks that make the call. Ghost cells wrap around its periodic dimensions.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    reduceOp : str or ReduceOp, optional
+        How values are combined. It may be any `ReduceOp` except "avg" and `PREMUL_SUM`.
+    axes : tuple of int, optional
+        Mesh dimension d splits the array's axis `axes[d]`, which is axis d by default.
+    out : array, optional
+        An array to write the result into. If it is the interior of `self`, only the cells near its
+        edges are touched.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        The block without its ghost cells. Each split axis is shorter by the widths of its two
+        sides.
+
+    Raises
+    ------
+    TypeError
+        If `mesh` is not a mesh, or the op cannot reduce the input's dtype.
+    ValueError
+        If `width` does not fit the mesh, the block is too thin, or the op is not offered here.
+
+    Examples
+    --------
     >>> ring = init_device_mesh("cpu", (2,), periodic=True)
     >>> halo_reduce([1, 0, 0, 0, 2], 1, ring).tolist()
     [2, 0, 1]

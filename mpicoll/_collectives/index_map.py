@@ -35,28 +35,37 @@ class Routes(Shared):
 
 
 class IndexMap:
-    """Each rank owns some rows of a global array, and needs copies of the rows `ghosts`.
+    """A record of which rows of a global array each rank owns, and which it needs copies of.
 
-    All ranks of the group make it, and wait for each other.
+    It describes an unstructured grid or a sparse matrix. Make it once, and pass it to
+    `ghost_gather` and `ghost_reduce`. All ranks of the group make it together, and wait for each
+    other.
 
     Parameters
     ----------
-    owned : int, or array of int
-        A number of consecutive rows, which follow each other in rank order. Or else the global id
-        of each of this rank's rows, which may be any int64 values in any order.
+    owned : int or array of int
+        The number of rows that this rank owns, if the rows are numbered consecutively in rank
+        order. Otherwise, all ranks pass the global id of each of their rows. The ids may be any
+        int64 values in any order, such as a mesh partitioner leaves them.
     ghosts : array of int
-        Global row numbers, or ids, in any order. Repeats and the rank's own rows are allowed.
+        The global numbers or ids of the rows that this rank needs, in any order. The list may be
+        empty, and may hold repeats and this rank's own rows.
     group : group
-        The ranks that take part.
+        The ranks that make the call, in any form that `ProcessGroup` lists.
 
     Raises
     ------
     TypeError, ValueError
-        Before anything is sent, if the ids or the ghosts are no flat list of integers.
+        If the ids or the ghosts are not a flat list of integers. Nothing has been sent then.
     ValueError
         On all ranks, if an id has two owners, or if only some ranks pass ids.
     IndexError
         On all ranks, if a ghost has no owner.
+
+    Notes
+    -----
+    No rank collects all the ids, since each looks up an even share of them. A map cannot be
+    pickled.
 
     Examples
     --------
@@ -130,11 +139,12 @@ class IndexMap:
 
     @property
     def ghosts(self) -> np.ndarray:
-        """As a read-only int64 array."""
+        """The numbers or ids of the rows that this rank needs, as a read-only int64 array."""
         return self._ghosts
 
     @property
     def group(self) -> ProcessGroup:
+        """The ranks that made the map."""
         return self._group
 
     def __reduce__(self) -> NoReturn:

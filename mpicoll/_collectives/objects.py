@@ -25,34 +25,44 @@ _ALL_TO_ALL = Routing("all_to_all_object", "", is_personal=True)
 def broadcast_object(
     obj: Any, src: int, group: GroupLike, tag: str = "", *, config: Config | None = None
 ) -> Any:
-    """Give every rank a copy of the object of group rank `src`.
+    """Give every rank a copy of one rank's Python object.
+
+    Like all the collectives on objects, this call blocks and returns a plain object.
 
     Parameters
     ----------
     obj : object
-        Anything that can be pickled. The other ranks' is ignored, and is usually None.
+        On `src`, anything that can be pickled. It is ignored on the other ranks, which usually pass
+        None.
     src : int
-        The group rank that sends.
-    group : GroupLike
-        The ranks that make the call.
-    tag : str
-        Names the call. All ranks pass the same.
+        The rank within the group that sends.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
     config : Config, optional
-        Its timeout and transport.
+        The timeout, transport and other settings for this call.
 
     Returns
     -------
     object
-        A copy, on `src` too.
+        A copy of the object, also on `src`.
 
     Raises
     ------
     TypeError
-        If an object cannot be pickled. Nothing has been sent then.
+        If the object cannot be pickled. Nothing has been sent then.
     ValueError
-        If `src` is no rank of the group.
+        If `src` is not a rank of the group.
     CollectiveMismatch
         If the ranks made different calls.
+
+    Notes
+    -----
+    Objects are pickled with protocol 5. Large contiguous NumPy arrays inside them travel apart from
+    the pickle, at the speed of arrays, and may exceed 2 GiB. An error in unpickling is raised only
+    on the rank that meets it, and the group stays usable. Unpickling can run any code, so the ranks
+    must trust each other, as they do with mpi4py.
 
     Examples
     --------
@@ -70,18 +80,20 @@ def broadcast_object(
 def all_gather_object(
     obj: Any, group: GroupLike, tag: str = "", *, config: Config | None = None
 ) -> list[Any]:
-    """Give every rank a list of all ranks' objects.
+    """Give every rank a list of all the ranks' Python objects.
+
+    The call blocks. Objects travel as `broadcast_object` describes.
 
     Parameters
     ----------
     obj : object
         Anything that can be pickled.
-    group : GroupLike
-        The ranks that make the call.
-    tag : str
-        Names the call. All ranks pass the same.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
     config : Config, optional
-        Its timeout and transport.
+        The timeout, transport and other settings for this call.
 
     Returns
     -------
@@ -91,7 +103,7 @@ def all_gather_object(
     Raises
     ------
     TypeError
-        If an object cannot be pickled. Nothing has been sent then.
+        If the object cannot be pickled. Nothing has been sent then.
     CollectiveMismatch
         If the ranks made different calls.
 
@@ -108,32 +120,34 @@ def all_gather_object(
 def gather_object(
     obj: Any, dst: int, group: GroupLike, tag: str = "", *, config: Config | None = None
 ) -> list[Any] | None:
-    """Give group rank `dst` a list of all ranks' objects.
+    """Give one rank a list of all the ranks' Python objects.
+
+    The call blocks. Objects travel as `broadcast_object` describes.
 
     Parameters
     ----------
     obj : object
         Anything that can be pickled.
     dst : int
-        The group rank that receives.
-    group : GroupLike
-        The ranks that make the call.
-    tag : str
-        Names the call. All ranks pass the same.
+        The rank within the group that receives.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
     config : Config, optional
-        Its timeout and transport.
+        The timeout, transport and other settings for this call.
 
     Returns
     -------
     list or None
-        On `dst`, a copy of each rank's object, in rank order. None on the other ranks.
+        On `dst`, a copy of each rank's object, in rank order. The other ranks get None.
 
     Raises
     ------
     TypeError
-        If an object cannot be pickled. Nothing has been sent then.
+        If the object cannot be pickled. Nothing has been sent then.
     ValueError
-        If `dst` is no rank of the group.
+        If `dst` is not a rank of the group.
     CollectiveMismatch
         If the ranks made different calls.
 
@@ -157,32 +171,35 @@ def scatter_object(
     *,
     config: Config | None = None,
 ) -> Any:
-    """Give rank r the object `objs[r]` of group rank `src`.
+    """Give each rank one Python object from one rank's list.
+
+    The call blocks. Objects travel as `broadcast_object` describes.
 
     Parameters
     ----------
-    objs : list
-        An object for each rank. The other ranks' is ignored, and is usually None.
+    objs : list or None
+        On `src`, a list whose entry r is for rank r. It is ignored on the other ranks, which
+        usually pass None.
     src : int
-        The group rank that sends.
-    group : GroupLike
-        The ranks that make the call.
-    tag : str
-        Names the call. All ranks pass the same.
+        The rank within the group that sends.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
     config : Config, optional
-        Its timeout and transport.
+        The timeout, transport and other settings for this call.
 
     Returns
     -------
     object
-        A copy of this rank's object.
+        A copy of the object for this rank.
 
     Raises
     ------
     TypeError
         If an object cannot be pickled. Nothing has been sent then.
     ValueError
-        If `src` is no rank of the group, or `objs` has another length than the group.
+        If `src` is not a rank of the group, or `objs` does not have one entry for each rank.
     CollectiveMismatch
         If the ranks made different calls.
 
@@ -202,30 +219,32 @@ def scatter_object(
 def all_to_all_object(
     objs: Iterable[Any], group: GroupLike, tag: str = "", *, config: Config | None = None
 ) -> list[Any]:
-    """Send `objs[r]` to rank r, and get an object from every rank.
+    """Send a Python object to each rank, and receive one from each.
+
+    The call blocks. Objects travel as `broadcast_object` describes.
 
     Parameters
     ----------
     objs : list
-        An object for each rank.
-    group : GroupLike
-        The ranks that make the call.
-    tag : str
-        Names the call. All ranks pass the same.
+        Entry r is for rank r, and may be anything that can be pickled.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
     config : Config, optional
-        Its timeout and transport.
+        The timeout, transport and other settings for this call.
 
     Returns
     -------
     list
-        Entry r is a copy of what rank r addressed to this rank.
+        Entry r is a copy of what rank r sent to this rank.
 
     Raises
     ------
     TypeError
         If an object cannot be pickled. Nothing has been sent then.
     ValueError
-        If `objs` has another length than the group.
+        If `objs` does not have one entry for each rank.
     CollectiveMismatch
         If the ranks made different calls.
 

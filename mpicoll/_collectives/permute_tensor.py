@@ -25,8 +25,35 @@ def permute_tensor(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Send the array of group rank m to group rank `src_dst[m]`. All have the same shape.
+    """Send each rank's array to one rank, so that every rank receives exactly one.
 
+    Parameters
+    ----------
+    self : array
+        This rank's values. All ranks pass the same shape and dtype.
+    src_dst : list of int
+        The array of rank m goes to rank `src_dst[m]`. All ranks pass the same list.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        The array that was sent to this rank, with the input's shape and dtype.
+
+    Raises
+    ------
+    ValueError
+        If `src_dst` does not list each rank of the group exactly once.
+
+    Examples
+    --------
     >>> permute_tensor([rank], [1, 0], WORLD).tolist()  # on rank 0
     [1]
     """

@@ -22,33 +22,38 @@ _ADJOINT = "adjoint of redistribute"
 def redistribute(
     self: Any, box_map: BoxMap, tag: str = "", *, out: Any = None, config: Config | None = None
 ) -> Any:
-    """From the box of a global array that this rank holds, the box that it wants.
+    """Move a distributed array from the boxes that the ranks hold to the boxes that they want.
 
-    Only ranks that share cells wait for each other.
+    Use it to collect a field on one rank, to go from slabs to pencils, or to restart on another
+    number of ranks. All ranks of the map's group make the call, but only those that share cells
+    wait for each other.
 
     Parameters
     ----------
     self : array
-        The cells `box_map.held`. Further trailing axes are carried along. A rank that holds None
-        passes an array of the same dtype, with length 0 along the box's axes.
+        The cells of `box_map.held`. Any further trailing axes are carried along. A rank that holds
+        None still passes an array with the right dtype and trailing axes, whose length is 0 along
+        each of the box's axes.
     box_map : BoxMap
-        The boxes of all ranks.
+        It says which box each rank holds and wants. One map serves fields of any dtype.
     tag : str, optional
-        A name for the call, which all ranks give alike.
+        A name for the call, which errors and traces show. All ranks pass the same.
     out : array, optional
-        Where to put the result. It may overlap the input.
+        An array to write the result into. If `self` is the held part of it, those cells stay where
+        they are, and only the others are written.
     config : Config, optional
-        Settings for this call.
+        The timeout, transport and other settings for this call.
 
     Returns
     -------
     lazy array
-        The cells `box_map.wanted`. For None it has length 0 along the box's axes.
+        The cells of `box_map.wanted`, with the input's trailing axes. If this rank wants None, the
+        length is 0 along each of the box's axes.
 
     Raises
     ------
     TypeError
-        If `box_map` is no BoxMap, or the input is no array.
+        If `box_map` is not a `BoxMap`, or the input is not an array.
     ValueError
         If the input does not have the shape of the held box, or `out` that of the result.
 

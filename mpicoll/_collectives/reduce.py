@@ -25,8 +25,40 @@ def reduce(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Reduce elementwise to group rank `dst`. The other ranks get an array of shape (0,).
+    """Combine the ranks' arrays element by element, and give one rank the result.
 
+    Parameters
+    ----------
+    self : array
+        This rank's values. All ranks pass the same shape and dtype.
+    reduceOp : str or ReduceOp
+        How values are combined, such as "sum" or "max". `ReduceOp` lists the choices.
+    dst : int
+        The rank within the group that receives.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : array, optional
+        On `dst`, an array to write the result into. The other ranks pass None.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        On `dst`, the reduction, with the input's shape and dtype. The other ranks get an empty
+        array of shape (0,).
+
+    Raises
+    ------
+    ValueError
+        If the op is unknown, or `dst` is not a rank of the group.
+    TypeError
+        If the op cannot reduce the input's dtype.
+
+    Examples
+    --------
     >>> reduce([1, 2], "sum", 0, WORLD).tolist()  # on rank 0
     [2, 4]
     """

@@ -31,10 +31,47 @@ def reduce_scatter_single(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Reduce elementwise, and give rank r piece r of the result along `scatter_dim`.
+    """Combine the ranks' arrays element by element, and give each rank a piece of the result.
 
-    The pieces are equal, unless `sizes` lists each rank's length.
+    `reduce_scatter_tensor`, `reduce_scatter_tensor_autograd` and `reduce_scatter_single_autograd`
+    are PyTorch's other names for this function.
 
+    Parameters
+    ----------
+    self : array
+        This rank's values. All ranks pass the same shape and dtype.
+    reduceOp : str or ReduceOp
+        How values are combined, such as "sum" or "max". `ReduceOp` lists the choices.
+    scatter_dim : int
+        The axis along which the result is cut. Rank r gets piece r.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    sizes : list of int, optional
+        The length of every rank's piece, which may be zero. By default the pieces are equal.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        This rank's piece. It has the input's shape, except along `scatter_dim`.
+
+    Raises
+    ------
+    IndexError
+        If the input has no axis `scatter_dim`.
+    ValueError
+        If the op is unknown, if `sizes` does not add up to the length of the axis, or if there is
+        no `sizes` and the ranks cannot share the axis evenly.
+    TypeError
+        If the op cannot reduce the input's dtype.
+
+    Examples
+    --------
     >>> reduce_scatter_single([1, 2, 3], "sum", 0, WORLD, sizes=[2, 1]).tolist()  # on rank 0
     [2, 4]
     """
@@ -51,8 +88,42 @@ def reduce_scatter_single_coalesced(
     out: Any = None,
     config: Config | None = None,
 ) -> list[Any]:
-    """`reduce_scatter_single` of each array along its own dimension, one operation a dtype.
+    """Do a `reduce_scatter_single` of each array in a list, with one operation for each dtype.
 
+    `reduce_scatter_tensor_coalesced` is PyTorch's older name for this function.
+
+    Parameters
+    ----------
+    inputs : list of arrays
+        This rank's values. All ranks pass the same shapes and dtypes, in the same order.
+    reduceOp : str or ReduceOp
+        How values are combined, such as "sum" or "max". `ReduceOp` lists the choices.
+    scatter_dim : list of int
+        For each array, the axis along which its result is cut into equal pieces.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    out : list of arrays, optional
+        An array to write each result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    list of lazy arrays
+        This rank's piece of each result. On N ranks, it has 1/N of its input's length along that
+        input's `scatter_dim`.
+
+    Raises
+    ------
+    ValueError, IndexError
+        If `scatter_dim` does not give each array an axis that the ranks can share evenly.
+    TypeError
+        If the op cannot reduce one of the dtypes, or the list mixes array libraries.
+
+    Examples
+    --------
     >>> pieces = reduce_scatter_single_coalesced([[1, 2], [[3, 4]]], "sum", [0, 1], WORLD)
     >>> [x.tolist() for x in pieces]  # on rank 0
     [[2], [[6]]]

@@ -28,10 +28,42 @@ def scan(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Give rank r the elementwise reduction over ranks 0 to r, in the input's shape.
+    """Give each rank the reduction over itself and the ranks before it, as in a running sum.
 
-    An exclusive scan stops at r - 1, and gives rank 0 the op's identity.
+    Parameters
+    ----------
+    self : array
+        This rank's values. All ranks pass the same shape and dtype.
+    reduceOp : str or ReduceOp
+        How values are combined, such as "sum" or "max". `ReduceOp` lists the choices.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    exclusive : bool, optional
+        If True, a rank's own values are left out. Rank 0 then gets the identity of the op, such as
+        0 for a sum.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
 
+    Returns
+    -------
+    lazy array
+        On rank r, the elementwise reduction over ranks 0 to r, or 0 to r - 1 if the scan is
+        exclusive. It has the input's shape and dtype.
+
+    Raises
+    ------
+    ValueError
+        If the op is unknown, or an exclusive scan uses "avg" or a custom op, which have no known
+        identity.
+    TypeError
+        If the op cannot reduce the input's dtype.
+
+    Examples
+    --------
     >>> first_row = scan(10 + rank, "sum", WORLD, exclusive=True)
     >>> all_gather_single(first_row, 0, WORLD).tolist()
     [0, 10]

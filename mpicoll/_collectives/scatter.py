@@ -36,12 +36,48 @@ def scatter(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """Give rank r piece r, along `scatter_dim`, of the array of group rank `src`.
+    """Cut one rank's array into pieces, and give each rank one of them.
 
-    The pieces are equal, unless `sizes` lists each rank's length. The other ranks pass an array
-    of the same shape and dtype, which is not read: `np.broadcast_to` makes one for free.
-    With `shape="auto"` they may pass None, and the call waits until it knows the shape.
+    Parameters
+    ----------
+    self : array or None
+        On `src`, the whole array. The other ranks pass an array of the same shape and dtype, whose
+        values are ignored; `np.broadcast_to` makes one that takes no memory. With `shape="auto"`
+        they may pass None.
+    scatter_dim : int
+        The axis along which the array is cut. Rank r gets piece r.
+    src : int
+        The rank within the group that sends.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    sizes : list of int, optional
+        The length of every rank's piece, which may be zero. By default the pieces are equal.
+    shape : "auto", optional
+        Pass "auto" on all ranks if only `src` knows the shape and dtype. The call then waits until
+        it has learnt them, and takes no `out`. All ranks must still pass the same `scatter_dim` and
+        `sizes`, written in the same way.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
 
+    Returns
+    -------
+    lazy array
+        This rank's piece. It has the whole array's shape, except along `scatter_dim`.
+
+    Raises
+    ------
+    IndexError
+        If the array has no axis `scatter_dim`.
+    ValueError
+        If `src` is not a rank of the group, if `sizes` does not add up to the length of the axis,
+        or if there is no `sizes` and the ranks cannot share the axis evenly.
+
+    Examples
+    --------
     >>> scatter(np.arange(4) * rank, 0, 1, WORLD).tolist()  # on rank 0
     [0, 1]
     """

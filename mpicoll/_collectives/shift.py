@@ -26,10 +26,40 @@ def shift(
     out: Any = None,
     config: Config | None = None,
 ) -> Any:
-    """The array of the rank `offset` places before this one. All have the same shape.
+    """Send each rank's array to the rank that is `offset` places further on.
 
-    It wraps around on a periodic mesh dimension. Elsewhere, ranks at the edge get `fill`.
+    The shift wraps around if the group is a periodic mesh dimension, or a periodic Cartesian
+    communicator with one dimension.
 
+    Parameters
+    ----------
+    self : array
+        This rank's values. All ranks pass the same shape and dtype.
+    offset : int
+        Rank r sends to rank `r + offset`. It may be negative.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
+    fill : number, optional
+        The value for ranks that receive nothing because the group does not wrap around.
+    out : array, optional
+        An array to write the result into, which you must not use until the wait.
+    config : Config, optional
+        The timeout, transport and other settings for this call.
+
+    Returns
+    -------
+    lazy array
+        On rank r, the array of rank `r - offset`, with the input's shape and dtype.
+
+    Raises
+    ------
+    TypeError
+        If `offset` is not an integer, or the input's dtype cannot hold `fill`.
+
+    Examples
+    --------
     >>> all_gather_single(shift([rank + 1], 1, WORLD, fill=-1), 0, WORLD).tolist()
     [-1, 1]
     """

@@ -19,11 +19,33 @@ from mpicoll._mpi import MPI
 
 
 def split(color: int | None, group: GroupLike, *, key: int = 0) -> ProcessGroup | None:
-    """The group of the ranks that pass the same `color`, ordered by `key` and then by rank.
+    """Divide a group into smaller groups, as mpi4py's `Comm.Split` does.
 
-    All ranks of `group` call this, and wait for each other. One that passes None or
-    `MPI.UNDEFINED` joins no group, and gets None. The same members get the same group again.
+    All ranks of `group` make the call, and wait for each other.
 
+    Parameters
+    ----------
+    color : int or None
+        Ranks that pass the same number join the same group. A rank that passes None or
+        `MPI.UNDEFINED` joins no group.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    key : int, optional
+        The members of each new group are ordered by this number, and then by their old rank.
+
+    Returns
+    -------
+    ProcessGroup or None
+        This rank's new group, or None if it joined none. Splitting off the same members in the same
+        order again gives the same group.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If `color` or `key` is not an integer that fits into 64 bits.
+
+    Examples
+    --------
     >>> split(0, WORLD, key=-rank).rank()  # on rank 0
     1
     """

@@ -31,11 +31,42 @@ _MOST_DIMENSIONS = 64  # NumPy's limit
 
 
 class DeviceMesh(Grid):
-    """World ranks on a grid, given as nested lists. `init_device_mesh` makes the usual ones.
+    """Ranks arranged on a grid, with a group along each dimension.
 
-    All ranks of the mesh must make it, and wait for each other. Other ranks may, and get a mesh
-    whose `get_coordinate()` is None. As a group, a mesh means all its ranks in row-major order.
+    `init_device_mesh` makes the usual meshes. Call this class to place the ranks yourself. All
+    ranks of the mesh make it together, and wait for each other. Other ranks may make it too, and
+    get a mesh whose `get_coordinate()` is None.
 
+    As a `group`, a mesh means all its ranks in row-major order, and `(mesh, "row")` means the line
+    through this rank along one dimension. `mesh["row"]` and `mesh["z", "x"]` give the sub-mesh
+    through this rank, for which the names must be in the mesh's order.
+
+    Parameters
+    ----------
+    device_type : {"cpu", "cuda"}
+        A label, as in PyTorch. The arrays that you pass decide where the data lives.
+    ranks : nested lists of int
+        The world rank at each position of the grid, which may have up to 64 dimensions.
+    mesh_dim_names : tuple of str, optional
+        A different name for each dimension.
+    periodic : bool or tuple of bool, optional
+        Whether halos and `shift` wrap around. Give one flag, or one for each dimension.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If `ranks` is not a regular grid of different world ranks, or the names or flags do not fit
+        its dimensions.
+    CollectiveMismatch
+        On all members, if their meshes differ in shape, order, names or `periodic`.
+
+    Notes
+    -----
+    Meshes that were built alike are equal. A mesh can be pickled as a `ProcessGroup` can, and then
+    has the coordinate of the rank that loads it. `with mesh:` is allowed, and does nothing.
+
+    Examples
+    --------
     >>> mesh = DeviceMesh("cpu", [[1], [0]], mesh_dim_names=("row", "col"))
     >>> all_gather_single([rank], 0, (mesh, "row")).tolist()
     [1, 0]
@@ -132,7 +163,32 @@ class DeviceMesh(Grid):
     def from_group(
         cls, group: Any, device_type: str, *, mesh_dim_names: Sequence[str] | None = None
     ) -> DeviceMesh:
-        """A one-dimensional mesh around an existing group. Nothing is communicated."""
+        """Make a one-dimensional mesh from an existing group, without communicating.
+
+        Parameters
+        ----------
+        group : group
+            The ranks of the mesh, in any form that `ProcessGroup` lists.
+        device_type : {"cpu", "cuda"}
+            A label, as in PyTorch.
+        mesh_dim_names : tuple of str, optional
+            One name, for the only dimension.
+
+        Returns
+        -------
+        DeviceMesh
+            Its shape is `(group.size(),)`.
+
+        Raises
+        ------
+        ValueError
+            If this rank is not a member of the group.
+
+        Examples
+        --------
+        >>> DeviceMesh.from_group(WORLD, "cpu").shape
+        (2,)
+        """
         call, mesh = "DeviceMesh.from_group", cls.__new__(cls)
         own = resolve_group(call, group)
         ranks = np.array(own._channel.world_ranks)
@@ -142,6 +198,7 @@ class DeviceMesh(Grid):
 
     @property
     def device_type(self) -> str:
+        """The label that the mesh was made with, "cpu" or "cuda"."""
         return self._device_type
 
     @property
@@ -154,24 +211,32 @@ class DeviceMesh(Grid):
 
     @property
     def mesh_dim_names(self) -> tuple[str, ...] | None:
+        """The name of each dimension, or None if they have no names."""
         return self._names
 
     @property
     def periodic(self) -> tuple[bool, ...]:
+        """For each dimension, whether it wraps around."""
         return self._periodic
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of ranks along each dimension."""
         return self._ranks.shape
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return self._ranks.ndim
 
     @property
     def comm(self) -> MPI.Cartcomm:
-        """A Cartesian communicator for the caller's own use. All members make the first access.
+        """A Cartesian mpi4py communicator for your own use, which you may free.
 
+        All members must make the first access together, since it waits for them.
+
+        Examples
+        --------
         >>> init_device_mesh("cpu", (1, 2), periodic=(False, True)).comm.periods
         [0, 1]
         """
@@ -179,8 +244,20 @@ class DeviceMesh(Grid):
         return grid
 
     def neighbours(self) -> list[int]:
-        """The other ranks within the mesh that touch this one, corners included, in order.
+        """List the other ranks that touch this one, including those at its corners.
 
+        Returns
+        -------
+        list of int
+            Their ranks within the mesh, sorted and each once, as `exchange` takes them.
+
+        Raises
+        ------
+        ValueError
+            If this rank is outside the mesh.
+
+        Examples
+        --------
         >>> init_device_mesh("cpu", (2,), periodic=True).neighbours()  # on rank 0
         [1]
         """
@@ -197,39 +274,110 @@ class DeviceMesh(Grid):
 
     @habits.not_a_number
     def size(self, mesh_dim: Dimension | None = None) -> int:
-        """The number of ranks along a dimension, or in the whole mesh."""
+        """Return the number of ranks along one dimension, or in the whole mesh.
+
+        Parameters
+        ----------
+        mesh_dim : int or str, optional
+            The index or name of a dimension. Leave it out to count all ranks.
+
+        Returns
+        -------
+        int
+            The number of ranks.
+
+        Raises
+        ------
+        ValueError, IndexError
+            If the mesh has no such dimension.
+
+        Examples
+        --------
+        >>> mesh = init_device_mesh("cpu", (1, 2))
+        >>> mesh.size(), mesh.size(0)
+        (2, 1)
+        """
         if mesh_dim is None:
             return self._ranks.size
         return self.shape[self._axis("size", "mesh_dim", mesh_dim)]
 
     def get_rank(self) -> int:
-        """This process's world rank."""
+        """Return this process's world rank."""
         return WORLD._channel.rank
 
     def get_coordinate(self) -> tuple[int, ...] | None:
+        """Return this rank's position along each dimension, or None if it is outside the mesh."""
         return self._coordinate
 
     def get_local_rank(self, mesh_dim: Dimension | None = None) -> int:
+        """Return this rank's position along one dimension.
+
+        Parameters
+        ----------
+        mesh_dim : int or str, optional
+            The index or name of a dimension. You may leave it out on a one-dimensional mesh.
+
+        Returns
+        -------
+        int
+            Its rank within `get_group(mesh_dim)`.
+
+        Raises
+        ------
+        ValueError, IndexError
+            If the mesh has no such dimension, or this rank is outside the mesh.
+
+        Examples
+        --------
+        >>> init_device_mesh("cpu", (1, 2)).get_local_rank(1) == rank
+        True
+        """
         return self._group_along("get_local_rank", "mesh_dim", mesh_dim)._channel.rank
 
     def get_group(self, mesh_dim: Dimension | None = None) -> ProcessGroup:
+        """Return the group of the ranks in line with this one along one dimension.
+
+        Parameters
+        ----------
+        mesh_dim : int or str, optional
+            The index or name of a dimension. You may leave it out on a one-dimensional mesh.
+
+        Returns
+        -------
+        ProcessGroup
+            The ranks whose positions differ from this rank's only along that dimension.
+
+        Raises
+        ------
+        ValueError, IndexError
+            If the mesh has no such dimension, or this rank is outside the mesh.
+
+        Examples
+        --------
+        >>> init_device_mesh("cpu", (1, 2), mesh_dim_names=("row", "col")).get_group("col").size()
+        2
+        """
         return self._group_along("get_group", "mesh_dim", mesh_dim)
 
     def get_all_groups(self) -> list[ProcessGroup]:
+        """Return a list with `get_group` of each dimension."""
         self._position("get_all_groups")
         return list(self._groups)
 
     def block(
         self, shape: Sequence[int] | int, axes: Sequence[int] | int | None = None
     ) -> tuple[slice, ...]:
-        """This rank's block of an array, cut as `block_slice` cuts each axis.
+        """Return the slices that select this rank's block of a global array.
+
+        Each split axis is cut as `np.array_split` cuts it.
 
         Parameters
         ----------
         shape : tuple of int
             The shape of the whole array.
         axes : tuple of int, optional
-            Mesh dimension d splits array axis `axes[d]`, by default d. Other axes stay whole.
+            Mesh dimension d splits the array's axis `axes[d]`, which is axis d by default. Any
+            other axes stay whole.
 
         Returns
         -------
@@ -250,8 +398,27 @@ class DeviceMesh(Grid):
         return blocks.block_of(shape, axes, self.ndim, self.block_slice)
 
     def block_slice(self, n: int, dim: Dimension | None = None) -> slice:
-        """This rank's share of `n` items along a dimension, cut as `np.array_split` cuts them.
+        """Return this rank's share of `n` items, cut as `np.array_split` cuts them.
 
+        Parameters
+        ----------
+        n : int
+            The number of items in all.
+        dim : int or str, optional
+            The dimension whose ranks share them. You may leave it out on a one-dimensional mesh.
+
+        Returns
+        -------
+        slice
+            The start and the stop of this rank's items.
+
+        Raises
+        ------
+        ValueError, IndexError
+            If `n` is negative, the mesh has no such dimension, or this rank is outside the mesh.
+
+        Examples
+        --------
         >>> init_device_mesh("cpu", (2,)).block_slice(5, 0)  # on rank 0
         slice(0, 3, None)
         """
@@ -260,8 +427,28 @@ class DeviceMesh(Grid):
         return slice(start, start + lengths[self.get_local_rank(dim)])
 
     def block_sizes(self, n: int, dim: Dimension | None = None) -> list[int]:
-        """The length of every rank's `block_slice`, as the `sizes` arguments want them.
+        """Return the length of every rank's `block_slice`.
 
+        Parameters
+        ----------
+        n : int
+            The number of items in all.
+        dim : int or str, optional
+            The dimension whose ranks share them. You may leave it out on a one-dimensional mesh.
+
+        Returns
+        -------
+        list of int
+            A length for each rank along the dimension, as the arguments `sizes`, `split_sizes` and
+            `concat_sizes` take them.
+
+        Raises
+        ------
+        ValueError, IndexError
+            If `n` is negative, the mesh has no such dimension, or this rank is outside the mesh.
+
+        Examples
+        --------
         >>> init_device_mesh("cpu", (2,)).block_sizes(5, 0)
         [3, 2]
         """
@@ -431,11 +618,45 @@ def init_device_mesh(
     periodic: bool | Sequence[bool] = False,
     comm: MPI.Intracomm | None = None,
 ) -> DeviceMesh:
-    """A mesh of the first ranks of `comm` (by default the world), in row-major order.
+    """Arrange the ranks on a grid, in row-major order.
 
-    Entries of -1 in `mesh_shape` share out the remaining ranks as evenly as possible.
-    `periodic` is one flag, or one for each dimension; `shift` and `halo_exchange` follow it.
+    All ranks of the mesh make the call, and wait for each other.
 
+    Parameters
+    ----------
+    device_type : {"cpu", "cuda"}
+        A label, as in PyTorch. The arrays that you pass decide where the data lives.
+    mesh_shape : tuple of int
+        The number of ranks along each of up to 64 dimensions. Entries of -1 share out the remaining
+        ranks as evenly as possible, as `MPI.Compute_dims` does. A mesh that is smaller than the
+        world takes its first ranks.
+    mesh_dim_names : tuple of str, optional
+        A different name for each dimension.
+    periodic : bool or tuple of bool, optional
+        Whether halos and `shift` wrap around. Give one flag, or one for each dimension.
+    comm : mpi4py.MPI.Intracomm, optional
+        The communicator whose ranks to arrange, in place of the world. If it includes spawned
+        ranks, all its ranks must make the call.
+
+    Returns
+    -------
+    DeviceMesh
+        The mesh. On a rank outside it, `get_coordinate()` is None.
+
+    Raises
+    ------
+    ValueError
+        If the shape does not fit the number of ranks, or the names or flags do not fit the shape.
+    CollectiveMismatch
+        On all members, if their meshes differ in shape, names or `periodic`.
+
+    Notes
+    -----
+    The ranks are never reordered. If the launcher places consecutive ranks on one node, the last
+    dimension therefore tends to stay within a node, where communication is fastest.
+
+    Examples
+    --------
     >>> init_device_mesh("cpu", (-1, -1), mesh_dim_names=("row", "col")).shape
     (2, 1)
     """

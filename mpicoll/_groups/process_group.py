@@ -30,8 +30,31 @@ _RESERVED = ("ranks[", "periodic[", "comm[", "split[")
 
 
 class ProcessGroup:
-    """An ordered set of ranks. Get one from WORLD, `new_group` or a mesh's `get_group`.
+    """An ordered set of ranks that make collective calls together.
 
+    `WORLD` is the group of all ranks. You get other groups from `new_group`, `split` and
+    `DeviceMesh.get_group`. Wherever a function takes `group`, you may pass any of these forms:
+
+    - A `ProcessGroup`, or its name.
+    - An mpi4py intracommunicator.
+    - A list of world ranks, such as `[3, 1, 0]`. Only those ranks make the call. The order of the
+      list is the order of the group, so `src=0` here means world rank 3.
+    - A list of such lists, such as `[[0, 1], [2, 3]]`, which means the one that holds this rank.
+    - A `DeviceMesh`, which means all its ranks in row-major order.
+    - A mesh and one of its dimensions, such as `(mesh, 1)` or `(mesh, "col")`, which means the line
+      of ranks through this one along that dimension.
+
+    Notes
+    -----
+    The first collective on `WORLD`, a communicator or a list of ranks makes the group, and so waits
+    for all its members. Ranks that share several groups must make them in the same order.
+
+    A group can be pickled, and loading it communicates with nobody. A group that came from a
+    communicator or from `split` is loaded as a separate group of the same ranks, so use either the
+    loaded one or the original on all members. A group with spawned ranks cannot be pickled.
+
+    Examples
+    --------
     >>> WORLD.size(), WORLD.group_name
     (2, 'world')
     """
@@ -48,11 +71,15 @@ class ProcessGroup:
 
     @habits.not_a_number
     def rank(self) -> int:
-        """This process's rank within the group, or -1 if it is no member."""
+        """Return this process's rank within the group, or -1 if it is not a member.
+
+        This is a method, as in PyTorch. Using `group.rank` as a number raises `TypeError`.
+        """
         return self._channel.rank
 
     @habits.not_a_number
     def size(self) -> int:
+        """Return the number of ranks in the group."""
         return self._channel.size
 
     @property
@@ -62,8 +89,12 @@ class ProcessGroup:
 
     @property
     def comm(self) -> MPI.Intracomm:
-        """An mpi4py communicator for the caller's own use. All members make the first access.
+        """An mpi4py communicator of the same ranks for your own use, as with h5py or PETSc.
 
+        All members must make the first access together, since it waits for them.
+
+        Examples
+        --------
         >>> WORLD.comm.allreduce(1)
         2
         """
@@ -295,13 +326,34 @@ OF_WORLD = Family()
 
 
 def new_group(ranks: Iterable[int], name: str | None = None) -> ProcessGroup:
-    """The group of the listed world ranks, in that order.
+    """Make a group of some of the world's ranks.
 
-    All members must call this, and wait for each other. Other ranks may call it too, and get a
-    group whose `rank()` is -1. Calls with equal arguments return the same group. Each name has
-    a communicator of its own, so two threads can use two names for the same ranks. Members that
-    list the ranks in different orders get CollectiveMismatch.
+    All members make the call, and wait for each other. Other ranks may make it too, but need not.
 
+    Parameters
+    ----------
+    ranks : list of int
+        The members' world ranks, in the order that they will have in the group.
+    name : str, optional
+        A name that collectives accept in place of the group. Each name has a communicator of its
+        own, so two threads can make calls on the same ranks at once if they use two names.
+
+    Returns
+    -------
+    ProcessGroup
+        The group. Equal arguments give the same group again. On a rank that is not a member, its
+        `rank()` is -1, it equals `MPI.COMM_NULL`, and `if group:` raises `TypeError`.
+
+    Raises
+    ------
+    ValueError
+        If `ranks` is empty, repeats a rank or lists one that the world lacks, or if `name` belongs
+        to another group.
+    CollectiveMismatch
+        On all members, if they list the ranks in different orders. They may then try again.
+
+    Examples
+    --------
     >>> backwards = new_group([1, 0], name="backwards")
     >>> all_gather_single([rank], 0, "backwards").tolist()
     [1, 0]

@@ -63,11 +63,14 @@ def start() -> None:
 
 
 def progress() -> None:
-    """Advance every pending collective as far as it goes without waiting for a peer.
+    """Advance every pending collective as far as it can go without waiting for another rank.
 
-    The progress thread does this by itself. Call it during long computations when there is no
-    such thread: with MPICOLL_PROGRESS=0, or below MPI_THREAD_MULTIPLE.
+    A background thread normally does this for you. There is no such thread if you set
+    `MPICOLL_PROGRESS=0`, or if MPI runs below `MPI_THREAD_MULTIPLE`. In those cases, call this now
+    and then during a long computation.
 
+    Examples
+    --------
     >>> total = all_reduce(1, "sum", WORLD)
     >>> while not total.is_completed():
     ...     progress()

@@ -17,11 +17,23 @@ _LOCAL_RANKS = (
 
 
 def bind_device() -> int:
-    """Make one of the visible GPUs this thread's current device, and return its number.
+    """Give this rank one of its node's GPUs, and make that this thread's current device.
 
-    The ranks of a node take the GPUs in turn. Only those in CUDA_VISIBLE_DEVICES count, so a
-    rank to which Slurm shows one GPU gets that one. All ranks must call this. It needs MPI only
-    under a launcher that does not tell a process its rank within the node.
+    The ranks of a node take the GPUs in turn. Only those in `CUDA_VISIBLE_DEVICES` count, so a rank
+    to which Slurm shows one GPU gets that one. All ranks must call this. It needs MPI only under a
+    launcher that does not tell a process its rank within the node.
+
+    Returns
+    -------
+    int
+        The number of the GPU.
+
+    Raises
+    ------
+    ImportError
+        If CuPy is not installed.
+    RuntimeError
+        If no GPU can be used.
     """
     local_rank = _local_rank()
     try:

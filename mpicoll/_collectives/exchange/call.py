@@ -32,31 +32,37 @@ def exchange(
     neighbours: Sequence[int] | None = None,
     config: Config | None = None,
 ) -> tuple[Any, Any]:
-    """Send row i to group rank `dest[i]`. The call waits for its peers.
+    """Send each row to the rank that `dest` names for it, as when particles migrate.
+
+    No rank needs to know how many rows it will receive. To find that out, the call waits for the
+    other ranks. It copies every row that it is given, so it is quickest if you pass only the rows
+    that leave.
 
     Parameters
     ----------
     self : array or list of arrays
-        The rows, along dimension 0. Ranks may hold any number. The arrays of a list are equally
-        long, may differ in dtype and in the shape of a row, and travel together.
-    dest : array of integers
-        The group rank for each row.
-    group : GroupLike
-        The ranks that make the call.
-    tag : str
-        Names the call. All ranks pass the same.
+        The rows, along axis 0. Each rank may have any number of them. The arrays of a list travel
+        together. They must be equally long, but may differ in dtype and in their other axes.
+    dest : array of int
+        Entry i is the rank within the group to which row i goes.
+    group : group
+        The ranks that make the call, in any form that `ProcessGroup` lists.
+    tag : str, optional
+        A name for the call, which errors and traces show. All ranks pass the same.
     neighbours : list of int, optional
-        Group ranks that list each other. Rows go only to them or stay, and only they wait for
-        each other.
+        The only other ranks to which rows may go, such as `DeviceMesh.neighbours` returns. This
+        rank then waits only for them, although all ranks of the group still make the call. If rank
+        A lists B, then B must list A.
     config : Config, optional
-        Its timeout and transport.
+        The timeout, transport and other settings for this call.
 
     Returns
     -------
     rows : lazy array or list of lazy arrays
-        Ordered by their source rank, then as they were ordered there.
+        The rows that arrived, ordered by the rank that sent them. Those from one rank keep their
+        order. A list of arrays gives a list.
     counts : lazy array
-        `counts[r]` of the rows came from rank r.
+        Entry r is the number of rows that came from rank r.
 
     Raises
     ------
@@ -64,6 +70,14 @@ def exchange(
         If `dest` does not give a valid rank for each row. Nothing has been sent then.
     CollectiveMismatch
         If the ranks' rows differ in dtype or shape, or their `neighbours` are not mutual.
+
+    Notes
+    -----
+    Suppose that rank A lists B as a neighbour, but B does not list A. If they share a node, A
+    raises at once. Otherwise B raises at its next long wait in mpicoll or at its exit, and the
+    group refuses further calls.
+
+    On more than 256 ranks, a rank may send or receive at most 2**31 - 1 rows.
 
     Examples
     --------
