@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numba
+
+from mpicoll._native.front_end import OPTIONS
 
 
 def compile_kernel(
@@ -20,7 +23,8 @@ def compile_kernel(
     parameters = inspect.signature(function).parameters.values()
     is_object = [parameter.annotation == "Arrays" for parameter in parameters]
     signature = numba.int64(*[numba.int64] * len(is_object))
-    compiled = numba.cfunc(signature, error_model="numpy")(function)
+    # With the options of a helper, since Numba compiles those anew for each set of their caller's.
+    compiled = numba.cfunc(signature, **OPTIONS)(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     entries = llvm.parse_assembly(_entry_points(symbol, compiled.native_name, is_object))
     entries.triple, entries.data_layout = module.triple, module.data_layout
@@ -28,8 +32,10 @@ def compile_kernel(
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name not in (symbol, f"{symbol}_python"):
             value.linkage = "internal"
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
-    passes.getModulePassManager().run(module, passes)
+    # Only after a first round does LLVM see that no helper takes Numba's path for exceptions.
+    for level in (1, 3):
+        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(level))
+        passes.getModulePassManager().run(module, passes)
     _check_self_contained(module, symbol, is_custom)
     code: bytes = machine.emit_object(module)
     return code
@@ -41,12 +47,17 @@ def plain_numba() -> Iterator[None]:
     numba.config.reload_config()
     saved = numba.config.DISABLE_JIT, numba.config.BOUNDSCHECK
     numba.config.DISABLE_JIT, numba.config.BOUNDSCHECK = 0, None
+    # Numba makes so many objects that collecting would take a fifth of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", numba.NumbaWarning)
             yield
     finally:
         numba.config.DISABLE_JIT, numba.config.BOUNDSCHECK = saved
+        if was_collecting:
+            gc.enable()
 
 
 def _entry_points(symbol: str, body: str, is_object: list[bool]) -> str:

@@ -17,6 +17,8 @@ _NUMBA_THAT_WORKS = ("0.62", "0.68")
 _lock = threading.RLock()
 #: Of the kernels that are loaded, by address.
 names: dict[int, str] = {}
+#: The kernel that is being loaded or compiled, if any.
+awaited: list[str] = []
 
 
 class Kernel(NamedTuple):
@@ -28,7 +30,11 @@ class Kernel(NamedTuple):
 def load(name: str, *parameters: str) -> Kernel:
     """The kernel "module.function". Given parameters, that function builds the kernel."""
     with _lock:
-        return _load(name, parameters)
+        awaited.append(name)
+        try:
+            return _load(name, parameters)
+        finally:
+            awaited.pop()
 
 
 def store(name: str, *parameters: str) -> None:

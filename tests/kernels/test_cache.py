@@ -97,3 +97,24 @@ def test_a_numba_that_cannot_build_a_kernel_is_told_which_releases_can(monkeypat
     ) as caught:
         loader._build("steps.advance", ())
     assert "cgutils" in str(caught.value.__cause__)
+
+
+def test_a_long_compilation_shows_its_progress(tmp_path):
+    source = """
+        import time
+        from mpicoll._diagnosis import compiling, reports
+        from mpicoll._native import cache, loader
+
+        def build_slowly(*kernel, build=loader._build):
+            while not lines[1:]:
+                time.sleep(0.01)
+            return build(*kernel)
+
+        lines, loader._build, compiling._PROGRESS_SECONDS = [], build_slowly, 0.01
+        reports.listeners.append(lines.append)
+        cache.listeners.append(compiling.announce)
+        loader.load("overflow.fail")
+        print(lines[1])
+    """
+    job = jobs.run_script(source, ranks=1, env={"MPICOLL_CACHE_DIR": str(tmp_path)}).succeeded()
+    assert "0 kernels done, now overflow.fail" in job.stdout

@@ -89,6 +89,7 @@ def run(command, *, timeout=120, env=None, cwd=None):
             raise
     # Which test is the first to need a kernel depends on their order.
     stderr, notices = re.subn(r"mpicoll: compiling kernels.*\n", "", stderr)
+    stderr = re.sub(r"mpicoll: still compiling.*\n", "", stderr)
     return Job(process.returncode, stdout, stderr, time.monotonic() - start, notices)
 
 

@@ -16,10 +16,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
+from mpicoll._native.front_end import OPTIONS
 from mpicoll._native.layout import CACHE_LINE, WORD
 from mpicoll._native.word_types import Address, Object, Pointer
 
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {**OPTIONS, "no_cfunc_wrapper": True}
 Function = TypeVar("Function", bound=Callable[..., Any])
 Struct = TypeVar("Struct")
 
