@@ -109,6 +109,7 @@ def _describe(spec: Spec, group: ProcessGroup, routes: BoxRoutes) -> Movement:
         outputs=(Spec((*routes.wanted_shape, *carried), spec.dtype),),
         sends=_messages(routes.leaving, routes.held, carried),
         receives=_messages(routes.arriving, routes.wanted, carried),
+        is_box_to_box=True,
     )
 
 

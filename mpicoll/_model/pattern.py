@@ -234,6 +234,8 @@ class Movement(Pattern):
     receives: Messages
     #: If given, what arrives is combined with what lies there, in the order of the senders' ranks.
     op: str = ""
+    #: Whether each message is a single plain box at both ends, even though it is not `uniform`.
+    is_box_to_box: bool = False
     #: With an op: what lies there at first.
     initial: tuple[tuple[Box, Box], ...] = ()
 

@@ -22,7 +22,7 @@ def serves_movement(pattern: Movement) -> bool:
     """The two ends of a large message decide alike. Either way can take a small one."""
     if pattern.op or len(pattern.inputs) != 1 or len(pattern.outputs) != 1:
         return False
-    if pattern.is_among_neighbours and not pattern.uniform:  # their messages have several boxes
+    if pattern.is_among_neighbours and not (pattern.uniform or pattern.is_box_to_box):
         return False
     sides = (pattern.sends, pattern.inputs), (pattern.receives, pattern.outputs)
     return any_of(
