@@ -70,7 +70,6 @@ _METHODS = {
 # Attributes that Dynamo reads from a function
 TRACED_INSTEAD = "_torchdynamo_inline"
 IS_CONSTANT = "_dynamo_marked_constant"
-IS_NOT_TRACED = "_torchdynamo_disable"
 
 CHECKPOINT_CONTEXTS = "_checkpoint_context_fn"  # in the `meta` of a graph
 IGNORED_BY_DDP = "_ddp_ignored"  # on a parameter

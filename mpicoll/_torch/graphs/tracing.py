@@ -26,6 +26,7 @@ from mpicoll._collectives.shape_round import announced
 from mpicoll._collectives.size_round import with_found_sizes
 from mpicoll._groups.mesh import sub_mesh
 from mpicoll._groups.resolve import resolve_group
+from mpicoll._native.upcalls import upcalls
 from mpicoll._torch import private
 from mpicoll._torch.graphs import encoding, operators
 from mpicoll._torch.graphs.passes import finish_graph
@@ -214,10 +215,8 @@ def _register() -> None:
     for original, stand_in in stand_ins.items():
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(stand_in)
 
-    # Dynamo ignores the stand-in of a method. This is the mark that torch.compiler.disable sets.
-    vars(mpicoll.AsyncCollectiveTensor.wait)[private.IS_NOT_TRACED] = True
-
     library.keep_from_dynamo(mpicoll, mpicoll.AsyncCollectiveTensor, LazyTensor)
+    private.never_compile(upcalls.wait_for_result_slowly.__code__)  # behind the native `wait`
 
 
 _register()
