@@ -75,10 +75,11 @@ def _load_kernels() -> int:
         capi.numpy_function,
         (69, 85, 94, 282),  # PyArray_FromAny, _NewCopy, _NewFromDescr and _SetBaseObject
     )
+    launch = load("launching.launch")  # the slowest to compile, while other ranks do the rest
     runtime.add_to_key, runtime.advance, runtime.start = (
         load(name).address for name in ("keys.add_value", "steps.advance", "operations.start")
     )
     runtime.wait = load("operations.wait").address
     for name in ("start", "wait", "retire"):
         capi.add_method(Operation, name, load(f"operations.{name}").address)
-    return load("launching.launch").address
+    return launch.address

@@ -45,6 +45,15 @@ _OTHERS = {
 }
 
 
+def likely_after(entry: Entry) -> list[Entry]:
+    """Every program needs all the essential kernels, and most take both sums and maxima."""
+    if entry[0] in ESSENTIAL:
+        return [(name,) for name in ESSENTIAL]
+    if entry[0] == "reduce.fold" and entry[2] in ("float32", "float64"):
+        return [(entry[0], "max" if entry[1] == "sum" else "sum", *entry[2:])]
+    return []
+
+
 def for_any_call() -> Iterator[Entry]:
     yield from ((name,) for name in ESSENTIAL)
     for module, names in _OTHERS.items():

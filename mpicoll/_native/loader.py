@@ -55,7 +55,8 @@ def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
     if _is_custom(parameters):
         code = build()
     else:
-        code = cache.fetch(symbol, _target_name(), build, functools.partial(_help_with, name))
+        meanwhile = functools.partial(_help_with, (name, *parameters))
+        code = cache.fetch(symbol, _target_name(), build, meanwhile)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry = engine.get_function_address(f"{symbol}_python")
@@ -64,11 +65,12 @@ def _load(name: str, parameters: tuple[str, ...]) -> Kernel:
     return Kernel(address, capi.builtin(symbol, entry))
 
 
-def _help_with(awaited: str) -> None:
-    """At a first start, ranks share out the kernels that all of them are about to need."""
-    for name in catalogue.ESSENTIAL if awaited in catalogue.ESSENTIAL else ():
-        build = functools.partial(_build, name, ())
-        cache.fetch_unless_busy(_symbol(name, ()), _target_name(), build)
+def _help_with(awaited: catalogue.Entry) -> None:
+    """While another rank compiles a kernel, compile those that are likely to be needed next."""
+    for entry in catalogue.likely_after(awaited):
+        name, parameters = entry[0], entry[1:]
+        build = functools.partial(_build, name, parameters)
+        cache.fetch_unless_busy(_symbol(name, parameters), _target_name(), build)
 
 
 def _is_custom(parameters: tuple[str, ...]) -> bool:
