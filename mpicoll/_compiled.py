@@ -114,18 +114,16 @@ def _same_array(context: Any, builder: Any, source: Any, target: Any, value: Any
 def type_of_lazy(result: AsyncCollectiveTensor) -> Any:
     if not isinstance(array := result._array, np.ndarray):
         raise AttributeError("only a result on the host is an array to Numba")
-    flags = array.flags
-    key = (
-        array.dtype,
-        array.ndim,
-        flags.c_contiguous,
-        flags.f_contiguous,
-        flags.writeable,
-        flags.aligned,
-    )
-    if key not in _lazy_types:
+    if (key := _type_key(array)) not in _lazy_types:
         _lazy_types[key] = LazyArrayType(numba.typeof(np.asarray(array)))
     return _lazy_types[key]
+
+
+def _type_key(array: np.ndarray) -> tuple[Any, ...]:
+    """All that its Numba type depends on. Making a type takes as long as a hundred small calls."""
+    flags = array.flags
+    layout = flags.c_contiguous, flags.f_contiguous
+    return array.dtype, array.ndim, layout, flags.writeable, flags.aligned
 
 
 _lazy_types: dict[Any, Any] = {}
@@ -251,14 +249,20 @@ def type_of_bound_call(call: BoundCall) -> Any:
         shown = arrays if is_list else arrays[0]
         if not all(type(x) is np.ndarray and _is_known(x.dtype) for x in arrays):
             call._for_numba = BoundCallType(types.none, False), None, []
-        elif call._makes_results:
-            call._for_numba = BoundCallType(numba.typeof(shown), True), None, []
         else:
-            dimensions = [(array, array.ndim) for array in arrays]
-            call._for_numba = BoundCallType(numba.typeof(shown), False), shown, dimensions
+            makes_results = bool(call._makes_results)
+            key = is_list, makes_results, *map(_type_key, arrays)
+            if key not in _bound_types:
+                _bound_types[key] = BoundCallType(numba.typeof(shown), makes_results)
+            dimensions = [] if makes_results else [(array, array.ndim) for array in arrays]
+            call._for_numba = _bound_types[key], None if makes_results else shown, dimensions
     return call._for_numba[0]
 
 
+_bound_types: dict[Any, Any] = {}
+
+
+@functools.cache
 def _is_known(dtype: np.dtype[Any]) -> bool:
     try:
         return dtype != np.float16 and bool(numba.from_dtype(dtype))

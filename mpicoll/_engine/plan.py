@@ -79,6 +79,7 @@ class Plan(PlanRecord):
     ) -> Plan:
         channel.check_usable()
         steps = Steps(pattern, strides, outs, channel.topology.window)
+        steps.pads_sends = channel.topology.pads_sends
         transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
         if isinstance(pattern, WideAllToAll) and not (pattern.is_round and transport == "nodes"):
             transport = "mpi"

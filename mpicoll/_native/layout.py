@@ -581,6 +581,8 @@ class MpiLink(NamedTuple):
     nodes: int
     first_tag: int
     requests: int  # offset of theirs
+    padded: int = 0  # a datatype for a send of `padded_bytes`
+    padded_bytes: int = -1
 
 
 class Greet(NamedTuple):

@@ -1,9 +1,12 @@
-"""The limit of libfabric's `tcp` provider, on which MPICH runs where there is only Ethernet.
+"""The quirks of libfabric's `tcp` provider, on which MPICH runs where there is only Ethernet.
 
 The provider stores 64 messages from a peer for which no receive has been posted. Then it stops
 reading that peer's socket, so that no later message gets through, not even one of the program's
 own barrier. It reads the limit from the environment once, as MPI starts. Importing mpicoll lifts
 the limit if that is still to come. Otherwise the calls must keep below it, which `pacing` sees to.
+
+MPICH also has the provider acknowledge each contiguous send that is too long to inject, which costs
+a round trip. It does not do so for a derived datatype that has a gap, even one behind the data.
 """
 
 from __future__ import annotations
@@ -18,6 +21,8 @@ from mpicoll._mpi import MPI
 _LIMIT = "FI_TCP_MAX_SAVED"
 _NO_LIMIT = 2**31 - 1  # the provider allocates only for the messages that come
 _AMPLE = 8192
+#: Where Linux lists network adapters that have providers of their own.
+_FAST_ADAPTERS = ("/sys/class/infiniband", "/sys/class/cxi")
 
 
 def _has_loaded(library: str) -> bool:
@@ -42,8 +47,26 @@ _is_lifted = _lift_limit()
 @functools.cache
 def limits_early_messages() -> bool:
     """MPI does not tell which provider it chose, so this is true wherever it may be `tcp`."""
-    providers = os.environ.get("FI_PROVIDER", "").lower()
-    may_be_tcp = not providers or providers.startswith("^") or re.search("tcp|net", providers)
-    if _is_lifted or not may_be_tcp:
+    if _is_lifted or not (_is_tcp_chosen() or _is_choice_open()):
         return False
-    return _has_loaded("libfabric") or bool(re.search(r"Device:.*ofi", MPI.Get_library_version()))
+    return _has_loaded("libfabric") or _is_mpich_on_libfabric()
+
+
+@functools.cache
+def acknowledges_sends() -> bool:
+    """This is true only where `tcp` is all but certain, since a gap would slow other providers."""
+    has_fast_adapter = any(any(Path(folder).glob("*")) for folder in _FAST_ADAPTERS)
+    is_tcp = _is_tcp_chosen() or (_is_choice_open() and not has_fast_adapter)
+    return is_tcp and _is_mpich_on_libfabric()
+
+
+def _is_choice_open() -> bool:
+    return os.environ.get("FI_PROVIDER", "")[:1] in ("", "^")
+
+
+def _is_tcp_chosen() -> bool:
+    return not _is_choice_open() and bool(re.search("tcp|net", os.environ["FI_PROVIDER"].lower()))
+
+
+def _is_mpich_on_libfabric() -> bool:
+    return bool(re.search(r"Device:.*ofi", MPI.Get_library_version()))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpicoll import _mpi, _tuning
-from mpicoll._model.lengths import all_equal, any_of, wrapped
+from mpicoll._model.lengths import all_equal, any_of, is_always, wrapped
 from mpicoll._model.pattern import Spread
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
@@ -30,6 +30,15 @@ class Span(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + self.nbytes
+
+
+def padded_send(steps: Steps, nbytes: int) -> MPI.Datatype | None:
+    """The datatype of which one element sends so many bytes sooner, if there is one."""
+    if not steps.pads_sends:
+        return None
+    if is_always(nbytes > _tuning.ENVELOPE_BYTES) and nbytes <= _tuning.MOST_PADDED_BYTES:
+        return mpi_ops.padded_datatype(nbytes, owner=steps)
+    return None
 
 
 class MpiCalls:
@@ -92,7 +101,9 @@ class MpiCalls:
     def post(self, name: str, place: Place, nbytes: int, peer: int, tag: int | None = None) -> None:
         """An Isend, Issend or Irecv. Without a `tag`, it takes that of the call's data."""
         own = Place(layout.CALL_NUMBER, overruns.first_data_tag(nbytes)) if tag is None else tag
-        self.call(name, *self._message(place, Span(0, nbytes)), peer, own)
+        padded = padded_send(self._steps, nbytes) if name == "Isend" else None
+        message = (place, 1, padded) if padded else self._message(place, Span(0, nbytes))
+        self.call(name, *message, peer, own)
 
     def reduce(
         self,

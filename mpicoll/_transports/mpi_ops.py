@@ -82,13 +82,26 @@ def row_datatype(nbytes: int) -> MPI.Datatype:
 
 def long_datatype(offset: int, nbytes: int, owner: object) -> MPI.Datatype:
     """It covers a range beyond what a C int can count, for as long as `owner` lives."""
-    _free([reference for reference in list(_derived) if reference() is None])
+    _free_orphans()
     piece_bytes = _tuning.MAX_COUNT // 2
     (pieces, rest), piece = divmod(nbytes, piece_bytes), MPI.BYTE.Create_contiguous(piece_bytes)
     places = [offset, offset + nbytes - rest]
     whole = MPI.Datatype.Create_struct([pieces, rest], places, [piece, MPI.BYTE])
     piece.Free()
     return _committed(whole, owner)
+
+
+def padded_datatype(nbytes: int, owner: object) -> MPI.Datatype:
+    """So many bytes and a gap behind them, for as long as `owner` lives."""
+    _free_orphans()
+    data = MPI.BYTE.Create_contiguous(nbytes)
+    padded = data.Create_resized(0, nbytes + 1)
+    data.Free()
+    return _committed(padded, owner)
+
+
+def _free_orphans() -> None:
+    _free([reference for reference in list(_derived) if reference() is None])
 
 
 def _committed(datatype: MPI.Datatype, owner: object) -> MPI.Datatype:

@@ -11,6 +11,7 @@ from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND
 from mpicoll._native.word_types import NO_ADDRESS, Address
 from mpicoll._transports import checks, meeting, tags
+from mpicoll._transports.mpi_calls import padded_send
 from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
@@ -48,6 +49,7 @@ class Relay:
         )
         self.inbox = self.reserve(CACHE_LINE + _tuning.GREETING_BYTES)
         self.data, self._has_ticket, self._stage = self.message + CACHE_LINE, False, 0
+        self._greeting_bytes = CACHE_LINE
         meeting.describe(steps)
         steps.needs_thread = self.is_leader
         if self.is_leader:
@@ -88,6 +90,7 @@ class Relay:
         steps.settle()
 
     def meet(self, data_bytes: int = 0) -> None:
+        self._greeting_bytes = CACHE_LINE + data_bytes
         if self.is_leader:  # it goes on within the call, as far as it can
             self.steps.run("leading.meet", *layout.Meet(self.message, data_bytes))
             self.steps.prepare_to_read(range(len(self.topology.local)))
@@ -100,6 +103,8 @@ class Relay:
             rounds = [layout.Round(peer, role) for peer, role in self.topology.rounds]
             head = layout.Greet(self.message, self.inbox, kernel, len(rounds))
             link = self.link(2, tags.GREETINGS)
+            if padded := padded_send(self.steps, nbytes := self._greeting_bytes):
+                link = link._replace(padded=wrapped(padded.handle), padded_bytes=nbytes)
             self.steps.run("leading.greet", *head, *link, *itertools.chain(*rounds))
             self.steps.run("leading.judge", *layout.Judge(self.message, self._has_ticket))
 

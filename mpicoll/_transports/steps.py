@@ -66,6 +66,8 @@ class Steps:
         self.keeps_inputs = False
         #: Whether its payload is written in pieces whose places may be reused.
         self.is_pipelined = False
+        #: Whether its sends should take a datatype with a gap, as `Topology.pads_sends` says.
+        self.pads_sends = False
         self._constants: list[int] = []
         self._steps: list[tuple[int, Sequence[int]]] = []
         self._final_steps: list[tuple[int, Sequence[int]]] = []

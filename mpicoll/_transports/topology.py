@@ -21,6 +21,8 @@ class Topology:
     """Making one is collective."""
 
     _has_lost_a_window = False
+    #: Whether a send between nodes is quicker as a datatype with a gap. `libfabric` says why.
+    pads_sends = False
 
     def __init__(self, comm: MPI.Intracomm, has_thread: bool) -> None:
         node = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank))
@@ -67,6 +69,7 @@ class Topology:
         self.may_relay = bool(own[1]) and len(self.nodes) > 1
         #: Whether every rank has a window and a progress thread.
         self.has_threads = bool(own[1])
+        self.pads_sends = len(self.nodes) > 1 and libfabric.acknowledges_sends()
         is_limited = len(self.nodes) > 1 and libfabric.limits_early_messages()
         #: Whether this rank holds calls back for that limit, which its thread must then post.
         self.is_paced = is_limited and has_thread

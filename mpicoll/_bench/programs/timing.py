@@ -91,9 +91,12 @@ def _communication_share(program: Program, size: int, steps: int) -> float:
 def _steps_in_run(set_up: SetUp, most: int, effort: Effort) -> int:
     if effort.crowded:
         return part.CROWDED_LOOP_LENGTH
-    runs = (functools.partial(set_up(seed), _TRIAL_STEPS) for seed in range(2))
-    seconds = min(map(harness.seconds_of, runs)) / _TRIAL_STEPS
-    return min(max(round(_RUN_SECONDS / seconds), _FEWEST_STEPS), most)
+    steps = _TRIAL_STEPS
+    for _ in range(2):  # a few short steps take less time than entering the loop
+        runs = (functools.partial(set_up(seed), steps) for seed in range(2))
+        seconds = min(map(harness.seconds_of, runs)) / steps
+        steps = min(max(round(_RUN_SECONDS / seconds), _FEWEST_STEPS), most)
+    return steps
 
 
 def _contender(name: str, set_up: SetUp, steps: int) -> Contender:

@@ -109,7 +109,10 @@ def post(
     request = addresses(operation.bases)[REQUESTS] + mpi.requests + index * WORD
     function = mpi.isend if is_send else mpi.irecv
     tag = mpi.first_tag + operation.sequence % TAGGED_CALLS
-    error = _call_post(function, buffer, nbytes, mpi.byte, peer, tag, mpi.comm, request)
+    count, datatype = nbytes, mpi.byte
+    if is_send and nbytes == mpi.padded_bytes:
+        count, datatype = 1, mpi.padded
+    error = _call_post(function, buffer, count, datatype, peer, tag, mpi.comm, request)
     return -abs(error) if error else DONE
 
 
