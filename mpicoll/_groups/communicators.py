@@ -33,6 +33,8 @@ _FREED = "its communicator has been freed"
 _seen: collections.Counter[Ranks] = collections.Counter()
 #: The mesh of each Cartesian communicator's group that has served as one.
 meshes: dict[ProcessGroup, Any] = {}
+#: A tenth of the time that asking MPI for the attribute takes.
+by_handle: dict[int, ProcessGroup] = {}
 _families: dict[ProcessGroup, Family] = {}
 _lock = threading.RLock()  # a signal handler may call too
 
@@ -44,6 +46,7 @@ def _keyval() -> int:
 
 
 def _on_free(comm: MPI.Comm, keyval: int, group: ProcessGroup) -> None:
+    by_handle.pop(comm.handle, None)
     if comm == MPI.COMM_SELF:
         return  # MPI is finalizing
     _families.pop(group, None)  # the meshes that were made with `comm=` outlive it
@@ -79,7 +82,7 @@ def world_ranks_of(comm: MPI.Intracomm) -> Ranks:
 
 def group_of_communicator(call: str, given: MPI.Comm) -> ProcessGroup:
     if given == MPI.COMM_WORLD:
-        return WORLD
+        return by_handle.setdefault(given.handle, WORLD)
     comm = check_communicator(call, "group", given)
     with _lock:
         group: ProcessGroup | None = comm.Get_attr(_keyval())  # type: ignore[assignment]
@@ -92,6 +95,7 @@ def group_of_communicator(call: str, given: MPI.Comm) -> ProcessGroup:
             group = by_name[name] = ProcessGroup(name, channel, periodic)
             reuse.searches[channel] = reuse.Search(channel, comm)
             comm.Set_attr(_keyval(), group)
+            by_handle[comm.handle] = group
         return group
 
 

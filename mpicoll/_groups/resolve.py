@@ -9,7 +9,7 @@ import numpy as np
 
 from mpicoll import _mpi
 from mpicoll._arguments import entries
-from mpicoll._groups.communicators import group_of_communicator
+from mpicoll._groups.communicators import by_handle, group_of_communicator
 from mpicoll._groups.process_group import (
     OF_WORLD,
     WORLD,
@@ -57,6 +57,8 @@ def resolve_group(call: str, group: Any) -> ProcessGroup:
 
 
 def _look_up(call: str, group: Any) -> ProcessGroup:
+    if by_handle and isinstance(group, MPI.Comm) and group.handle in by_handle:
+        return by_handle[group.handle]
     if isinstance(group, ProcessGroup):
         return group
     if isinstance(group, Grid):
