@@ -572,6 +572,12 @@ def wait_tensors(tensors: Iterable[Any]) -> list[Any]:
     >>> wait_tensors(all_reduce_coalesced([[1], [2.5]], "sum", WORLD))
     [array([2]), array([5.])]
     """
+    if type(tensors) is not list:
+        _check_iterable(tensors)
+    return [x.wait() if type(x) is AsyncCollectiveTensor else wait_tensor(x) for x in tensors]
+
+
+def _check_iterable(tensors: object) -> None:
     if isinstance(tensors, Mapping):
         raise TypeError(
             f"wait_tensors: tensors must be a list of results, not a {type(tensors).__name__}; "
@@ -582,4 +588,3 @@ def wait_tensors(tensors: Iterable[Any]) -> list[Any]:
             f"wait_tensors: tensors must be a list of results, not a {type(tensors).__name__}; "
             "use wait_tensor for a single one"
         )
-    return [x.wait() if type(x) is AsyncCollectiveTensor else wait_tensor(x) for x in tensors]
