@@ -4,15 +4,27 @@ PYTHON ?= python3
 EXTRA ?=
 VENV := .venv-$(MPI)
 BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+ON_TWO_RANKS := $(BIN)/mpiexec -n 2 $(BIN)/python
 
 export OMPI_ALLOW_RUN_AS_ROOT = 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM = 1
 
-.PHONY: demo test suite lint bench env clean
+# `$(SAY) "text"; command` says what the command does, and shows every 10 s that it is still at it.
+SAY = @say() { \
+	echo "== $$1"; \
+	(s=0; while sleep 1 && kill -0 $$$$ 2>/dev/null; do \
+		s=$$((s + 1)); [ $$((s % 10)) != 0 ] || echo "   still working, after $$s s"; \
+	done) & trap "kill $$!" EXIT; \
+}; say
 
-demo: env
-	$(BIN)/mpiexec -n 2 $(BIN)/python examples/nas_ft.py
-	$(BIN)/mpiexec -n 2 $(BIN)/python -m mpicoll bench --cases programs.lattice_boltzmann --seconds 0.1
+.PHONY: demo test suite lint docs bench env clean
+
+demo: $(VENV)/installed-demo
+	$(SAY) "Running the NAS FT benchmark on two ranks, and checking its answer"; \
+	$(ON_TWO_RANKS) examples/nas_ft.py
+	$(SAY) "Timing a lattice Boltzmann code with mpicoll and with mpi4py"; \
+	$(ON_TWO_RANKS) -m mpicoll bench --cases programs.lattice_boltzmann --seconds 0.1
 
 test: env
 	$(BIN)/python -m tests.run $(or $(ARGS),--quick)
@@ -26,16 +38,32 @@ lint: env
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: $(VENV)/installed-docs
+	$(SAY) "Building the manual"; NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	@echo "== The manual begins at site/index.html"
+
 bench: env
-	$(BIN)/mpiexec -n 2 $(BIN)/python -m mpicoll bench $(ARGS)
+	$(ON_TWO_RANKS) -m mpicoll bench $(ARGS)
 
 env: $(VENV)/installed
-	$(if $(EXTRA),$(BIN)/pip install --quiet $(EXTRA))
+ifneq ($(EXTRA),)
+	$(SAY) "Installing $(EXTRA)"; $(PIP_INSTALL) $(EXTRA)
+endif
 
-$(VENV)/installed: setup.cfg
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[$(MPI),test,lint]"
-	touch $@
+$(BIN)/pip:
+	$(SAY) "Making the virtual environment $(VENV)"; $(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-demo: setup.cfg | $(BIN)/pip
+	$(SAY) "Installing mpicoll, with NumPy, Numba, mpi4py and $(MPI)"; \
+	$(PIP_INSTALL) --editable ".[$(MPI)]" && touch $@
+
+$(VENV)/installed: setup.cfg | $(BIN)/pip
+	$(SAY) "Installing mpicoll, $(MPI), and the tools that test and lint"; \
+	$(PIP_INSTALL) --editable ".[$(MPI),test,lint]" && touch $@ $@-demo
+
+$(VENV)/installed-docs: setup.cfg | $(BIN)/pip
+	$(SAY) "Installing the tools that build the manual"; \
+	$(PIP_INSTALL) --editable ".[docs]" && touch $@
 
 clean:
-	rm -rf .venv-mpich .venv-openmpi build dist *.egg-info
+	rm -rf .venv-mpich .venv-openmpi build dist site *.egg-info

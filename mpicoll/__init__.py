@@ -93,7 +93,7 @@ from mpicoll._groups.process_group import WORLD, ProcessGroup, new_group
 from mpicoll._process.session import progress
 from mpicoll._torch import gates as _gates
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "WORLD",

@@ -28,10 +28,10 @@ class Config:
     copy_input : bool, optional
         By default a call copies its input before it returns. Pass False to promise that the input
         stays unchanged until the wait, which can save the copy of a large array.
-    timeout : float or None, optional
+    timeout : float or None, default: from the environment
         The seconds that a wait may block before it raises `CollectiveTimeout`. The default is
         `MPICOLL_TIMEOUT`, or else None, which sets no limit.
-    check : bool, optional
+    check : bool, default: from the environment
         If True, the ranks compare their calls before they send any data, so the call waits for all
         of them. The default is `MPICOLL_CHECK`, or else False.
 

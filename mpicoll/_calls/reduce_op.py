@@ -51,7 +51,7 @@ class ReduceOp:
     Python's own `bool` and `int` give Python's answer, so a sum of `bool` values counts them. Such
     a sum, and a product of `int` values, is an int64. If it might not fit, the wait raises an
     `OverflowError` that is also a `CollectiveError`. For a sum on N ranks, each integer must be
-    below 2**63 / N, rounded down to a power of two. For larger numbers, pass `float(x)` or use
+    below 2⁶³ / N, rounded down to a power of two. For larger numbers, pass `float(x)` or use
     `exact_sum`.
 
     Examples

@@ -26,8 +26,10 @@ def bind(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BoundCal
     ----------
     function : callable
         `barrier`, or any collective that takes `out`.
-    *args, **kwargs
+    *args
         The arguments of `function`. The input must be an array, since a number could not change.
+    **kwargs
+        Its keyword arguments, such as `out`.
 
     Returns
     -------

@@ -66,7 +66,7 @@ class BoxMap:
 
     Notes
     -----
-    A box may have up to 2**47 cells, and its bounds must be below 2**63. A map remembers only the
+    A box may have up to 2⁴⁷ cells, and its bounds must be below 2⁶³. A map remembers only the
     ranks that share cells with this one, so the cost of using it does not grow with the size of the
     group. It cannot be pickled.
 

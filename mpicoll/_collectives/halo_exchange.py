@@ -128,8 +128,14 @@ def halo_exchange_coalesced(
         The grid of ranks that make the call. Ghost cells wrap around its periodic dimensions.
     tag : str, optional
         A name for the call, which errors and traces show. All ranks pass the same.
-    fill, mode, axes, corners : optional
-        As in `halo_exchange`. They apply to all the fields.
+    fill : number, optional
+        The value beyond an edge of any field, as in `halo_exchange`.
+    mode : {"constant", "edge", "reflect", "symmetric", "keep"}, optional
+        What lies beyond an edge that does not wrap around, as in `halo_exchange`.
+    axes : tuple of int, optional
+        Mesh dimension d splits the axis `axes[d]` of every field, which is axis d by default.
+    corners : bool, optional
+        If False, nothing comes from diagonal neighbours.
     out : list of arrays, optional
         An array to write each result into, which you must not use until the wait.
     config : Config, optional

@@ -145,9 +145,10 @@ def test_a_wrong_answer_is_reported_and_fails_the_job(example, damage, tmp_path)
     assert "VERIFIED" not in job.stdout
 
 
-def test_the_guide_quotes_the_heat_example():
+def test_the_tutorial_quotes_the_heat_example():
     source = {line.strip() for line in (EXAMPLES / "heat.py").read_text().splitlines()}
-    blocks = re.findall(r"```python\n(.*?)```", (jobs.ROOT / "docs/guide.md").read_text(), re.S)
+    page = (jobs.ROOT / "docs/tutorial/stencil.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", page, re.S)
     quoted = {line.strip() for block in blocks for line in block.splitlines()}
     assert len(quoted) > 10
     assert quoted <= source

@@ -77,7 +77,7 @@ def exchange(
     raises at once. Otherwise B raises at its next long wait in mpicoll or at its exit, and the
     group refuses further calls.
 
-    On more than 256 ranks, a rank may send or receive at most 2**31 - 1 rows.
+    On more than 256 ranks, a rank may send or receive at most 2³¹ - 1 rows.
 
     Examples
     --------
