@@ -11,30 +11,33 @@ import hashlib
 import sys
 
 import numpy as np
+from numpy.typing import NDArray
 
 import mpicoll
+
+Field = NDArray[np.float64]
 
 ROWS, COLUMNS, TOLERANCE, MAX_ITERATIONS = 45, 31, 1e-9, 500
 
 
-def right_hand_side(mesh: mpicoll.DeviceMesh) -> np.ndarray:
+def right_hand_side(mesh: mpicoll.DeviceMesh) -> Field:
     y = np.arange(ROWS)[mesh.block_slice(ROWS, "y")] / ROWS
     x = np.arange(COLUMNS)[mesh.block_slice(COLUMNS, "x")] / COLUMNS
     return 1 + np.outer(y, x * x)
 
 
-def laplacian(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
+def laplacian(u: Field, mesh: mpicoll.DeviceMesh) -> Field:
     """The matrix: minus the five-point Laplacian, with zeros beyond the edge."""
     padded = mpicoll.halo_exchange(u, 1, mesh)
     return 4 * u - padded[:-2, 1:-1] - padded[2:, 1:-1] - padded[1:-1, :-2] - padded[1:-1, 2:]
 
 
-def dot(u: np.ndarray, v: np.ndarray, mesh: mpicoll.DeviceMesh) -> mpicoll.AsyncCollectiveTensor:
+def dot(u: Field, v: Field, mesh: mpicoll.DeviceMesh) -> mpicoll.AsyncCollectiveTensor[Field]:
     """Everything else is elementwise, so only this sum could depend on how the grid is split."""
     return mpicoll.exact_sum(u * v, mesh)
 
 
-def solve(b: np.ndarray, mesh: mpicoll.DeviceMesh) -> tuple[np.ndarray, int]:
+def solve(b: Field, mesh: mpicoll.DeviceMesh) -> tuple[Field, int]:
     """The solution and the number of iterations. With A the matrix, w = Ar, s = Ap and z = As."""
     x = p = s = z = np.zeros_like(b)
     r, w = b, laplacian(b, mesh)
@@ -47,7 +50,7 @@ def solve(b: np.ndarray, mesh: mpicoll.DeviceMesh) -> tuple[np.ndarray, int]:
         if gamma <= enough:
             return x, iteration
         beta = gamma / previous_gamma
-        alpha, previous_gamma = gamma / (delta - beta * gamma / alpha), gamma
+        alpha, previous_gamma = float(gamma / (delta - beta * gamma / alpha)), float(gamma)
         p, s, z = r + beta * p, w + beta * s, q + beta * z
         x, r, w = x + alpha * p, r - alpha * s, w - alpha * z
     return x, MAX_ITERATIONS

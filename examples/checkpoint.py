@@ -10,20 +10,24 @@ from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 import mpicoll
+
+Field = NDArray[np.float64]
 
 SHAPE, DIFFUSION, DRIFT = (45, 32), 0.15, 0.2
 # The file holds the number of the step as an int64, and then the whole field in C order.
 HEADER_BYTES, ROW_BYTES = 8, 8 * SHAPE[1]
 
 
-def first_drop(block: tuple[slice, ...]) -> np.ndarray:
+def first_drop(block: tuple[slice, ...]) -> Field:
     y, x = np.ogrid[block]
-    return 1 / (1 + (y - 12) ** 2 + (x - 20) ** 2)
+    drop: Field = 1 / (1 + (y - 12) ** 2 + (x - 20) ** 2)
+    return drop
 
 
-def advanced(padded: np.ndarray) -> np.ndarray:
+def advanced(padded: Field) -> Field:
     u, left = padded[1:-1, 1:-1], padded[1:-1, :-2]
     neighbours = padded[:-2, 1:-1] + padded[2:, 1:-1] + left + padded[1:-1, 2:]
     return u + DIFFUSION * (neighbours - 4 * u) - DRIFT * (u - left)
@@ -34,7 +38,7 @@ def own_slab(mesh: mpicoll.DeviceMesh) -> tuple[slice, ...]:
     return mpicoll.DeviceMesh.from_group(mesh, "cpu").block(SHAPE)
 
 
-def save(path: Path, step: int, u: np.ndarray, mesh: mpicoll.DeviceMesh) -> None:
+def save(path: Path, step: int, u: Field, mesh: mpicoll.DeviceMesh) -> None:
     slab = own_slab(mesh)
     rows = mpicoll.redistribute(u, mpicoll.BoxMap(mesh.block(SHAPE), slab, mesh)).wait()
     # The old checkpoint stays until the new one is whole, in case the job is killed meanwhile.
@@ -50,14 +54,14 @@ def save(path: Path, step: int, u: np.ndarray, mesh: mpicoll.DeviceMesh) -> None
         partial.replace(path)
 
 
-def load(path: Path, mesh: mpicoll.DeviceMesh) -> tuple[int, np.ndarray]:
+def load(path: Path, mesh: mpicoll.DeviceMesh) -> tuple[int, Field]:
     slab, step = own_slab(mesh), int(np.fromfile(path, np.int64, count=1)[0])
     field = np.memmap(path, np.float64, "r", HEADER_BYTES, SHAPE)
     spread = mpicoll.BoxMap(slab, mesh.block(SHAPE), mesh)
     return step, mpicoll.redistribute(field[slab], spread).wait()
 
 
-def in_plain_numpy(steps: int) -> np.ndarray:
+def in_plain_numpy(steps: int) -> Field:
     whole = first_drop(np.s_[0 : SHAPE[0], 0 : SHAPE[1]])
     for _ in range(steps):
         whole = advanced(np.pad(whole, 1, "wrap"))

@@ -55,7 +55,7 @@ def main() -> None:
         loss = nn.functional.mse_loss(model(inputs), targets)
         mean_loss = mpicoll.all_reduce(loss.detach(), "avg", mpicoll.WORLD)  # returns at once
         optimizer.zero_grad()
-        loss.backward()
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         if dist.get_rank() == 0 and (step == 1 or step % 50 == 0):
             print(f"step {step:4}  loss {mean_loss:.5f}")

@@ -74,7 +74,7 @@ def main() -> int:
         print(f"decay after {STEPS} steps: {heat_after / heat_before:.13f}")
         verdict = "VERIFIED" if verified else "WRONG"
         print(f"{verdict}: the largest error against the closed form is {error:.1e}", flush=True)
-        if picture:
+        if plate is not None:
             draw(picture, plate)
     mpicoll.barrier(mesh)  # a rank that exits with an error could end rank 0 before it has printed
     return 0 if verified else 1

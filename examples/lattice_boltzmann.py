@@ -9,8 +9,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 import mpicoll
+
+Field = NDArray[np.float64]
 
 CELLS, SPEED, REYNOLDS = 80, 0.1, 2000
 OMEGA = 1 / (0.5 + 3 * SPEED * CELLS / REYNOLDS)  # the rate of relaxation sets the viscosity
@@ -18,20 +21,22 @@ MOVES = np.array([(dy, dx) for dy in (-1, 0, 1) for dx in (-1, 0, 1)])
 WEIGHTS = np.outer((1, 4, 1), (1, 4, 1)).reshape(9, 1, 1) / 36
 
 
-def equilibrium(density: np.ndarray, velocity: np.ndarray) -> np.ndarray:
+def equilibrium(density: Field, velocity: Field) -> Field:
     along = 3 * np.tensordot(MOVES, velocity, 1)
-    return WEIGHTS * density * (1 + along + along**2 / 2 - 1.5 * (velocity**2).sum(0))
+    f: Field = WEIGHTS * density * (1 + along + along**2 / 2 - 1.5 * (velocity**2).sum(0))
+    return f
 
 
-def velocity_of(f: np.ndarray) -> np.ndarray:
-    return np.tensordot(MOVES.T, f, 1) / f.sum(0)
+def velocity_of(f: Field) -> Field:
+    density: Field = f.sum(0)
+    return np.tensordot(MOVES.T, f, 1) / density
 
 
-def collide(f: np.ndarray) -> np.ndarray:
+def collide(f: Field) -> Field:
     return f + OMEGA * (equilibrium(f.sum(0), velocity_of(f)) - f)
 
 
-def shear_layers(rows: slice, columns: slice) -> np.ndarray:
+def shear_layers(rows: slice, columns: slice) -> Field:
     """A band that flows against the rest, with a slight wave across it."""
     centres = (np.arange(CELLS) + 0.5) / CELLS
     y, x = np.meshgrid(centres[rows], centres[columns], indexing="ij")
@@ -39,7 +44,7 @@ def shear_layers(rows: slice, columns: slice) -> np.ndarray:
     return equilibrium(np.ones_like(x), SPEED * np.array(velocity))
 
 
-def simulate(steps: int, mesh: mpicoll.DeviceMesh) -> np.ndarray:
+def simulate(steps: int, mesh: mpicoll.DeviceMesh) -> Field:
     f = shear_layers(mesh.block_slice(CELLS, "y"), mesh.block_slice(CELLS, "x"))
     _, rows, columns = f.shape
     padded = np.empty((9, rows + 2, columns + 2))
@@ -54,7 +59,7 @@ def simulate(steps: int, mesh: mpicoll.DeviceMesh) -> np.ndarray:
     return f
 
 
-def simulate_alone(steps: int) -> np.ndarray:
+def simulate_alone(steps: int) -> Field:
     """The whole fluid in plain NumPy."""
     f = shear_layers(slice(None), slice(None))
     for _ in range(steps):
@@ -62,7 +67,7 @@ def simulate_alone(steps: int) -> np.ndarray:
     return f
 
 
-def draw(path: Path, f: np.ndarray) -> None:
+def draw(path: Path, f: Field) -> None:
     from matplotlib.figure import Figure
 
     uy, ux = velocity_of(f)

@@ -28,7 +28,7 @@ PUBLISHED_CHECKSUMS = (
 def transpose(u: np.ndarray, split: int, join: int, line: mpicoll.DeviceMesh) -> np.ndarray:
     """Share out the axis `split` among a line of the mesh, and make the axis `join` whole."""
     sizes = line.block_sizes(N)
-    return mpicoll.all_to_all(u, split, join, line, split_sizes=sizes, concat_sizes=sizes)
+    return mpicoll.all_to_all(u, split, join, line, split_sizes=sizes, concat_sizes=sizes).wait()
 
 
 def forward(u: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
@@ -50,7 +50,7 @@ def initial_field(planes: slice, rows: slice) -> np.ndarray:
     states = [seed * pow(multiplier, 2 * N * int(line), modulus) % modulus for line in lines.flat]
     powers = np.full(2 * N, multiplier, np.uint64).cumprod()  # wraps at a multiple of the modulus
     draws = np.array(states, np.uint64).reshape(*lines.shape, 1) * powers % modulus / modulus
-    return draws.view(np.complex128)
+    return np.asarray(draws).view(np.complex128)
 
 
 def own_checksum(u: np.ndarray, planes: slice, rows: slice) -> complex:
@@ -58,7 +58,7 @@ def own_checksum(u: np.ndarray, planes: slice, rows: slice) -> complex:
     j = np.arange(1, 1025)
     z, y, x = 5 * j % N - planes.start, 3 * j % N - rows.start, j % N
     here = (z >= 0) & (z < u.shape[Z]) & (y >= 0) & (y < u.shape[Y])
-    return u[z[here], y[here], x[here]].sum()
+    return complex(u[z[here], y[here], x[here]].sum())
 
 
 def main() -> int:

@@ -22,12 +22,12 @@ def initial_keys(positions: np.ndarray) -> np.ndarray:
     state = seed * pow(multiplier, 4 * int(positions[0]), modulus) % modulus
     powers = np.full(4 * len(positions), multiplier, np.uint64).cumprod()  # may wrap: 2^46 | 2^64
     draws = state * powers % modulus / modulus
-    return (KEY_LIMIT / 4 * draws.reshape(-1, 4).sum(axis=1)).astype(np.int32)
+    return np.array(KEY_LIMIT / 4 * draws.reshape(-1, 4).sum(axis=1), np.int32)
 
 
 def owner(keys: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
     """Ranks own equal ranges of values, in order."""
-    return keys * np.int64(mesh.size()) // KEY_LIMIT
+    return keys.astype(np.int64) * mesh.size() // KEY_LIMIT
 
 
 def sort(keys: np.ndarray, mesh: mpicoll.DeviceMesh) -> np.ndarray:
@@ -40,7 +40,8 @@ def count_smaller(wanted: np.ndarray, ordered: np.ndarray, mesh: mpicoll.DeviceM
     """Where each wanted key stands in the whole sorted sequence. Its owner knows."""
     on_lower_ranks = mpicoll.scan(len(ordered), "sum", mesh, exclusive=True)
     places = np.searchsorted(ordered, wanted) + on_lower_ranks
-    return mpicoll.all_reduce(places * (owner(wanted, mesh) == mesh.get_rank()), "sum", mesh)
+    is_own = owner(wanted, mesh) == mesh.get_rank()
+    return mpicoll.all_reduce(np.where(is_own, places, 0), "sum", mesh).wait()
 
 
 def main() -> int:
@@ -54,8 +55,9 @@ def main() -> int:
         keys[positions == t + ITERATIONS] = KEY_LIMIT - t
         # Each probe's key is on one rank. The sum tells the others, while the sort goes on.
         wanted = mpicoll.all_reduce([keys[positions == at].sum() for at in PROBES], "sum", mesh)
-        counts = count_smaller(wanted, sort(keys, mesh), mesh)
-        passed += np.count_nonzero(counts == PUBLISHED_COUNTS + CHANGE_PER_ITERATION * t)
+        ordered = sort(keys, mesh)
+        counts = count_smaller(wanted.wait(), ordered, mesh)
+        passed += int(np.count_nonzero(counts == PUBLISHED_COUNTS + CHANGE_PER_ITERATION * t))
 
     checks = ITERATIONS * len(PROBES)
     if mesh.get_rank() == 0:

@@ -292,7 +292,7 @@ class _NumberCalls(dict[str, BoundCall]):
     def __missing__(self, text: str) -> BoundCall:
         op, dtype, tag = text.split(" ", 2)
         cell = np.zeros((), dtype)
-        call = bind(all_reduce, cell, op, self._group, tag, out=cell)
+        call = bind(all_reduce, cell, op, self._group, tag, out=cell)  # type: ignore[arg-type]
         call._has_out = False  # nobody else reads the cell, so dropping it need not wait
         return self.setdefault(text, call)
 

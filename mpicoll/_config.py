@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import numbers
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal, get_args
 
 from mpicoll import _environment
 
-TRANSPORTS = ("auto", "mpi", "shm")
+Transport = Literal["auto", "mpi", "shm"]
+TRANSPORTS: tuple[Transport, ...] = get_args(Transport)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Config:
     2
     """
 
-    transport: str = field(
+    transport: Transport = field(
         default_factory=lambda: _environment.choice("MPICOLL_TRANSPORT", TRANSPORTS, "auto")
     )
     copy_input: bool = True

@@ -6,6 +6,9 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
+
+Option = TypeVar("Option", bound=str)
 
 _ON = ("1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off", "none")
@@ -45,11 +48,12 @@ def flag(name: str, default: bool) -> bool:
     return value.lower() in _ON
 
 
-def choice(name: str, options: Sequence[str], default: str) -> str:
+def choice(name: str, options: Sequence[Option], default: Option) -> Option:
     value = text(name) or default
-    if value.lower() not in options:
-        raise ValueError(f"{name}={value!r} is unknown; set it to one of {', '.join(options)}")
-    return value.lower()
+    for option in options:
+        if option == value.lower():
+            return option
+    raise ValueError(f"{name}={value!r} is unknown; set it to one of {', '.join(options)}")
 
 
 def amount(name: str, unit: str) -> float | None:

@@ -6,16 +6,19 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol, Self
+from types import EllipsisType, GenericAlias
+from typing import Any, Protocol, Self, overload
 
 import numpy as np
 
 from mpicoll._arrays.buffers import refuse_as_buffer
 from mpicoll._config import check_timeout
+from mpicoll._hints import ArrayMembers, ArrayT, ArrayT_co, Input, InputOfAnyDtype, PlainT
 from mpicoll._native.records import runtime
 from mpicoll._native.upcalls import upcalls
 
 _PYBUF_INDIRECT = 0x100  # among the flags of a request that comes through a memoryview
+_Slicing = slice | EllipsisType | None
 
 
 class Waitable(Protocol):
@@ -47,7 +50,7 @@ class _OrTensor(type):
         return super().__instancecheck__(value)
 
 
-class AsyncCollectiveTensor(metaclass=_OrTensor):
+class AsyncCollectiveTensor(ArrayMembers[ArrayT_co], metaclass=_OrTensor):
     """A lazy array: the result of a collective that may still be running.
 
     Use it as you would use the array. It waits for the collective when its values are first needed,
@@ -74,6 +77,8 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
     it does on numbers. The result for a PyTorch tensor is a lazy subclass of `torch.Tensor`, which
     also counts as an instance of this class.
 
+    In an annotation, name the type that `wait` returns, as in `AsyncCollectiveTensor[np.ndarray]`.
+
     Examples
     --------
     >>> total = all_reduce(np.ones((2, 3)), "sum", WORLD)
@@ -86,21 +91,24 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
     __module__ = "mpicoll"
     __slots__ = ("__weakref__", "_array", "_pending")  # `kernels.results` sets the last two
     __hash__ = None  # type: ignore[assignment]
+    __class_getitem__: Any = classmethod(GenericAlias)
+    _array: Any
 
     def __new__(cls, elem: Any = None, *arguments: Any, **options: Any) -> Any:
         tensor = lazy_tensor(elem) if cls is AsyncCollectiveTensor else None
         return object.__new__(cls) if tensor is None else tensor
 
-    def __init__(self, elem: Any, _pending: Waitable | None = None) -> None:
+    def __init__(self, elem: Input[ArrayT_co], _pending: Waitable | None = None) -> None:
         refuse_as_buffer(AsyncCollectiveTensor)
+        array: Any = elem
         if _pending is None:
-            elem = wait_tensor(elem)
-            if not hasattr(elem, "__array_function__"):
-                elem = np.asarray(elem)
-        self._array = elem
+            array = wait_tensor(array)
+            if not hasattr(array, "__array_function__"):
+                array = np.asarray(array)
+        self._array = array
         self._pending = _pending
 
-    def wait(self, timeout: float | None = None, stream: Any = None) -> Any:
+    def wait(self, timeout: float | None = None, stream: Any = None) -> ArrayT_co:
         """Wait for the collective, and return the plain array. You may call this repeatedly.
 
         Parameters
@@ -139,7 +147,7 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
             self._pending = None
         return self._array
 
-    def trigger_wait(self) -> Any:
+    def trigger_wait(self) -> ArrayT_co:
         """Do the same as `wait()`, under PyTorch's other name for it."""
         return self.wait()
 
@@ -258,6 +266,10 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
         """
         return self._view_or_copy(lambda array: array.ravel(order))
 
+    @overload
+    def __getitem__(self, index: _Slicing | tuple[_Slicing, *tuple[_Slicing, ...]]) -> Self: ...
+    @overload
+    def __getitem__(self, index: object) -> Any: ...
     def __getitem__(self, index: Any) -> Any:
         if _is_basic(index) and type(view := self._array[index]) is type(self._array):
             return self._with_array(view)
@@ -305,6 +317,12 @@ class AsyncCollectiveTensor(metaclass=_OrTensor):
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.wait()[()], digits)
 
+    @overload
+    def __pow__(
+        self: AsyncCollectiveTensor[np.ndarray], other: Any, modulus: Any = None
+    ) -> np.ndarray: ...
+    @overload
+    def __pow__(self, other: Any, modulus: Any = None) -> ArrayT_co: ...
     def __pow__(self, other: Any, modulus: Any = None) -> Any:
         return pow(self.wait(), _unwrap(other), _unwrap(modulus))
 
@@ -518,6 +536,10 @@ class Afterwards:
         return first is None or first.is_completed()
 
 
+@overload
+def wait_tensor(tensor: AsyncCollectiveTensor[ArrayT]) -> ArrayT: ...
+@overload
+def wait_tensor(tensor: PlainT) -> PlainT: ...
 def wait_tensor(tensor: Any) -> Any:
     """Wait for a lazy result, and return its plain array.
 
@@ -547,7 +569,7 @@ def wait_tensor(tensor: Any) -> Any:
     return library.wait(tensor) if library else tensor
 
 
-def wait_tensors(tensors: Iterable[Any]) -> list[Any]:
+def wait_tensors(tensors: Iterable[InputOfAnyDtype[ArrayT]]) -> list[ArrayT]:
     """Wait for several lazy results, and return their plain arrays.
 
     Parameters
@@ -574,7 +596,7 @@ def wait_tensors(tensors: Iterable[Any]) -> list[Any]:
     """
     if type(tensors) is not list:
         _check_iterable(tensors)
-    return [x.wait() if type(x) is AsyncCollectiveTensor else wait_tensor(x) for x in tensors]
+    return [x.wait() if type(x) is AsyncCollectiveTensor else wait_tensor(x) for x in tensors]  # type: ignore[misc, type-var]
 
 
 def _check_iterable(tensors: object) -> None:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from mpicoll._calls.batch import outside_batch, wait_for_dropped
 from mpicoll._config import check_timeout
 from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError
+from mpicoll._hints import ResultT_co
 from mpicoll._native import capi
 from mpicoll._native.loader import load
 from mpicoll._native.records import BoundRecord, runtime
 from mpicoll._process import failure
 
 
-class BoundCall(BoundRecord):
+class BoundCall(BoundRecord, Generic[ResultT_co]):
     """A collective that `bind` has planned, and that you can run many times.
 
     `call()` runs the collective and returns its result. To compute while it runs, use
@@ -73,8 +74,8 @@ class BoundCall(BoundRecord):
     if TYPE_CHECKING:
 
         def start(self) -> None: ...
-        def __call__(self) -> Any: ...
-        def _wait(self, timeout: float | None, /) -> Any: ...
+        def __call__(self) -> ResultT_co: ...
+        def _wait(self, timeout: float | None, /) -> ResultT_co: ...
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class BoundCall(BoundRecord):
         else:
             self._restart = _way
 
-    def wait(self, timeout: float | None = None, *, stream: Any = None) -> Any:
+    def wait(self, timeout: float | None = None, *, stream: Any = None) -> ResultT_co:
         """Wait for the latest start, and return its result.
 
         Parameters

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from mpicoll import _mpi
 from mpicoll._arguments import broadcasts_to
 from mpicoll._arrays.lazy import wait_tensor
 from mpicoll._arrays.meaning import plain_array
+from mpicoll._hints import Input, TorchOp
 from mpicoll._model import user_functions
 from mpicoll._model.arithmetic import BITWISE_OPS, LOGICAL_OPS, Custom, accumulation_dtype, is_half
 from mpicoll._model.quoting import shown
@@ -21,8 +22,11 @@ from mpicoll._native import capi
 from mpicoll._native.loader import load
 from mpicoll._native.memory import pool
 
-#: A name, a ReduceOp, or an op of mpi4py.MPI.
-ReduceOpLike: TypeAlias = "str | ReduceOp | MPI.Op"
+OpName = Literal[
+    "sum", "avg", "mean", "product", "prod", "min", "max",
+    "band", "bor", "bxor", "land", "lor", "lxor",
+]  # fmt: skip
+ReduceOpLike: TypeAlias = "OpName | ReduceOp | MPI.Op | TorchOp"
 
 
 class ReduceOp:
@@ -79,7 +83,7 @@ class ReduceOp:
         self._name, self._factor = _name, _factor
 
     @staticmethod
-    def PREMUL_SUM(factor: Any) -> ReduceOp:
+    def PREMUL_SUM(factor: Input[Any]) -> ReduceOp:
         """Make an op that sums `factor * input` over the ranks.
 
         Parameters

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, overload
 
 from mpicoll._arguments import axis_of, integer, joined_lengths, optional_integers
 from mpicoll._arrays.adapters import array_list
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
 from mpicoll._calls.describing import Lengths, common_fields, joined_shape
@@ -14,23 +15,46 @@ from mpicoll._collectives.size_round import with_found_sizes
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, InputOfAnyDtype, Integers, LazyTensor, TorchTensor
 from mpicoll._model.lengths import all_equal
 from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, whole, with_entry
 
-Sizes = Sequence[int] | Literal["auto"] | None
+Sizes: TypeAlias = Integers | Literal["auto"] | None
 _CALL = "all_gather_single"
 
 
+@overload
 def all_gather_single(
-    self: Any,
+    self: TorchTensor,
     gather_dim: int,
     group: GroupLike,
     tag: str = "",
     *,
     sizes: Sizes = None,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def all_gather_single(
+    self: Input[ArrayT],
+    gather_dim: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Sizes = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def all_gather_single(
+    self: Input[Any],
+    gather_dim: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Sizes = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Join the ranks' arrays in rank order, and give every rank the result.
 
     `all_gather_tensor`, `all_gather_tensor_autograd` and `all_gather_single_autograd` are PyTorch's
@@ -77,14 +101,32 @@ def all_gather_single(
     return entry.launch(ALL_GATHER, self, out, group, tag, config, gather_dim, sizes)
 
 
+@overload
 def all_gather_single_coalesced(
-    self: Sequence[Any],
+    self: Sequence[TorchTensor],
     group: GroupLike,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Sequence[Array] | None = None,
     config: Config | None = None,
-) -> list[Any]:
+) -> list[LazyTensor]: ...
+@overload
+def all_gather_single_coalesced(
+    self: Sequence[InputOfAnyDtype[ArrayT]],
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> list[AsyncCollectiveTensor[ArrayT]]: ...
+def all_gather_single_coalesced(
+    self: Sequence[Input[Any]],
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> Sequence[AsyncCollectiveTensor]:
     """Do an `all_gather_single` of each array in a list, with one operation for each dtype.
 
     `all_gather_into_tensor_coalesced` is PyTorch's older name for this function.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arrays.adapters import array_list
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Coalesced, Collective, Inputs
 from mpicoll._calls.describing import reduction, same_shape
@@ -13,18 +14,39 @@ from mpicoll._calls.reduce_op import ReduceOpLike, op_argument
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, InputOfAnyDtype, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Reduction, Shape, Spec, Spread, whole
 
 
+@overload
 def all_reduce(
-    self: Any,
+    self: TorchTensor,
     reduceOp: ReduceOpLike,
     group: GroupLike,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def all_reduce(
+    self: Input[ArrayT],
+    reduceOp: ReduceOpLike,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def all_reduce(
+    self: Input[Any],
+    reduceOp: ReduceOpLike,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Combine the ranks' arrays element by element, and give every rank the result.
 
     Parameters
@@ -69,15 +91,35 @@ def all_reduce(
     return entry.launch(ALL_REDUCE, self, out, group, tag, config, reduceOp)
 
 
+@overload
 def all_reduce_coalesced(
-    self: Sequence[Any],
+    self: Sequence[TorchTensor],
     reduceOp: ReduceOpLike,
     group: GroupLike,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Sequence[Array] | None = None,
     config: Config | None = None,
-) -> list[Any]:
+) -> list[LazyTensor]: ...
+@overload
+def all_reduce_coalesced(
+    self: Sequence[InputOfAnyDtype[ArrayT]],
+    reduceOp: ReduceOpLike,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> list[AsyncCollectiveTensor[ArrayT]]: ...
+def all_reduce_coalesced(
+    self: Sequence[Input[Any]],
+    reduceOp: ReduceOpLike,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> Sequence[AsyncCollectiveTensor]:
     """Do an `all_reduce` of each array in a list, with one operation for each dtype.
 
     For small arrays this is faster than a call for each, because the latency is paid only once.

@@ -2,39 +2,66 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 
 from mpicoll import _mpi
 from mpicoll._arguments import broadcasts_to
 from mpicoll._arrays.adapters import on_host
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Arguments, Inputs, OnHost
 from mpicoll._calls.describing import same_shape
-from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, resolve_op
+from mpicoll._calls.reduce_op import ReduceOp, check_reducible, resolve_op
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, InputOfAnyDtype, LazyTensor, TorchOp, TorchTensor
 from mpicoll._model.arithmetic import LOCATED, simplify
 from mpicoll._model.pattern import Epilogue, Prologue, Reduction, Spec, Spread, whole
 from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
 
+MinOrMax: TypeAlias = "Literal['min', 'max'] | ReduceOp | MPI.Op | TorchOp"
+
 _CALL = "all_reduce_loc"
 _HIGHEST = 2**63 - 1
 
 
+@overload
 def all_reduce_loc(
-    self: Any,
-    index: Any,
-    reduceOp: ReduceOpLike,
+    self: TorchTensor,
+    index: Input[Any],
+    reduceOp: MinOrMax,
     group: GroupLike,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Sequence[Array] | None = None,
     config: Config | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[LazyTensor, LazyTensor]: ...
+@overload
+def all_reduce_loc(
+    self: InputOfAnyDtype[ArrayT],
+    index: Input[Any],
+    reduceOp: MinOrMax,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> tuple[AsyncCollectiveTensor[ArrayT], AsyncCollectiveTensor[ArrayT]]: ...
+def all_reduce_loc(
+    self: Input[Any],
+    index: Input[Any],
+    reduceOp: MinOrMax,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> tuple[AsyncCollectiveTensor, AsyncCollectiveTensor]:
     """Find the minimum or maximum of each element over the ranks, and the index that came with it.
 
     If several ranks have the same value, the lowest index wins. As in `np.argmax`, NaN wins over

@@ -2,31 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arguments import axis_of, integer, joined_lengths, optional_integers, split_lengths
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import Lengths, common_fields, joined_shape, piece_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, Integers, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, with_entry
 
 
+@overload
 def all_to_all(
-    self: Any,
+    self: TorchTensor,
     split_dim: int,
     concat_dim: int,
     group: GroupLike,
     tag: str = "",
     *,
-    split_sizes: Sequence[int] | None = None,
-    concat_sizes: Sequence[int] | None = None,
-    out: Any = None,
+    split_sizes: Integers | None = None,
+    concat_sizes: Integers | None = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def all_to_all(
+    self: Input[ArrayT],
+    split_dim: int,
+    concat_dim: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    split_sizes: Integers | None = None,
+    concat_sizes: Integers | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def all_to_all(
+    self: Input[Any],
+    split_dim: int,
+    concat_dim: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    split_sizes: Integers | None = None,
+    concat_sizes: Integers | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Transpose a distributed array, so that it is split along another axis.
 
     Each rank cuts its array along `split_dim`, and sends piece r to rank r. It joins the pieces

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arguments import optional_integers
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import Lengths
@@ -13,21 +13,44 @@ from mpicoll._collectives.all_to_all import result_shape, transpose
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, Integers, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Movement, Shape, Spec
 
 _CALL = "all_to_all_single"
 
 
+@overload
 def all_to_all_single(
-    self: Any,
-    output_split_sizes: Sequence[int] | None,
-    input_split_sizes: Sequence[int] | None,
+    self: TorchTensor,
+    output_split_sizes: Integers | None,
+    input_split_sizes: Integers | None,
     group: GroupLike,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def all_to_all_single(
+    self: Input[ArrayT],
+    output_split_sizes: Integers | None,
+    input_split_sizes: Integers | None,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def all_to_all_single(
+    self: Input[Any],
+    output_split_sizes: Integers | None,
+    input_split_sizes: Integers | None,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Send some consecutive rows to each rank, and receive some rows from each.
 
     All ranks must know how many rows they will receive. If they do not, use `exchange`.

@@ -4,18 +4,51 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Concatenate, ParamSpec, overload
 
 import numpy as np
 
-from mpicoll._arrays.lazy import wait_tensor, wait_tensors
+from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor, wait_tensors
 from mpicoll._calls.bound import BoundCall, Repeated, Restarted
 from mpicoll._calls.collective import by_name
 from mpicoll._calls.entry import Binding
 from mpicoll._collectives.barrier import barrier, plan_barrier
+from mpicoll._hints import ArrayOfAnyDtype, ArrayT
+
+#: The parameters of the bound function, apart from its input.
+Rest = ParamSpec("Rest")
 
 
+@overload
+def bind(
+    function: Callable[Concatenate[Any, Rest], AsyncCollectiveTensor],
+    input: ArrayOfAnyDtype[ArrayT],
+    /,
+    *args: Rest.args,
+    **kwargs: Rest.kwargs,
+) -> BoundCall[ArrayT]: ...
+@overload
+def bind(
+    function: Callable[Concatenate[Any, Rest], list[Any]],
+    input: Sequence[ArrayOfAnyDtype[ArrayT]],
+    /,
+    *args: Rest.args,
+    **kwargs: Rest.kwargs,
+) -> BoundCall[list[ArrayT]]: ...
+# With `Any` for `ndarray`, any overload for tensors would fit this one if PyTorch is missing.
+@overload
+def bind(
+    function: Callable[Concatenate[np.ndarray, Rest], tuple[Any, Any]],
+    input: ArrayOfAnyDtype[ArrayT],
+    /,
+    *args: Rest.args,
+    **kwargs: Rest.kwargs,
+) -> BoundCall[tuple[ArrayT, ArrayT]]: ...
+@overload
+def bind(
+    function: Callable[Rest, None], /, *args: Rest.args, **kwargs: Rest.kwargs
+) -> BoundCall[None]: ...
 def bind(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BoundCall:
     """Check and plan a call once, so that a time loop can start it many times at little cost.
 

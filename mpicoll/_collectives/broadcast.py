@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 from mpicoll._arguments import flag, integer
 from mpicoll._arrays.adapters import like_input
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
 from mpicoll._calls.describing import from_root, same_shape
@@ -15,22 +16,47 @@ from mpicoll._collectives.shape_round import announced
 from mpicoll._collectives.shared_table import check_sharable, shared_table
 from mpicoll._config import Config
 from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._hints import Array, ArrayT, Input, LazyTensor, TorchTensor
 
 _CALL = "broadcast"
 _ROUTING = Routing(_CALL, "src", is_personal=False)
 
 
+@overload
 def broadcast(
-    self: Any,
+    self: TorchTensor,
     src: int,
     group: GroupLike,
     tag: str = "",
     *,
     shape: Literal["auto"] | None = None,
     shared: bool = False,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def broadcast(
+    self: Input[ArrayT] | None,
+    src: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    shape: Literal["auto"] | None = None,
+    shared: bool = False,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def broadcast(
+    self: Input[Any] | None,
+    src: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    shape: Literal["auto"] | None = None,
+    shared: bool = False,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Give every rank a copy of one rank's array.
 
     Parameters

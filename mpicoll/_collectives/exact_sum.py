@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from mpicoll._arguments import axis_of, integer, integers
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Arguments, OnHost
 from mpicoll._calls.reduce_op import number_kind
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, InputOfAnyDtype, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Epilogue, Prologue, Reduction, Shape, Spec, Spread, whole
 from mpicoll._model.quoting import shown
 from mpicoll._native import catalogue
@@ -24,15 +26,35 @@ _CALL = "exact_sum"
 _INT64 = np.dtype(np.int64)
 
 
+@overload
 def exact_sum(
-    self: Any,
+    self: TorchTensor,
     group: GroupLike,
     tag: str = "",
     *,
     axis: int | Sequence[int] | None = None,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def exact_sum(
+    self: InputOfAnyDtype[ArrayT],
+    group: GroupLike,
+    tag: str = "",
+    *,
+    axis: int | Sequence[int] | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def exact_sum(
+    self: Input[Any],
+    group: GroupLike,
+    tag: str = "",
+    *,
+    axis: int | Sequence[int] | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Add up all elements on all ranks exactly, and round only the total.
 
     The result does not depend on the number of ranks, or on how the data is split among them.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arguments import check_group_rank, integer, optional_integers
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import Lengths, joined_shape
@@ -14,20 +15,45 @@ from mpicoll._collectives.size_round import with_found_sizes
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._hints import Array, ArrayT, Input, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Box, Flow, Movement, Shape, Spec
 
 
+@overload
 def gather(
-    self: Any,
+    self: TorchTensor,
     gather_dim: int,
     dst: int,
     group: GroupLike,
     tag: str = "",
     *,
     sizes: all_gather.Sizes = None,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def gather(
+    self: Input[ArrayT],
+    gather_dim: int,
+    dst: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: all_gather.Sizes = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def gather(
+    self: Input[Any],
+    gather_dim: int,
+    dst: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: all_gather.Sizes = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Join the ranks' arrays in rank order, and give one rank the result.
 
     Parameters

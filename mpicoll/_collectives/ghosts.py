@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Inputs, OnHost
 from mpicoll._calls.describing import as_written, same_shape
@@ -13,12 +14,36 @@ from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, combining_op
 from mpicoll._collectives.index_map import IndexMap, Routes
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._hints import Array, ArrayT, Input, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Box, Flow, Messages, Movement, Shape, Spec, whole
 
 
+@overload
 def ghost_gather(
-    self: Any, index_map: IndexMap, tag: str = "", *, out: Any = None, config: Config | None = None
-) -> Any:
+    self: TorchTensor,
+    index_map: IndexMap,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> LazyTensor: ...
+@overload
+def ghost_gather(
+    self: Input[ArrayT],
+    index_map: IndexMap,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def ghost_gather(
+    self: Input[Any],
+    index_map: IndexMap,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Fetch copies of the rows that this rank needs from the ranks that own them.
 
     All ranks of the map's group make the call, but only those that share rows wait for each other.
@@ -58,16 +83,38 @@ def ghost_gather(
     return entry.launch(_GATHER, self, out, index_map._group, tag, config, index_map._routes)
 
 
+@overload
 def ghost_reduce(
-    self: Any,
-    ghost_rows: Any,
+    self: TorchTensor,
+    ghost_rows: Input[Any],
     reduceOp: ReduceOpLike,
     index_map: IndexMap,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def ghost_reduce(
+    self: Input[ArrayT],
+    ghost_rows: Input[Any],
+    reduceOp: ReduceOpLike,
+    index_map: IndexMap,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def ghost_reduce(
+    self: Input[Any],
+    ghost_rows: Input[Any],
+    reduceOp: ReduceOpLike,
+    index_map: IndexMap,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Send ghost rows back to their owners, which combine them with their own rows.
 
     This is the reverse of `ghost_gather`, as needed to assemble a finite-element vector. The

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from mpicoll._arguments import axis_of, entries, integer, integers
 from mpicoll._groups.mesh import DeviceMesh, neighbour
@@ -14,10 +14,11 @@ from mpicoll._model.quoting import shown
 
 Widths = tuple[tuple[int, int], ...]
 Width = int | Sequence[int | Sequence[int]]
+HaloMode = Literal["constant", "edge", "reflect", "symmetric", "keep"]
 _NO_SOURCE = 2  # in the place of a step
 _MOST_DIMENSIONS = 10  # with ghost cells, since each triples the number of boxes
 _MOST_BOXES = 3**_MOST_DIMENSIONS
-MODES = ("constant", "edge", "reflect", "symmetric", "keep")
+MODES = get_args(HaloMode)
 _MIRRORING = ("edge", "reflect", "symmetric")
 
 

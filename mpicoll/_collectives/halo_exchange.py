@@ -3,37 +3,75 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arguments import flag
 from mpicoll._arrays.adapters import array_list
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
 from mpicoll._calls.describing import common_fields
 from mpicoll._calls.fill import Fill
-from mpicoll._collectives.halo import MODES, Halo, Width, check_geometry, options_text, resized
+from mpicoll._collectives.halo import (
+    MODES,
+    Halo,
+    HaloMode,
+    Width,
+    check_geometry,
+    options_text,
+    resized,
+)
 from mpicoll._config import Config
 from mpicoll._groups.mesh import MeshLike, as_mesh
 from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._hints import Array, ArrayT, Input, InputOfAnyDtype, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Flow, Messages, Movement, Shape, Spec
 from mpicoll._model.quoting import shown
 
 _CALL = "halo_exchange"
 
 
+@overload
 def halo_exchange(
-    self: Any,
+    self: TorchTensor,
     width: Width,
     mesh: MeshLike,
     tag: str = "",
     *,
     fill: Any = 0,
-    mode: str = "constant",
+    mode: HaloMode = "constant",
     axes: Sequence[int] | None = None,
     corners: bool = True,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def halo_exchange(
+    self: Input[ArrayT],
+    width: Width,
+    mesh: MeshLike,
+    tag: str = "",
+    *,
+    fill: Any = 0,
+    mode: HaloMode = "constant",
+    axes: Sequence[int] | None = None,
+    corners: bool = True,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def halo_exchange(
+    self: Input[Any],
+    width: Width,
+    mesh: MeshLike,
+    tag: str = "",
+    *,
+    fill: Any = 0,
+    mode: HaloMode = "constant",
+    axes: Sequence[int] | None = None,
+    corners: bool = True,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Surround this rank's block of a grid with ghost cells from its neighbours.
 
     The result is this rank's part of what `np.pad` would give for the whole array. All ranks of the
@@ -93,7 +131,7 @@ def halo_exchange(
     >>> halo_exchange(u[1:-1], 1, ring, out=u).tolist()  # on rank 0
     [13, 1, 2, 3, 11]
     """
-    if type(self) in (list, tuple) and self and all(getattr(x, "ndim", 0) for x in self):
+    if type(self) in (list, tuple) and self and all(getattr(x, "ndim", 0) for x in self):  # type: ignore[union-attr]
         raise TypeError(
             f"{_CALL}: the input is a list of arrays; use halo_exchange_coalesced for a list of "
             "fields, or np.stack(...) if the mesh is to split the list itself"
@@ -101,19 +139,47 @@ def halo_exchange(
     return entry.launch(_HALO, self, out, mesh, tag, config, width, mesh, axes, mode, corners, fill)
 
 
+@overload
 def halo_exchange_coalesced(
-    self: Sequence[Any],
+    self: Sequence[TorchTensor],
     width: Width,
     mesh: MeshLike,
     tag: str = "",
     *,
     fill: Any = 0,
-    mode: str = "constant",
+    mode: HaloMode = "constant",
     axes: Sequence[int] | None = None,
     corners: bool = True,
-    out: Any = None,
+    out: Sequence[Array] | None = None,
     config: Config | None = None,
-) -> list[Any]:
+) -> list[LazyTensor]: ...
+@overload
+def halo_exchange_coalesced(
+    self: Sequence[InputOfAnyDtype[ArrayT]],
+    width: Width,
+    mesh: MeshLike,
+    tag: str = "",
+    *,
+    fill: Any = 0,
+    mode: HaloMode = "constant",
+    axes: Sequence[int] | None = None,
+    corners: bool = True,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> list[AsyncCollectiveTensor[ArrayT]]: ...
+def halo_exchange_coalesced(
+    self: Sequence[Input[Any]],
+    width: Width,
+    mesh: MeshLike,
+    tag: str = "",
+    *,
+    fill: Any = 0,
+    mode: HaloMode = "constant",
+    axes: Sequence[int] | None = None,
+    corners: bool = True,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> Sequence[AsyncCollectiveTensor]:
     """Do a `halo_exchange` of each field in a list, with one message for each neighbour.
 
     Inside `batch`, each field travels in messages of its own.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, OnHost
 from mpicoll._calls.describing import common_fields
@@ -14,22 +15,47 @@ from mpicoll._collectives.halo import Halo, Width, check_geometry, options_text,
 from mpicoll._config import Config
 from mpicoll._groups.mesh import MeshLike, as_mesh
 from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._hints import Array, ArrayT, Input, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Flow, Messages, Movement, Shape, Spec, whole
 
 _CALL = "halo_reduce"
 
 
+@overload
 def halo_reduce(
-    self: Any,
+    self: TorchTensor,
     width: Width,
     mesh: MeshLike,
     tag: str = "",
     *,
     reduceOp: ReduceOpLike = "sum",
     axes: Sequence[int] | None = None,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def halo_reduce(
+    self: Input[ArrayT],
+    width: Width,
+    mesh: MeshLike,
+    tag: str = "",
+    *,
+    reduceOp: ReduceOpLike = "sum",
+    axes: Sequence[int] | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def halo_reduce(
+    self: Input[Any],
+    width: Width,
+    mesh: MeshLike,
+    tag: str = "",
+    *,
+    reduceOp: ReduceOpLike = "sum",
+    axes: Sequence[int] | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Send ghost cells back to the ranks that own them, which combine them with their own cells.
 
     This is the reverse of `halo_exchange`, as needed after particles have deposited charge on a

@@ -17,6 +17,7 @@ from mpicoll._collectives.split import told_to_all
 from mpicoll._diagnosis import reports
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._hints import Integers
 
 _CALL = "IndexMap"
 _MOST_ROWS = 2**40  # on a rank, so that those of all ranks add up within an int64
@@ -79,7 +80,9 @@ class IndexMap:
 
     __module__ = "mpicoll"
 
-    def __init__(self, owned: Any, ghosts: Any, group: GroupLike) -> None:
+    def __init__(
+        self, owned: int | np.integer[Any] | Integers, ghosts: Integers, group: GroupLike
+    ) -> None:
         is_list = isinstance(owned, list | tuple | range) or getattr(owned, "ndim", 0) > 0
         ids = _checked_rows("owned", owned) if is_list else None
         count = _checked_count(owned) if ids is None else len(ids)

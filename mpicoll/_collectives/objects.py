@@ -13,6 +13,7 @@ from mpicoll._collectives.pickling import pickled, unpickled
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._hints import ObjectT
 from mpicoll._model.quoting import shown
 
 _BROADCAST = Routing("broadcast_object", "src", is_personal=False)
@@ -23,8 +24,8 @@ _ALL_TO_ALL = Routing("all_to_all_object", "", is_personal=True)
 
 
 def broadcast_object(
-    obj: Any, src: int, group: GroupLike, tag: str = "", *, config: Config | None = None
-) -> Any:
+    obj: ObjectT | None, src: int, group: GroupLike, tag: str = "", *, config: Config | None = None
+) -> ObjectT:
     """Give every rank a copy of one rank's Python object.
 
     Like all the collectives on objects, this call blocks and returns a plain object.
@@ -78,8 +79,8 @@ def broadcast_object(
 
 
 def all_gather_object(
-    obj: Any, group: GroupLike, tag: str = "", *, config: Config | None = None
-) -> list[Any]:
+    obj: ObjectT, group: GroupLike, tag: str = "", *, config: Config | None = None
+) -> list[ObjectT]:
     """Give every rank a list of all the ranks' Python objects.
 
     The call blocks. Objects travel as `broadcast_object` describes.
@@ -118,8 +119,8 @@ def all_gather_object(
 
 
 def gather_object(
-    obj: Any, dst: int, group: GroupLike, tag: str = "", *, config: Config | None = None
-) -> list[Any] | None:
+    obj: ObjectT, dst: int, group: GroupLike, tag: str = "", *, config: Config | None = None
+) -> list[ObjectT] | None:
     """Give one rank a list of all the ranks' Python objects.
 
     The call blocks. Objects travel as `broadcast_object` describes.
@@ -164,13 +165,13 @@ def gather_object(
 
 
 def scatter_object(
-    objs: Iterable[Any] | None,
+    objs: Iterable[ObjectT] | None,
     src: int,
     group: GroupLike,
     tag: str = "",
     *,
     config: Config | None = None,
-) -> Any:
+) -> ObjectT:
     """Give each rank one Python object from one rank's list.
 
     The call blocks. Objects travel as `broadcast_object` describes.
@@ -217,8 +218,8 @@ def scatter_object(
 
 
 def all_to_all_object(
-    objs: Iterable[Any], group: GroupLike, tag: str = "", *, config: Config | None = None
-) -> list[Any]:
+    objs: Iterable[ObjectT], group: GroupLike, tag: str = "", *, config: Config | None = None
+) -> list[ObjectT]:
     """Send a Python object to each rank, and receive one from each.
 
     The call blocks. Objects travel as `broadcast_object` describes.

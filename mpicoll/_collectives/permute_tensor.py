@@ -2,29 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arguments import integers
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
 from mpicoll._calls.describing import common_fields, same_shape
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, Integers, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Flow, Movement, Shape, Spec, whole
 from mpicoll._model.quoting import shown
 
 
+@overload
 def permute_tensor(
-    self: Any,
-    src_dst: Sequence[int],
+    self: TorchTensor,
+    src_dst: Integers,
     group: GroupLike,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def permute_tensor(
+    self: Input[ArrayT],
+    src_dst: Integers,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def permute_tensor(
+    self: Input[Any],
+    src_dst: Integers,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Send each rank's array to one rank, so that every rank receives exactly one.
 
     Parameters

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective, OnHost
 from mpicoll._calls.describing import as_written, common_fields
@@ -13,15 +14,39 @@ from mpicoll._collectives import boxes
 from mpicoll._collectives.box_map import BoxMap, BoxRoutes
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
+from mpicoll._hints import Array, ArrayT, Input, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Box, Flow, Messages, Movement, Shape, Spec, whole
 
 _CALL = "redistribute"
 _ADJOINT = "adjoint of redistribute"
 
 
+@overload
 def redistribute(
-    self: Any, box_map: BoxMap, tag: str = "", *, out: Any = None, config: Config | None = None
-) -> Any:
+    self: TorchTensor,
+    box_map: BoxMap,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> LazyTensor: ...
+@overload
+def redistribute(
+    self: Input[ArrayT],
+    box_map: BoxMap,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def redistribute(
+    self: Input[Any],
+    box_map: BoxMap,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Move a distributed array from the boxes that the ranks hold to the boxes that they want.
 
     Use it to collect a field on one rank, to go from slabs to pencils, or to restart on another

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arguments import check_group_rank, integer
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
 from mpicoll._calls.describing import reduction
@@ -12,19 +13,42 @@ from mpicoll._calls.reduce_op import ReduceOpLike, op_argument
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Reduction, Spec, Spread, whole
 
 
+@overload
 def reduce(
-    self: Any,
+    self: TorchTensor,
     reduceOp: ReduceOpLike,
     dst: int,
     group: GroupLike,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def reduce(
+    self: Input[ArrayT],
+    reduceOp: ReduceOpLike,
+    dst: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def reduce(
+    self: Input[Any],
+    reduceOp: ReduceOpLike,
+    dst: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Combine the ranks' arrays element by element, and give one rank the result.
 
     Parameters

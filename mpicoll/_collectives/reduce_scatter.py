@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arguments import axis_of, integer, integers, optional_integers, split_lengths
 from mpicoll._arrays.adapters import array_list
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
 from mpicoll._calls.describing import Lengths, if_uneven, piece_shape, reduction
@@ -14,23 +15,48 @@ from mpicoll._calls.reduce_op import ReduceOpLike, op_argument
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, InputOfAnyDtype, Integers, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Reduction, Shape, Spec, Spread, cut
 from mpicoll._model.quoting import shown
 
 _CALL = "reduce_scatter_single"
 
 
+@overload
 def reduce_scatter_single(
-    self: Any,
+    self: TorchTensor,
     reduceOp: ReduceOpLike,
     scatter_dim: int,
     group: GroupLike,
     tag: str = "",
     *,
-    sizes: Sequence[int] | None = None,
-    out: Any = None,
+    sizes: Integers | None = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def reduce_scatter_single(
+    self: Input[ArrayT],
+    reduceOp: ReduceOpLike,
+    scatter_dim: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Integers | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def reduce_scatter_single(
+    self: Input[Any],
+    reduceOp: ReduceOpLike,
+    scatter_dim: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Integers | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Combine the ranks' arrays element by element, and give each rank a piece of the result.
 
     `reduce_scatter_tensor`, `reduce_scatter_tensor_autograd` and `reduce_scatter_single_autograd`
@@ -78,16 +104,38 @@ def reduce_scatter_single(
     return entry.launch(REDUCE_SCATTER, self, out, group, tag, config, reduceOp, scatter_dim, sizes)
 
 
+@overload
 def reduce_scatter_single_coalesced(
-    inputs: Sequence[Any],
+    inputs: Sequence[TorchTensor],
     reduceOp: ReduceOpLike,
     scatter_dim: Sequence[int],
     group: GroupLike,
     tag: str = "",
     *,
-    out: Any = None,
+    out: Sequence[Array] | None = None,
     config: Config | None = None,
-) -> list[Any]:
+) -> list[LazyTensor]: ...
+@overload
+def reduce_scatter_single_coalesced(
+    inputs: Sequence[InputOfAnyDtype[ArrayT]],
+    reduceOp: ReduceOpLike,
+    scatter_dim: Sequence[int],
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> list[AsyncCollectiveTensor[ArrayT]]: ...
+def reduce_scatter_single_coalesced(
+    inputs: Sequence[Input[Any]],
+    reduceOp: ReduceOpLike,
+    scatter_dim: Sequence[int],
+    group: GroupLike,
+    tag: str = "",
+    *,
+    out: Sequence[Array] | None = None,
+    config: Config | None = None,
+) -> Sequence[AsyncCollectiveTensor]:
     """Do a `reduce_scatter_single` of each array in a list, with one operation for each dtype.
 
     `reduce_scatter_tensor_coalesced` is PyTorch's older name for this function.

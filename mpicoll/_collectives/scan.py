@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from mpicoll._arguments import flag
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import reduction, same_shape
@@ -14,20 +15,43 @@ from mpicoll._calls.reduce_op import ReduceOpLike, check_reducible, number_kind,
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, LazyTensor, TorchTensor
 from mpicoll._model.arithmetic import Custom
 from mpicoll._model.pattern import Box, Reduction, Shape, Spec, Spread, whole
 
 
+@overload
 def scan(
-    self: Any,
+    self: TorchTensor,
     reduceOp: ReduceOpLike,
     group: GroupLike,
     tag: str = "",
     *,
     exclusive: bool = False,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def scan(
+    self: Input[ArrayT],
+    reduceOp: ReduceOpLike,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    exclusive: bool = False,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def scan(
+    self: Input[Any],
+    reduceOp: ReduceOpLike,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    exclusive: bool = False,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Give each rank the reduction over itself and the ranks before it, as in a running sum.
 
     Parameters

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from mpicoll._arguments import axis_of, check_group_rank, integer, optional_integers, split_lengths
 from mpicoll._arrays.adapters import like_input
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Collective
 from mpicoll._calls.describing import Lengths, common_fields, if_uneven, piece_shape
@@ -19,23 +19,50 @@ from mpicoll._collectives.shape_round import announced
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._hints import Array, ArrayT, Input, Integers, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Flow, Movement, Shape, Spec, cut, whole
 
 _ROUTING = Routing("scatter", "src", is_personal=True)
 
 
+@overload
 def scatter(
-    self: Any,
+    self: TorchTensor,
     scatter_dim: int,
     src: int,
     group: GroupLike,
     tag: str = "",
     *,
-    sizes: Sequence[int] | None = None,
+    sizes: Integers | None = None,
     shape: Literal["auto"] | None = None,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def scatter(
+    self: Input[ArrayT] | None,
+    scatter_dim: int,
+    src: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Integers | None = None,
+    shape: Literal["auto"] | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def scatter(
+    self: Input[Any] | None,
+    scatter_dim: int,
+    src: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    sizes: Integers | None = None,
+    shape: Literal["auto"] | None = None,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Cut one rank's array into pieces, and give each rank one of them.
 
     Parameters

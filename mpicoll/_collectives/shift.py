@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 from mpicoll._arguments import integer
+from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Collective
 from mpicoll._calls.describing import common_fields, same_shape
@@ -13,19 +14,42 @@ from mpicoll._config import Config
 from mpicoll._groups.mesh import neighbour
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
+from mpicoll._hints import Array, ArrayT, Input, LazyTensor, TorchTensor
 from mpicoll._model.pattern import Flow, Movement, Spec, whole
 
 
+@overload
 def shift(
-    self: Any,
+    self: TorchTensor,
     offset: int,
     group: GroupLike,
     tag: str = "",
     *,
     fill: Any = 0,
-    out: Any = None,
+    out: Array | None = None,
     config: Config | None = None,
-) -> Any:
+) -> LazyTensor: ...
+@overload
+def shift(
+    self: Input[ArrayT],
+    offset: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    fill: Any = 0,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor[ArrayT]: ...
+def shift(
+    self: Input[Any],
+    offset: int,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    fill: Any = 0,
+    out: Array | None = None,
+    config: Config | None = None,
+) -> AsyncCollectiveTensor:
     """Send each rank's array to the rank that is `offset` places further on.
 
     The shift wraps around if the group is a periodic mesh dimension, or a periodic Cartesian

@@ -21,7 +21,8 @@ from mpicoll._groups.process_group import (
     callers_comm,
     checked_ranks,
 )
-from mpicoll._groups.resolve import Grid, converted, converters, resolve_group
+from mpicoll._groups.resolve import Grid, GroupLike, converted, converters, resolve_group
+from mpicoll._hints import TorchMesh
 from mpicoll._model.pattern import Shape
 from mpicoll._model.quoting import clipped, shown
 from mpicoll._mpi import MPI
@@ -161,7 +162,7 @@ class DeviceMesh(Grid):
 
     @classmethod
     def from_group(
-        cls, group: Any, device_type: str, *, mesh_dim_names: Sequence[str] | None = None
+        cls, group: GroupLike, device_type: str, *, mesh_dim_names: Sequence[str] | None = None
     ) -> DeviceMesh:
         """Make a one-dimensional mesh from an existing group, without communicating.
 
@@ -522,7 +523,7 @@ class DeviceMesh(Grid):
 
 habits.add_advice(DeviceMesh, habits.ON_MESHES)
 
-MeshLike: TypeAlias = "DeviceMesh | MPI.Cartcomm"
+MeshLike: TypeAlias = "DeviceMesh | MPI.Cartcomm | TorchMesh"
 
 
 def sub_mesh(mesh: DeviceMesh, names: str | tuple[str, ...]) -> DeviceMesh:
@@ -616,7 +617,7 @@ def init_device_mesh(
     *,
     mesh_dim_names: Sequence[str] | None = None,
     periodic: bool | Sequence[bool] = False,
-    comm: MPI.Intracomm | None = None,
+    comm: MPI.Comm | None = None,
 ) -> DeviceMesh:
     """Arrange the ranks on a grid, in row-major order.
 

@@ -17,6 +17,7 @@ from mpicoll._groups.process_group import (
     by_name,
     checked_ranks,
 )
+from mpicoll._hints import TorchGroup, TorchMesh
 from mpicoll._model.quoting import shown
 from mpicoll._mpi import MPI
 
@@ -37,8 +38,9 @@ class Grid:
 
 
 GroupLike: TypeAlias = (
-    "ProcessGroup | str | MPI.Intracomm | list[int] | list[list[int]] "
-    "| Grid | tuple[Grid, int | str]"
+    "ProcessGroup | str | MPI.Comm | TorchGroup "
+    "| list[int] | list[list[int]] | range | np.ndarray[Any, Any] "
+    "| Grid | TorchMesh | tuple[Grid | MPI.Cartcomm | TorchMesh, int | str]"
 )
 
 #: Front ends add functions that turn their own groups and meshes into ours, and leave the rest.

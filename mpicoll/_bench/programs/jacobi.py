@@ -49,7 +49,7 @@ def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
     mesh, right_side = grid.mesh(periodic=False), source(cells, seed)
     fields, residual = tuple(_fields(right_side)), np.empty(1)
     total = bind(all_reduce, residual, "sum", mesh, out=residual, config=config)
-    options = {"mode": "keep", "corners": False, "config": config}
+    options: dict[str, Any] = {"mode": "keep", "corners": False, "config": config}
     halos = [bind(halo_exchange, u[1:-1, 1:-1], 1, mesh, out=u, **options) for u in fields]
 
     def run(steps: int) -> tuple[np.ndarray, np.ndarray]:

@@ -110,9 +110,18 @@ def _solver(cells: int, seed: int, calls_for: Callable[[_Transpose], Calls]) -> 
 
 def _with_mpicoll(cells: int, seed: int, config: Config | None) -> Run:
     def calls_for(turn: _Transpose) -> Calls:
-        arguments = turn.source, turn.split_axis, turn.concat_axis, turn.comm
-        sizes = {"split_sizes": turn.sizes, "concat_sizes": turn.sizes}
-        return [bind(all_to_all, *arguments, **sizes, out=turn.target, config=config)]
+        call = bind(
+            all_to_all,
+            turn.source,
+            turn.split_axis,
+            turn.concat_axis,
+            turn.comm,
+            split_sizes=turn.sizes,
+            concat_sizes=turn.sizes,
+            out=turn.target,
+            config=config,
+        )
+        return [call]
 
     return _solver(cells, seed, calls_for)
 

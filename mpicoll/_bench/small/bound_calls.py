@@ -80,7 +80,7 @@ def _sum(nbytes: int, config: Config | None, cleanup: contextlib.ExitStack) -> _
 def _halo(nbytes: int, config: Config | None, cleanup: contextlib.ExitStack) -> _Built:
     work, from_python = plain_calls.build("halo", nbytes, config)
     comm, padded, swaps = work.comm, work.whole, sized.halo_swaps(work)
-    bound = mpicoll.bind(mpicoll.halo_exchange, padded[1:-1], 1, comm, out=padded, config=config)
+    bound = mpicoll.bind(mpicoll.halo_exchange, padded[1:-1], 1, comm, out=padded, config=config)  # type: ignore[arg-type]
     sends = [(swap.sent, len(swap.sent), MPI.DOUBLE, swap.dest, swap.tag) for swap in swaps]
     receives = [(swap.got, len(swap.got), MPI.DOUBLE, swap.source, swap.tag) for swap in swaps]
     blocking = [

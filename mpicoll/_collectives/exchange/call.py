@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -18,20 +18,68 @@ from mpicoll._collectives.exchange.on_window import MIGRATION
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
+from mpicoll._hints import (
+    ArrayOfAnyDtype,
+    ArrayT,
+    InputOfAnyDtype,
+    Integers,
+    LazyTensor,
+    TorchTensor,
+)
 
 _ARRAYS = frozenset([np.ndarray, AsyncCollectiveTensor])
 _NDARRAY = frozenset([np.ndarray])
 
 
+@overload
 def exchange(
-    self: Any,
-    dest: Any,
+    self: TorchTensor,
+    dest: Integers,
     group: GroupLike,
     tag: str = "",
     *,
-    neighbours: Sequence[int] | None = None,
+    neighbours: Integers | None = None,
     config: Config | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[LazyTensor, LazyTensor]: ...
+@overload
+def exchange(
+    self: Sequence[TorchTensor],
+    dest: Integers,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    neighbours: Integers | None = None,
+    config: Config | None = None,
+) -> tuple[list[LazyTensor], LazyTensor]: ...
+@overload
+def exchange(
+    self: Sequence[ArrayOfAnyDtype[ArrayT]],
+    dest: Integers,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    neighbours: Integers | None = None,
+    config: Config | None = None,
+) -> tuple[list[AsyncCollectiveTensor[ArrayT]], AsyncCollectiveTensor[ArrayT]]: ...
+@overload
+def exchange(
+    self: InputOfAnyDtype[ArrayT],
+    dest: Integers,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    neighbours: Integers | None = None,
+    config: Config | None = None,
+) -> tuple[AsyncCollectiveTensor[ArrayT], AsyncCollectiveTensor[ArrayT]]: ...
+def exchange(
+    self: Any,
+    dest: Integers,
+    group: GroupLike,
+    tag: str = "",
+    *,
+    neighbours: Integers | None = None,
+    config: Config | None = None,
+) -> tuple[Any, AsyncCollectiveTensor]:
     """Send each row to the rank that `dest` names for it, as when particles migrate.
 
     No rank needs to know how many rows it will receive. To find that out, the call waits for the
@@ -115,7 +163,7 @@ def _exchange(
         return _with_gradients(given, dest, own_group, tag, neighbours, config)
     first, *others = set(map(library_of, given))
     if not others and (on_device := getattr(first, "exchange", None)):
-        return on_device(given, dest, own_group, tag, neighbours, config)  # type: ignore[no-any-return]
+        return on_device(given, dest, own_group, tag, neighbours, config)
     arrays = [on_host(CALL, array) for array in given]
     columns = list(map(byte_order.native, arrays))
     results, counts = _on_route(columns, dest, row_type(columns), *options)
