@@ -35,6 +35,8 @@ def _likely_fix(calls: list[str]) -> str:
             "a sum counts Python's bools as int64, and takes the OR of NumPy's; "
             "pass int(x) to count, or use 'lor'"
         )
+    if dtypes == {"int64", "uint64"}:
+        return "a Python int from 2**63 on is a uint64; pass np.uint64(x) or float(x) on all ranks"
     if "int64" in dtypes and any("shape=(), dtype=int64" in call for call in calls):
         return (
             "Python's 0 is an int64, as is the sum() of nothing; on a rank without data pass 0.0, "

@@ -24,7 +24,7 @@ TOO_LARGE = "a Python int that is too large"
 CHECKED = "Python's ints"
 
 FIX = (
-    "pass float(x), use exact_sum, or use mpi4py's comm.allreduce, which keeps Python's integers; "
+    "pass float(x), or combine the list from all_gather_object, which keeps Python's integers; "
     "np.int64(x) wraps around"
 )
 

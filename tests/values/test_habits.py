@@ -115,6 +115,7 @@ def test_maxloc(rank, size):
         (lambda n: mpicoll.gather(np.ones(n + 1), 0, 0, WORLD), "sizes='auto'"),
         (lambda n: all_reduce(sum([0.5] * n), "sum", WORLD), r"pass 0\.0"),
         (lambda n: all_reduce(sum([np.ones(3)] * n), "sum", WORLD), r"np\.zeros"),
+        (lambda n: all_reduce(2**63 * bool(n), "max", WORLD), r"np\.uint64"),
         (lambda n: mpicoll.all_gather_single([1] * n, 0, WORLD, sizes="auto"), "empty list"),
     ],
 )
