@@ -6,10 +6,12 @@ and their kernels are interpreted. It says nothing about speed.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 _SOURCES = Path(__file__).parent
@@ -35,6 +37,11 @@ def environment(folder: Path) -> dict[str, str]:
         "CUPY_ACCELERATORS": "",  # CUB has a CUDA runtime of its own
         "CUPY_CACHE_DIR": str(folder / "kernels"),
     }
+
+
+def preloading(folder: Path) -> list[str]:
+    """The start of a command in which PyTorch's own CUDA runtime gives way to the stand-in."""
+    return ["env", f"LD_PRELOAD={folder / 'libcuda.so.1'}"]
 
 
 def before(variable: str, folder: Path) -> str:
@@ -72,6 +79,20 @@ def counters() -> Counters:
 def delay(stream: int, seconds: float) -> None:
     """Hold a stream up, as a long kernel would."""
     _library().standInDelay(ctypes.c_void_p(stream), ctypes.c_double(seconds))
+
+
+@contextlib.contextmanager
+def holding(stream: int) -> Iterator[None]:
+    """Hold a stream up until the scope ends, or until the host blocks on it."""
+    _library().standInHold(ctypes.c_void_p(stream))
+    try:
+        yield
+    finally:
+        _library().standInRelease()
+
+
+def refuse_next_copy() -> None:
+    _library().standInRefuseNextCopy()
 
 
 def expose(is_exposed: bool) -> None:

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <map>
 #include <thread>
+#include <utility>
 #include <vector>
 
 // None is ever destroyed, since MPI and CuPy still call in while the process exits.
@@ -271,6 +272,8 @@ int wait_for(void* handle, Event* event) {
     return OK;
 }
 
+static bool refuses_copy;
+
 // Pageable memory is only known by its address, so a late copy may find it freed or changed.
 static char* on_host(uintptr_t address, size_t size, bool is_pageable) {
     return is_pageable ? (char*)address : bytes_at(address, size);
@@ -278,6 +281,7 @@ static char* on_host(uintptr_t address, size_t size, bool is_pageable) {
 
 // CUDA says only that a copy to or from pageable memory *might* block, so this one never does.
 int copy(void* target, const void* source, size_t size, void* stream) {
+    if (std::exchange(refuses_copy, false)) return INVALID_VALUE;
     if (!size) return OK;
     uintptr_t to = (uintptr_t)target, from = (uintptr_t)source;
     bool to_gpu = is_on_gpu(to), from_gpu = is_on_gpu(from);
@@ -313,6 +317,8 @@ int fill(void* target, int byte, size_t size, void* stream) {
 
 ENTRY standInCounters(Counters** address) { return *address = &counters, OK; }
 
+ENTRY standInRefuseNextCopy() { return refuses_copy = true, OK; }
+
 // Holds a stream up, as a long kernel would.
 ENTRY standInDelay(void* handle, double seconds) {
     LOCKED;
@@ -324,6 +330,19 @@ ENTRY standInDelay(void* handle, double seconds) {
     });
     return OK;
 }
+
+static int releases;
+
+// Holds a stream up until the next release, or until the host blocks on it. No clock is involved.
+ENTRY standInHold(void* handle) {
+    LOCKED;
+    make_current(std::max(current, 0));
+    in_order(handle)->tasks.push_back([before = releases](bool may_block) {
+        return may_block || releases > before;
+    });
+    return OK;
+}
+ENTRY standInRelease() { LOCKED; return releases++, OK; }
 
 // Lets the host touch device memory, so that any MPI can play one that takes it in every call.
 ENTRY standInExpose(int is_exposed) {

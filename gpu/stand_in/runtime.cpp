@@ -1,7 +1,9 @@
-// The part of CUDA's runtime API that CuPy uses. NVIDIA's own runtime needs private parts of the driver.
+// The part of CUDA's runtime API that CuPy and PyTorch use.
+// NVIDIA's own runtime needs private parts of the driver.
 
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "device.h"
 
@@ -11,7 +13,9 @@
 
 TEXT_ENTRY cudaGetErrorName(int status) { return name_of(status); }
 TEXT_ENTRY cudaGetErrorString(int) { return "reported by the stand-in GPU"; }
-ENTRY cudaGetLastError() { return OK; }
+static thread_local int last_error;
+ENTRY cudaPeekAtLastError() { return last_error; }
+ENTRY cudaGetLastError() { return std::exchange(last_error, OK); }
 ENTRY cudaDriverGetVersion(int* version) { return *version = VERSION, OK; }
 ENTRY cudaRuntimeGetVersion(int* version) { return *version = VERSION, OK; }
 
@@ -77,6 +81,7 @@ ENTRY cudaStreamCreateWithPriority(void** stream, unsigned flags, int priority) 
     IN_CONTEXT;
     return *stream = new_stream(!flags, priority), OK;
 }
+ENTRY cudaDeviceGetStreamPriorityRange(int* least, int* most) { return *least = 0, *most = -1, OK; }
 ENTRY cudaStreamCreateWithFlags(void** stream, unsigned flags) {
     return cudaStreamCreateWithPriority(stream, flags, 0);
 }
@@ -95,8 +100,14 @@ ENTRY cudaStreamWaitEvent(void* stream, Event* event, unsigned) {
 ENTRY cudaEventCreateWithFlags(Event** event, unsigned) { IN_CONTEXT; return *event = new Event, OK; }
 ENTRY cudaEventDestroy(Event* event) { LOCKED; return delete event, OK; }
 ENTRY cudaEventRecord(Event* event, void* stream) { IN_CONTEXT; return record(event, stream); }
+ENTRY cudaEventRecordWithFlags(Event* event, void* stream) { return cudaEventRecord(event, stream); }
 ENTRY cudaEventQuery(Event* event) { LOCKED; return query(event); }
 ENTRY cudaEventSynchronize(Event* event) { LOCKED; return synchronise(event); }
+
+// PyTorch's kernels are machine code, which cannot be interpreted. So only its copies work.
+
+ENTRY cudaLaunchKernel() { return last_error = NO_KERNEL_IMAGE; }
+ENTRY __cudaLaunchKernel() { return cudaLaunchKernel(); }
 
 // Graphs can be captured, and not launched.
 
@@ -105,6 +116,8 @@ ENTRY cudaStreamIsCapturing(void* stream, int* status) {
     IN_CONTEXT;
     return *status = stream_of(stream)->capture, OK;
 }
+ENTRY cudaStreamGetCaptureInfo(void* stream, int* status) { return cudaStreamIsCapturing(stream, status); }
+ENTRY cudaThreadExchangeStreamCaptureMode() { return OK; }
 ENTRY cudaStreamEndCapture(void* stream, void** graph) {
     IN_CONTEXT;
     bool is_sound = stream_of(stream)->capture == 1;
