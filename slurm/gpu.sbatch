@@ -2,7 +2,7 @@
 # Run a Python program with one GPU for each rank. The program calls mpicoll.cuda.bind_device()
 # before it makes its first CuPy array. Submit it from the environment that has mpicoll and CuPy:
 #
-#   sbatch slurm/gpu.sbatch simulate.py --steps 1000
+#   sbatch slurm/gpu.sbatch gpu/heat.py --steps 1000
 #   sbatch --nodes=8 --ntasks-per-node=4 --gpus-per-node=4 slurm/gpu.sbatch simulate.py
 #
 #SBATCH --job-name=mpicoll-gpu
