@@ -150,6 +150,21 @@ OUT_OF_BAND_BYTES = 16 * KIB
 #: few dozen settings, and costs a network no more than its length alone would (agreed).
 HEAD_BYTES = 1 * KIB
 
+# Device arrays
+
+#: A smaller call goes through the host even on a CUDA-aware library. Its copies take a few
+#: microseconds, and each message of device memory costs more than that. An estimate (agreed).
+LEAST_DEVICE_BYTES = 64 * KIB
+#: A stage of an all-reduce has at most so many ranks, if the group's size has such a factor. More
+#: would make its messages small, and fewer would add rounds. An estimate (agreed).
+DEVICE_FAN = 16
+#: A staged call pins its inputs whole up to this size, and likewise its outputs (agreed).
+PINNED_WHOLE_BYTES = 32 * MIB
+#: Beyond it they cross in pieces, each of which takes PCIe far longer than its queuing (agreed).
+STAGED_PIECE_BYTES = 4 * MIB
+#: So many pinned blocks of a page are reused without the pool, which costs a tenth of a small call.
+KEPT_PINNED_BLOCKS = 256
+
 # Prefetching
 
 #: From this size, kernels may fetch lines ahead, which saves up to a third of a collective's time

@@ -13,6 +13,7 @@ import mpicoll
 from mpicoll import WORLD, Config
 from mpicoll._bench.case import (
     HAND_WRITTEN,
+    MIB,
     SUBJECT,
     Case,
     Contender,
@@ -29,6 +30,9 @@ from mpicoll.cuda import bind_device
 
 #: The blocking mpi4py call on the device arrays themselves, into a reused output.
 CUDA_AWARE = "CUDA-aware"
+#: mpicoll's own calls, in their simplest form.
+PLAIN = "plain"
+_BATCHED_CALLS = 16
 
 
 def hardware() -> dict[str, Any]:
@@ -138,10 +142,50 @@ def _all_to_all(settings: Settings, nbytes: int) -> Trial:
     )
 
 
+def _against_plain(settings: Settings, nbytes: int, is_batched: bool) -> Trial:
+    """The baseline makes the same calls one by one, on a plain array."""
+    cupy = importlib.import_module("cupy")
+    ramp, count = Ramp.of_bytes(nbytes, settings.dtype), _BATCHED_CALLS if is_batched else 1
+    x, is_right = cupy.empty(ramp.array.shape, ramp.array.dtype), equal_to(ramp.total)
+    sum_of = functools.partial(
+        mpicoll.all_reduce, reduceOp="sum", group=WORLD, config=settings.config
+    )
+    lazy, calls = sum_of(x, out=x), range(min(count, max(MIB // nbytes, 1)))
+    lazy.wait()
+
+    def rewrite(version: int) -> None:
+        ramp.rewrite(version)
+        x.set(ramp.array)
+        cupy.cuda.get_current_stream().synchronize()
+
+    def batched() -> Any:
+        with mpicoll.batch():
+            results = [sum_of(x) for _ in calls]
+        return [result.wait() for result in results]
+
+    contenders = [
+        Contender(SUBJECT, batched if is_batched else lambda: [sum_of(lazy).wait() for _ in calls]),
+        Contender(PLAIN, lambda: [sum_of(x).wait() for _ in calls]),
+    ]
+    return Trial(contenders, rewrite, lambda got, version: is_right(got[-1].get(), version))
+
+
 _AGAINST = "against asnumpy, the blocking mpi4py call and asarray; and against that call alone"
 CASES = (
     Case("all_reduce", f"sum, {_AGAINST}", _all_reduce),
     Case("reduce_scatter_single", f"sum, {_AGAINST}", _reduce_scatter),
     Case("all_gather_single", _AGAINST, _all_gather),
     Case("all_to_all_single", _AGAINST, _all_to_all),
+    Case(
+        "lazy_input",
+        "a sum of an earlier result, against that of a plain array",
+        functools.partial(_against_plain, is_batched=False),
+        sizes=(8,),
+    ),
+    Case(
+        "batch",
+        f"up to {_BATCHED_CALLS} sums in a batch(), against the same calls one by one",
+        functools.partial(_against_plain, is_batched=True),
+        sizes=(8,),
+    ),
 )

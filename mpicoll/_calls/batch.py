@@ -208,7 +208,8 @@ def join_bucket(operation: Operation, nbytes: int) -> Bucket:
     bucket = tend_bucket(operation)
     bucket.operations.append(operation)
     bucket.nbytes += nbytes
-    return tend_bucket(operation)
+    is_full = bucket.nbytes >= BUCKET_BYTES or len(bucket.operations) >= BUCKET_CALLS
+    return tend_bucket(operation) if is_full else bucket
 
 
 def distribute(operation: Operation, is_list: bool) -> Any:

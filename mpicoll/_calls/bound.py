@@ -165,22 +165,6 @@ class Repeated:
         return self.wait(timeout, stream=stream)
 
 
-class Restarted:
-    """One start of a call on device arrays that has no `out`."""
-
-    def __init__(self, restart: Callable[[], Any], container: Any) -> None:
-        self._transfer, outputs = restart()
-        self._result = container(outputs) if container else outputs[0]
-
-    def wait(self, timeout: float | None = None, /) -> Any:
-        self._transfer.wait(timeout)
-        return self._result
-
-    def order(self, stream: Any, timeout: float | None) -> Any:
-        self._transfer.order(stream, timeout)
-        return self._result
-
-
 def _layout_of(array: np.ndarray) -> list[int]:
     """As `BoundRecord` describes it, whatever a subclass says of itself."""
     pointer, dtype, shape, strides = (

@@ -63,15 +63,17 @@ class Shared:
     """An argument that a key knows by its identity. A plan keeps those of its call alive."""
 
 
-class ForeignPlans(Shared):
-    """As the last argument of a launch, it marks a look-up of plans that an adapter makes itself.
+class Device(Shared):
+    """As the last argument of `entry.prepare`, it says that the arrays lie on a GPU.
 
-    The arrays only show a layout, and may not be read. The Operation is not to be started.
+    They then show only a layout and an address, and may not be read. The call is checked and
+    described as any other, and this lowers it.
     """
 
-
-class Unplanned(Exception):
-    """How such a look-up fails. Its arguments are the key and operands, if the call has any."""
+    #: It is called before the call's group may be opened.
+    prepare: Callable[[], None]
+    #: It takes the place of `Plan.lowered`.
+    lowered: Callable[..., Any]
 
 
 class Part(NamedTuple):

@@ -34,7 +34,7 @@ from mpicoll._arrays.adapters import as_array, library_of, on_host, shortcuts
 from mpicoll._arrays.buffers import refuse_as_buffer
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut, lazy_result
 from mpicoll._calls import byte_order, outs, python_numbers
-from mpicoll._calls.collective import ForeignPlans, Inputs, OnHost, Part, Unplanned
+from mpicoll._calls.collective import Device, Inputs, OnHost, Part
 from mpicoll._calls.keys import key_functions
 from mpicoll._calls.planning import (
     PARTS,
@@ -67,12 +67,8 @@ class Binding:
 
     def __init__(self, out: Any) -> None:
         self.out = out
-        #: As the caller gave them, for an adapter that must look at them at each start.
-        self.inputs: Sequence[Any] = ()
         #: Set if it reads and writes the caller's arrays themselves, and so can be repeated.
         self.operation: Operation | None = None
-        #: Or else an adapter's way to start it, which gives what to wait for.
-        self.restart: Callable[[], Any] | None = None
 
 
 def _loading_first(number: int) -> Callable[..., Any]:
@@ -134,8 +130,8 @@ def slow_path(
         results = shortcut(subject, inputs, outputs, group, tag, config, arguments)
         if results is not None:
             return results
-    if arguments and isinstance(arguments[-1], ForeignPlans):
-        raise Unplanned
+    if arguments and isinstance(arguments[-1], Device):
+        return None  # its adapter makes the arguments plain, and comes back
     name = subject.name
     values = inputs if is_list else (inputs,)
     parts, premultiplier = without_factor(subject.parts(len(values), *arguments))
@@ -158,8 +154,6 @@ def slow_path(
         return []
     library = libraries[0]
     if on_device := getattr(library, "launch_on_device", None):
-        if binding:
-            binding.inputs = values
         results = on_device(name, parts, arrays, *options, given, binding)
         return results if is_list else results[0]
     is_for_library = not isinstance(subject, OnHost) or (subject.adjoint and len({*libraries}) == 1)

@@ -51,7 +51,7 @@ def inherit(group: ProcessGroup, label: Label, tag: str) -> Plan | None:
         return None
     channel.check_usable()
     # A copy, since a bound call on the freed communicator must stay tied to that one.
-    plan = Plan.__new__(Plan)
+    plan: Plan = Plan.__new__(type(model))
     copy_record(model, plan)
     plan.channel, plan.notes = channel, model.notes._replace(group=group)
     return plan

@@ -15,7 +15,7 @@ import numpy as np
 from mpicoll import _tuning
 from mpicoll._arguments import check_result
 from mpicoll._calls import inherited_plans, python_numbers
-from mpicoll._calls.collective import FixedPart, ForeignPlans, Inputs, Part, Unplanned
+from mpicoll._calls.collective import Device, FixedPart, Inputs, Part
 from mpicoll._calls.keys import has_long_list, with_operands
 from mpicoll._calls.outs import check_fit
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
@@ -139,11 +139,10 @@ def make_plan(
         return None  # another library's name, whose meaning may change
     if call[0] is not PARTS and has_long_list(call[6:]):
         return None
-    if isinstance(call[-1], ForeignPlans):
-        raise Unplanned(key, operands)
     numbers, plan = memoryview(operands).cast("q").tolist(), None
     checks = (config if isinstance(config, Config) else default_config()).check
-    if key and not checks and len(plan_cache.variants(key)) >= _tuning.FIXED_VARIANTS:
+    is_fixed = checks or isinstance(call[-1], Device)
+    if key and not is_fixed and len(plan_cache.variants(key)) >= _tuning.FIXED_VARIANTS:
         # A bad call is refused below, where its message has real numbers.
         with contextlib.suppress(TypeError, ValueError, IndexError):
             plan = _plan_with_operands(Formulas(numbers), inputs, outs or (), call)
@@ -175,6 +174,7 @@ def _plan_with_operands(formulas: Formulas, inputs: Arrays, outs: Arrays, call: 
 def _plan(call: Any, layouts: Layouts, formulas: Formulas, has_operands: bool) -> Plan:
     specs, strides, out_specs, outs = layouts
     subject, given, _, given_group, tag, config, *arguments = call
+    device = arguments.pop() if isinstance(call[-1], Device) else None
     if subject is PARTS:
         name, parts = arguments
     elif arguments and type(arguments[0]) is Premultiplier:
@@ -190,6 +190,8 @@ def _plan(call: Any, layouts: Layouts, formulas: Formulas, has_operands: bool) -
     patterns, places = describe_all(name, parts, specs, group)
     if outs:
         check_fit(name, result_specs(patterns), out_specs, [out.strides for out in outs])
+    if device:
+        device.prepare()
     config, channel = open_group(group, patterns[0], tag, config), group._channel
     # A part without Lengths is known by its address from here on, while this plan keeps it.
     is_sent_again = not has_operands and (len(parts) > 1 or patterns[0].uniform)
@@ -199,7 +201,8 @@ def _plan(call: Any, layouts: Layouts, formulas: Formulas, has_operands: bool) -
     for pattern, single in zip(patterns, singles, strict=True):
         buckets.setdefault(bucket_of(pattern, group, config), []).append(single)
     if len(buckets) == 1:
-        plan = Plan.lowered(channel, fused(name, patterns), strides, config, outs)
+        lowered = device.lowered if device else Plan.lowered
+        plan = lowered(channel, fused(name, patterns), strides, config, outs)
         if config.check:
             from mpicoll._engine.check import precede_with_check  # most programs never need it
 

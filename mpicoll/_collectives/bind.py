@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, overload
 import numpy as np
 
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor, wait_tensors
-from mpicoll._calls.bound import BoundCall, Repeated, Restarted
+from mpicoll._calls.bound import BoundCall, Repeated
 from mpicoll._calls.collective import by_name
 from mpicoll._calls.entry import Binding
 from mpicoll._collectives.barrier import barrier, plan_barrier
@@ -120,18 +120,8 @@ def bind(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> BoundCal
         operation = binding.operation
         arrays = [*operation.inputs, *(() if out is None else operation.outputs)]
         return BoundCall(name, result, out is not None, operation, arrays + _owners(arrays))
-    again: Callable[[], Any]
-    if not (binding.restart and is_fill_fixed):
-        again = functools.partial(Repeated, functools.partial(function, *args, **kwargs))
-    elif out is None:
-        again = functools.partial(Restarted, binding.restart, container)
-    else:
-        again = functools.partial(_transfer_of, binding.restart)
+    again = functools.partial(Repeated, functools.partial(function, *args, **kwargs))
     return BoundCall(name, result, out is not None, again, _owners([*args, *kwargs.values()]))
-
-
-def _transfer_of(restart: Callable[[], Any]) -> Any:
-    return restart()[0]
 
 
 def _owners(arguments: Iterable[Any]) -> list[np.ndarray]:

@@ -19,10 +19,15 @@ from mpicoll._diagnosis.views import Channel, Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch
 from mpicoll._model import advice
 from mpicoll._mpi import MPI
+from mpicoll._native.device_layout import AT_LAST_COPY
 from mpicoll._transports import tags
 from mpicoll._tuning import MAX_OUTSTANDING, NOTE_AFTER_SECONDS
 
 _EXIT_NAP_SECONDS = 0.0005
+LAST_COPY_IS_LATE = (
+    "its data has arrived, but the last copy into device memory has not ended; "
+    "a kernel that occupies the whole GPU may hold it up"
+)
 
 # A message must stay readable, and a history small, with thousands of ranks.
 _MOST_NUMBERS, _MOST_VARIANTS, _MOST_CHARACTERS = 32, 8, 1000
@@ -197,6 +202,7 @@ class PendingOperation(_OnChannel):
             f"at {operation.call_site}, on transport {operation.transport!r}",
             *super().details(),
             *["each of these neighbours must list this rank too"] * is_roll_call(operation),
+            *[LAST_COPY_IS_LATE] * (operation.progress == AT_LAST_COPY),
         ]
 
 

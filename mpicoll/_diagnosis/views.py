@@ -31,6 +31,7 @@ class Operation(Protocol):
     sequence: int
     tag: str
     is_over: int
+    progress: int
     salt: int
     status: int
     plan: Any

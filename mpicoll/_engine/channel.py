@@ -11,7 +11,7 @@ from mpicoll._config import default_config
 from mpicoll._diagnosis import reports, threads
 from mpicoll._diagnosis.farewell import Break, Farewells
 from mpicoll._diagnosis.notes import Notes
-from mpicoll._engine import background, waiting
+from mpicoll._engine import background, cuda_context, waiting
 from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._mpi import MPI
@@ -95,8 +95,9 @@ class Channel(ChannelRecord):
     def connect(self, comm: MPI.Intracomm) -> None:
         """Take over a new communicator of the group. Collective and blocking."""
         comm.Set_errhandler(MPI.ERRORS_RETURN)
-        self.cuda_policy = device_routes.agree(comm)  # now, so that no call has to wait for it
         has_thread = background.is_enabled() and not background.was_stopped()
+        # Now, so that no call has to wait for it.
+        self.cuda_policy = device_routes.agree(comm, has_thread, bool(cuda_context.of_rank()))
         self.topology = topology = Topology(comm, has_thread)
         self.why_no_window = topology.why_no_window
         if topology.news and default_config().transport == "auto":

@@ -9,6 +9,8 @@ from __future__ import annotations
 import ctypes
 import os
 
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
 #: That of the GPU which the rank has bound, or on which it last planned a call.
 chosen = 0
 
@@ -40,3 +42,15 @@ def adopt(context: int) -> None:
     """For a thread of ours, before its first MPI call."""
     if context:
         _driver().cuCtxSetCurrent(ctypes.c_void_p(context))
+        # Or its test of an event would spoil a CUDA graph that another thread is capturing.
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+def function_address(name: str) -> int:
+    return ctypes.cast(getattr(_driver(), name), ctypes.c_void_p).value or 0
+
+
+def error_name(error: int) -> str:
+    name = ctypes.c_char_p()
+    _driver().cuGetErrorName(error, ctypes.byref(name))
+    return name.value.decode() if name.value else f"error {error}"

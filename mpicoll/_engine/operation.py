@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mpicoll._diagnosis import mismatches, reports
 from mpicoll._diagnosis.timeline import Event
 from mpicoll._diagnosis.trace import now
-from mpicoll._engine import waiting
+from mpicoll._engine import cuda_context, waiting
 from mpicoll._errors import CollectiveError, CollectiveTimeout
 from mpicoll._model import overflow
 from mpicoll._model.lengths import resolved
@@ -19,6 +19,7 @@ from mpicoll._model.pattern import Pattern
 from mpicoll._mpi import MPI
 from mpicoll._native.layout import (
     CLEAN_MISMATCH,
+    CUDA_ERRORS,
     DONE,
     FORKED,
     MISMATCH,
@@ -200,6 +201,10 @@ class Operation(OperationRecord):
         if status != CLEAN_MISMATCH and (self.transport != "shm" or self.plan.keeps_inputs):
             arrays = self.inputs, self.outputs, self.scratch
             _abandoned.append((self.memory, self.table, arrays))
+        if status >= CUDA_ERRORS:  # the peers may be waiting for a further round
+            cause = f"failed in CUDA: {cuda_context.error_name(status - CUDA_ERRORS)}"
+            channel.break_off(f"call {self.sequence} {cause}", self.sequence)
+            return CollectiveError(f"{reports.PendingOperation(self).headline()} {cause}")
         # This comes first, so that the peers find the mismatch before they hear of the break.
         mismatch = self._as_mismatch(status, sender)
         if not self._leaves_group_usable(status, sender):

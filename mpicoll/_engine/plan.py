@@ -38,6 +38,29 @@ def choose_transport(
     return "shm" if channel.window else "mpi"
 
 
+def lower_on_host(steps: Steps, channel: Channel, config: Config) -> str:
+    """Add the steps of their pattern, and give the transport that they take."""
+    pattern, steps.pads_sends = steps.pattern, channel.topology.pads_sends
+    transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
+    if isinstance(pattern, WideAllToAll) and not (pattern.is_round and transport == "nodes"):
+        transport = "mpi"
+    if config.transport == "auto" and not channel.topology.has_room_for(pattern):
+        transport = "mpi"
+    if isinstance(pattern, Blocking):
+        assert transport == "shm"
+        window_blocking.lower(steps, pattern)
+    elif transport == "shm":
+        window_lowering.lower(steps, channel.topology, config.copy_input)
+    elif transport == "nodes":
+        from mpicoll._transports import nodes_lowering  # a job on one node starts sooner
+
+        nodes_lowering.lower(steps, channel, config.copy_input)
+    else:
+        mpi_lowering.lower(steps, channel, config.copy_input)
+    steps.add_epilogues()
+    return transport
+
+
 class Plan(PlanRecord):
     """Steps on an open channel, and for which calls they are right."""
 
@@ -79,25 +102,7 @@ class Plan(PlanRecord):
     ) -> Plan:
         channel.check_usable()
         steps = Steps(pattern, strides, outs, channel.topology.window)
-        steps.pads_sends = channel.topology.pads_sends
-        transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
-        if isinstance(pattern, WideAllToAll) and not (pattern.is_round and transport == "nodes"):
-            transport = "mpi"
-        if config.transport == "auto" and not channel.topology.has_room_for(pattern):
-            transport = "mpi"
-        if isinstance(pattern, Blocking):
-            assert transport == "shm"
-            window_blocking.lower(steps, pattern)
-        elif transport == "shm":
-            window_lowering.lower(steps, channel.topology, config.copy_input)
-        elif transport == "nodes":
-            from mpicoll._transports import nodes_lowering  # a job on one node starts sooner
-
-            nodes_lowering.lower(steps, channel, config.copy_input)
-        else:
-            mpi_lowering.lower(steps, channel, config.copy_input)
-        steps.add_epilogues()
-        return cls(channel, steps, config, transport)
+        return cls(channel, steps, config, lower_on_host(steps, channel, config))
 
     @classmethod
     def without_steps(cls, channel: Channel, name: str, config: Config) -> Plan:

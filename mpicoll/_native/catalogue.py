@@ -26,6 +26,7 @@ _OTHERS = {
     "bundling": "bundle open_message",
     "checking": "chain look_at_arrived seal verify stamp expect",
     "counting": "unmark",
+    "device": "capture copy launch record await_event download upload queue_rest",
     "exact_sum": "round_all",
     "exporting": "get_buffer",
     "folding": "combine share",

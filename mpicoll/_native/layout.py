@@ -17,6 +17,7 @@ MISMATCH = 2
 FORKED = 3  # this is a child's copy of it
 UNMAPPED = 4  # a peer's payload, for want of virtual memory
 CLEAN_MISMATCH = 5  # an Envelope showed it, and no rank has posted anything else
+CUDA_ERRORS = 1 << 16  # plus the driver's error code
 
 # How long `advance` keeps trying.
 ONCE = 0
@@ -70,7 +71,12 @@ REQUESTS = 4
 BASES = 5
 SLOT = 6  # the room after the header of this rank's slot, where a small payload lies
 SCRATCH = 7  # the operation's temporaries
-FIRST_ARRAY = 8  # the inputs follow, and then the outputs
+# Of an operation on device arrays, in the order in which `device.capture` takes them
+STREAM = 8  # on which its steps queue their work
+EVENTS = 9
+PINNED = 10
+DEVICE = 11  # its temporaries there
+FIRST_ARRAY = 12  # the inputs follow, and then the outputs
 #: In a CALL this stands for the operation's sequence modulo TAGGED_CALLS, to make an MPI tag.
 CALL_NUMBER = -1
 #: Pending calls never share a tag. Earlier ones may, since MPI keeps their messages in order.

@@ -44,6 +44,9 @@ class PlanRecord(Record[Side]):
     has_outs: int  # whether its outputs are the caller's
     is_blocking: int  # whether the call waits for the steps, the last of which makes the results
     inspect: Address  # a kernel that sees such an operation before it starts; 0 means it raised
+    # If its arrays lie on a GPU: the outputs and the pinned memory that `device.capture` is given.
+    device_outputs: int
+    pinned_bytes: int
     # Formulas. `lines` and `patches` are tables of `layout.Line` and `layout.Patch`.
     values: Address
     lines: Address

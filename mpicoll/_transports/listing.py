@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mpicoll import _mpi
-from mpicoll._native import layout, loader
+from mpicoll._native import device_layout, layout, loader
 from mpicoll._native.layout import WORD
 
 _KINDS = {
@@ -18,7 +18,10 @@ _KINDS = {
 }
 _BASES = {
     getattr(layout, name): name.lower()
-    for name in ("TABLE", "SEND", "RECEIVE", "REQUESTS", "BASES", "SLOT", "SCRATCH", "CALL_NUMBER")
+    for name in (
+        *("TABLE", "SEND", "RECEIVE", "REQUESTS", "BASES", "SLOT", "SCRATCH", "CALL_NUMBER"),
+        *("PINNED", "DEVICE"),
+    )
 }
 _LARGEST_COUNT = 1 << 30  # a larger argument is an address or one of MPI's handles
 
@@ -78,7 +81,12 @@ class Listing:
         return f"requests {list(range(first, first + count))}"
 
     def _run(self, fields: Sequence[int]) -> str:
-        return _name_of(fields[0])
+        if (name := _name_of(fields[0])) != "device.copy":
+            return name
+        copy = _record(device_layout.DeviceCopy, fields[1:])
+        source = self._place(copy.source, copy.source_offset)
+        target = self._place(copy.target, copy.target_offset)
+        return f"{name} of {copy.nbytes} bytes from {source} to {target}"
 
     _finally = _run
 

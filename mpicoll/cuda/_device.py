@@ -9,8 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mpicoll._calls.collective import ForeignPlans
 from mpicoll._engine import cuda_context
+from mpicoll._native.device_layout import Driver
+from mpicoll._native.layout import CUDA_ERRORS, DONE, Words
+from mpicoll._native.memory.free_list import FreeList
 
 try:
     import cupy
@@ -26,13 +28,11 @@ DeviceArray: TypeAlias = Any
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 #: The kind of a copy whose direction follows from its addresses.
 ANY_DIRECTION = runtime.memcpyDefault
-_NOT_READY = 600  # cudaErrorNotReady
 _FIRST_ADDRESS = 8  # NumPy would take 0 for no memory
 _ADDRESSES: Any = (ctypes.c_char * (1 << 60)).from_address(_FIRST_ADDRESS)
-_BYTE = np.dtype(np.uint8)
 
 
-class Gpu(ForeignPlans):
+class Gpu:
     """`with gpu:` makes it current, and then gives the thread back just what it had."""
 
     def __init__(self, device: int) -> None:
@@ -41,11 +41,16 @@ class Gpu(ForeignPlans):
         with self:
             # It does not queue behind the caller's work, and its kernels go before theirs.
             self._stream = cupy.cuda.Stream(non_blocking=True, priority=-1)
-        #: The stream of whatever follows the communication.
+        #: The stream of whatever follows the capture.
         self.stream: int = self._stream.ptr
-        self.idle_events: list[Any] = []
-        #: The transfers whose last copy the host has not seen end, oldest first.
-        self.unwatched: collections.deque[Any] = collections.deque()
+        functions = map(cuda_context.function_address, Driver._fields[2:])
+        self._driver = Words([self.context, self.stream, *functions])
+        #: What the engine's steps know it by.
+        self.driver = self._driver.address
+        #: The blocks of `_pinned` that no operation has.
+        self.idle_pinned: FreeList[Any] = FreeList()
+        #: Leases of the smallest blocks, which serve again once nothing else refers to them.
+        self.kept_pinned: collections.deque[Any] = collections.deque()
 
     def __enter__(self) -> None:
         # Unlike CuPy's Device, this makes no context on GPU 0 for a thread that had none.
@@ -88,12 +93,10 @@ def callers_stream(call: str) -> Any:
     return stream
 
 
-def has_fired(event: int, polls: int) -> bool:
-    while (status := runtime.eventQuery(event)) == _NOT_READY and polls > 1:
-        polls -= 1
-    if status and status != _NOT_READY:
-        runtime.eventSynchronize(event)  # which raises it
-    return not status
+def check(status: int) -> None:
+    """Raise the error of a step that was taken outside a started operation."""
+    if status != DONE:
+        raise driver.CUDADriverError(status - CUDA_ERRORS)
 
 
 def uploaded(host: np.ndarray, stream: int) -> DeviceArray:
@@ -109,15 +112,6 @@ def uploaded(host: np.ndarray, stream: int) -> DeviceArray:
 
 
 def outline(array: DeviceArray) -> np.ndarray:
-    """Its layout, for the key of a plan. Even printing it would crash, so keep it nowhere."""
-    return np.ndarray(array.shape, array.dtype, _ADDRESSES, array.data.ptr, array.strides)
-
-
-class Address(np.ndarray):
-    """An empty array at a device address, for an operation. That keeps `owner` alive."""
-
-    owner: Any
-
-
-def address_for_mpi(address: int, kind: type[np.ndarray] = np.ndarray) -> Any:
-    return kind(0, _BYTE, _ADDRESSES, address - _FIRST_ADDRESS)
+    """Its layout and address, for the native look-up. Even printing it would crash."""
+    offset = (array.data.ptr or _FIRST_ADDRESS) - _FIRST_ADDRESS
+    return np.ndarray(array.shape, array.dtype, _ADDRESSES, offset, array.strides)

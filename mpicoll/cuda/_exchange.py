@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,8 +25,9 @@ from mpicoll.cuda._device import (
     gpus,
     uploaded,
 )
-from mpicoll.cuda._host import copy_now, delivered, grid_of, host_grid, to_host
-from mpicoll.cuda._work import Task
+from mpicoll.cuda._host import delivered, downloading, grid_of, run_and_wait, to_host, uploading
+from mpicoll.cuda._tensor import AsyncCudaTensor
+from mpicoll.cuda._work import Task, Work, copies
 
 _CALL = "exchange"
 _INT64 = np.dtype(np.int64)
@@ -52,34 +54,41 @@ def exchange(
         stream, rank = callers_stream(_CALL), group.rank()
         own_dest = dest if is_here else uploaded(dest.astype(_INT64), stream.ptr)
         leavers, stayers, ranks = _sort(gpu, own_dest, rank, stream)
-        leaving = [_pinned.empty((len(ranks), *x.shape[1:]), x.dtype) for x in arrays]
-        tasks = [
-            Task(host.shape, host.itemsize, (host_grid(host), grid_of(rows, leavers.data.ptr)))
-            for host, rows in zip(leaving, arrays, strict=True)
-        ]
-        copy_now(gpu, tasks, stream.ptr)
+        leaving, works, kept = [], [], list[Any]()
+        for rows in arrays:
+            source, shape = grid_of(rows, leavers.data.ptr), (len(ranks), *rows.shape[1:])
+            host, own_works = downloading(gpu, source, shape, rows.dtype, kept)
+            leaving.append(host)
+            works += own_works
+        run_and_wait(works, stream.ptr)
         _check_ranks(ranks, leavers, group, neighbours)
 
         arrived, found = on_host.exchange(
             leaving, ranks, group, tag, neighbours=neighbours, config=config
         )
         counts = found.wait()
-        counts[rank] = kept = len(stayers)
-        before, total = int(counts[:rank].sum()), int(counts.sum())
+        counts[rank] = len(stayers)
+        start, total = int(counts[:rank].sum()), int(counts.sum())
+        end = start + len(stayers)
         outputs = [cupy.ndarray((total, *x.shape[1:]), x.dtype) for x in arrays]
-        own_counts = uploaded(counts, stream.ptr)
-        tasks = [
-            Task(own.shape, own.itemsize, (grid_of(own), grid_of(rows, stayers.data.ptr)))
-            for own, rows in zip((x[before : before + kept] for x in outputs), arrays, strict=True)
-        ]
-        copy_now(gpu, tasks, stream.ptr)
-        results = [
-            delivered(
-                gpu, x, own, [(own, x._array[:before]), (own[before + kept :], x._array[before:])]
-            )
-            for x, own in zip(arrived, outputs, strict=True)
-        ]
-    return results, lazy_result(own_counts, None, type(results[0]))
+        own_counts = cupy.ndarray(counts.shape, counts.dtype)
+        works = uploading(gpu, own_counts, counts)
+        for output, rows in zip(outputs, arrays, strict=True):
+            sides = grid_of(output[start:end]), grid_of(rows, stayers.data.ptr)
+            works += copies(gpu, [Task(output[start:end].shape, output.itemsize, sides)])
+        run_and_wait(works, stream.ptr)
+    results = [
+        delivered(gpu, rows, output, functools.partial(_around_stayers, gpu, output, start, end))
+        for rows, output in zip(arrived, outputs, strict=True)
+    ]
+    return results, lazy_result(own_counts, None, AsyncCudaTensor)
+
+
+def _around_stayers(
+    gpu: Gpu, output: DeviceArray, start: int, end: int, arrived: np.ndarray
+) -> list[Work]:
+    """Upload the rows of lower ranks to before `start`, and those of higher ones to from `end`."""
+    return uploading(gpu, output, arrived[:start]) + uploading(gpu, output[end:], arrived[start:])
 
 
 def _sort(
@@ -87,7 +96,7 @@ def _sort(
 ) -> tuple[DeviceArray, DeviceArray, np.ndarray]:
     """The rows that leave, those that stay, and the ranks of the former, once `stream` is done."""
     rows, chunks = len(dest), -(-len(dest) // _kernels.CHUNK)
-    counts = _pinned.empty((chunks,), _INT64)
+    counts = _pinned.empty(gpu, (chunks,), _INT64)
 
     def launch(*lists: int) -> None:
         if rows:
@@ -100,7 +109,7 @@ def _sort(
     total = int(counts.sum())
     counts[:] = counts.cumsum() - counts
     leavers, stayers = cupy.ndarray(total + 1, _INT64), cupy.ndarray(rows - total, _INT64)
-    ranks = _pinned.empty((total,), _INT64)
+    ranks = _pinned.empty(gpu, (total,), _INT64)
     launch(leavers.data.ptr, ranks.ctypes.data, stayers.data.ptr)
     return leavers, stayers, ranks
 

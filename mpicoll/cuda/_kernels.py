@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpicoll._model import arithmetic
+from mpicoll._native.device_layout import ARGUMENT_WORDS
 from mpicoll.cuda._device import Gpu, cupy
 
-#: The length of the argument of boxes.cu. CUDA allows 4 KiB.
-WORDS = 480
 #: The rows that a thread of sorting.cu takes.
 CHUNK = 128
 
@@ -51,7 +50,7 @@ def _kernel(file: str, **macros: Any) -> Kernel:
     return Kernel(file, "".join(f"#define {name} {value}\n" for name, value in macros.items()))
 
 
-COPY = _kernel("boxes.cu", WORDS=WORDS, COPY=1)
+COPY = _kernel("boxes.cu", WORDS=ARGUMENT_WORDS, COPY=1)
 
 
 @functools.cache
@@ -59,7 +58,9 @@ def fold(op: str, target: np.dtype[Any], first: np.dtype[Any], other: np.dtype[A
     """The three dtypes accumulate in the same one."""
     plain, dtypes = arithmetic.simplify(op, first), dict(TARGET=target, FIRST=first, OTHER=other)  # noqa: C408
     elements = {name: _element(op, dtype) for name, dtype in dtypes.items()}
-    return _kernel("boxes.cu", WORDS=WORDS, OP=_FUNCTIONS.get(plain.op, plain.op), **elements)
+    return _kernel(
+        "boxes.cu", WORDS=ARGUMENT_WORDS, OP=_FUNCTIONS.get(plain.op, plain.op), **elements
+    )
 
 
 def _element(op: str, dtype: np.dtype[Any]) -> str:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mpicoll._arrays import adapters
-from mpicoll._arrays.lazy import is_lazy, lazy_result
+from mpicoll._arrays.lazy import lazy_result, wait_tensor
 from mpicoll._calls import byte_order, planning
-from mpicoll._calls.collective import Inputs, Part, Unplanned
+from mpicoll._calls.collective import Inputs, Part
 from mpicoll._calls.entry import Binding
 from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
-from mpicoll._groups.resolve import resolve_group
-from mpicoll.cuda import _patches, _plan, _premul
+from mpicoll._model.dtypes import is_native
+from mpicoll._model.pattern import Spec
+from mpicoll.cuda import _calls, _patches, _premul
 from mpicoll.cuda._device import (
     DeviceArray,
     Gpu,
@@ -30,9 +30,7 @@ from mpicoll.cuda._device import (
 )
 from mpicoll.cuda._exchange import exchange
 from mpicoll.cuda._host import from_host, to_host
-from mpicoll.cuda._starting import lazy_results, start
-from mpicoll.cuda._tensor import AsyncCudaTensor
-from mpicoll.cuda._transfer import Transfer
+from mpicoll.cuda._tensor import AsyncCudaTensor, CudaOut
 
 __all__ = ["as_array", "check_startable", "exchange", "from_host", "launch_on_device", "to_host"]
 
@@ -40,42 +38,33 @@ __all__ = ["as_array", "check_startable", "exchange", "from_host", "launch_on_de
 def _shortcut(
     subject: Any, inputs: Any, out: Any, group: Any, tag: Any, config: Any, arguments: Any
 ) -> Any:
-    """For plain CuPy arrays of one GPU, with the arguments as the caller wrote them."""
-    is_list = type(inputs) is Inputs
-    arrays = inputs if is_list else (inputs,)
-    outs = () if out is None else out if is_list and type(out) in (list, tuple) else (out,)
-    device = arrays[0].data.device_id
+    """For CuPy arrays of one GPU and their lazy results, with the arguments as written."""
+    outs: Any = ()
+    if is_list := type(inputs) is Inputs:
+        inputs = Inputs(map(wait_tensor, inputs))
+    elif type(inputs) is not cupy.ndarray:
+        inputs = inputs.wait()
+    device = (inputs[0] if is_list else inputs).data.device_id
     if is_list or out is not None:
-        are_plain = all(
-            type(x) is cupy.ndarray and x.data.device_id == device for x in (*arrays, *outs)
-        )
-        if not are_plain or len(set(map(id, outs))) < max(len(outs), out is not None):
+        if out is not None:
+            outs = out if is_list and type(out) in (list, tuple) else (out,)
+        for array in (*inputs, *outs) if is_list else outs:
+            if type(array) is not cupy.ndarray or array.data.device_id != device:
+                return None
+        if is_list and out is not None and len(set(map(id, outs))) < max(len(outs), 1):
             return None
     if arguments and type(arguments[0]) is Premultiplier:
         return None
-    gpu = gpus[device]
-    if driver.ctxGetCurrent() != gpu.context:
+    gpu, call = gpus[device], (group, tag, config, *arguments)
+    if driver.ctxGetCurrent() == gpu.context:
+        results = _calls.launch(gpu, subject.name, subject, inputs, outs, call)
+    else:
         with gpu:
-            return _shortcut(subject, inputs, out, group, tag, config, arguments)
-    try:
-        plan = _plan.find(gpu, subject, inputs, outs, group, tag, config, *arguments)
-    except Unplanned as miss:
-        plan, key = None, miss.args
-    if plan is None:
-        if not key:
-            return None
-        name, parts = subject.name, subject.parts(len(arrays), *arguments)
-        planning.check_options(name, tag, config)
-        callers_stream(name)
-        plan = _plan.plan_for(
-            gpu, name, parts, arrays, outs, resolve_group(name, group), tag, config
-        )
-        _plan.remember(plan, *key)
-    results = lazy_results(plan, arrays, outs, tag)
-    return results if is_list else results[0]
+            results = _calls.launch(gpu, subject.name, subject, inputs, outs, call)
+    return results if is_list or results is None else results[0]
 
 
-adapters.shortcuts[cupy.ndarray] = _shortcut
+adapters.shortcuts.update(dict.fromkeys((cupy.ndarray, AsyncCudaTensor, CudaOut), _shortcut))
 _patches.apply()
 
 
@@ -90,45 +79,37 @@ def launch_on_device(
     outs: Sequence[Any] = (),
     binding: Binding | None = None,
 ) -> list[Any]:
-    """Any call whose first input is a CuPy array. Indices and the like may lie elsewhere."""
+    """Any call whose first input is a CuPy array. Indices and the like may lie elsewhere.
+
+    With a `binding` it is only checked and planned. Each start then makes the call anew.
+    """
     gpu = _gpu_of(name, arrays, outs)
     if premultiplier is not None:
         parts = [
             Part(*part[:2], False, x.dtype.type) for part, x in zip(parts, arrays, strict=True)
         ]
-    prepare = functools.partial(_inputs, gpu, name, arrays, premultiplier)
+    call = group, tag, config, name, tuple(parts)
     with gpu:
-        inputs = prepare(callers_stream(name).ptr)
-        plan = _plan.plan_for(gpu, name, parts, inputs, outs, group, tag, config)
+        inputs = Inputs(_inputs(gpu, name, arrays, premultiplier, callers_stream(name).ptr))
+        _check_byte_order(name, inputs)
         if binding is None:
-            return lazy_results(plan, inputs, outs, tag)
-        shown = outs or [cupy.ndarray(*spec) for spec in plan.results]
-        plan.shares  # noqa: B018 (which plans them)
-
-    foreign = [
-        (value, array)
-        for value, array in zip(binding.inputs, arrays, strict=True)
-        if isinstance(array, cupy.ndarray) and value is not array and not is_lazy(value)
-    ]
-
-    def restart() -> tuple[Transfer, Sequence[DeviceArray]]:
-        with gpu:
-            stream = callers_stream(name).ptr
-            for pair in foreign:
-                _import_again(name, *pair)
-            # CuPy's pool gives the memory of an earlier result, once nothing refers to that.
-            outputs = outs or [cupy.ndarray(*spec) for spec in plan.results]
-            return start(plan, (*prepare(stream), *outputs), stream, tag), outputs
-
-    binding.restart = restart
+            results = _calls.launch(gpu, name, planning.PARTS, inputs, outs, call)
+            assert results is not None  # since checked parts always get a plan
+            return results
+        _calls.find(gpu, planning.PARTS, inputs, outs, call, False)
+        specs = [Spec(x.shape, x.dtype) for x in inputs]
+        patterns, _ = planning.describe_all(name, parts, specs, group)
+        shown = outs or [cupy.ndarray(*spec) for spec in planning.result_specs(patterns)]
     return [lazy_result(output, None, AsyncCudaTensor) for output in shown]
 
 
-def _import_again(call: str, value: Any, bound: DeviceArray) -> None:
-    """Only importing another library's array orders the current stream after its writes."""
-    now, then = ((x.data.ptr, x.shape, x.strides, x.dtype) for x in (as_array(value), bound))
-    if now != then:
-        raise ValueError(f"{call}: the bound input has moved or changed its shape; bind it again")
+def _check_byte_order(call: str, inputs: Sequence[DeviceArray]) -> None:
+    for array in inputs:
+        if not is_native(array.dtype):
+            raise TypeError(
+                f"{call}: the input has dtype {array.dtype}, whose byte order a GPU cannot read; "
+                "convert it on the host before copying it there"
+            )
 
 
 def check_startable(call: str, array: DeviceArray) -> None:

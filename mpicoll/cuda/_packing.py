@@ -3,128 +3,133 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from mpicoll._model.arithmetic import accumulation_dtype
+from mpicoll._model.lengths import round_up
 from mpicoll._model.pattern import Box, Messages, Movement, Spec
-from mpicoll._native.layout import NOWHERE, RECEIVE, SCRATCH, SEND
+from mpicoll._native.layout import NOWHERE
 from mpicoll._transports.mpi_calls import Span
 from mpicoll._transports.placement import Grid, Place
 from mpicoll._transports.steps import message_bytes
 from mpicoll.cuda import _kernels
-from mpicoll.cuda._schedule import Schedule
+from mpicoll.cuda._stages import Stages
 from mpicoll.cuda._work import Task, Work, copies, folds
 
-ALIGNMENT = 16
+
+class Packed(NamedTuple):
+    """A buffer, and where each peer's message lies within it."""
+
+    place: Place
+    spans: dict[int, Span]
 
 
 def without_own(messages: Messages, rank: int) -> Messages:
     return {peer: boxes for peer, boxes in sorted(messages.items()) if peer != rank}
 
 
-def reserve_spans(
-    schedule: Schedule, base: int, messages: Messages, specs: Sequence[Spec], alignment: int = 1
-) -> dict[int, Span]:
-    sizes = {peer: message_bytes(boxes, specs) for peer, boxes in messages.items()}
-    return {peer: Span(schedule.reserve(base, n, alignment).offset, n) for peer, n in sizes.items()}
+def reserved(
+    stages: Stages, base: int, messages: Messages, specs: Sequence[Spec], alignment: int = 16
+) -> Packed:
+    spans, end = {}, 0
+    for peer, boxes in messages.items():
+        spans[peer] = Span(round_up(end, alignment), message_bytes(boxes, specs))
+        end = spans[peer].end
+    return Packed(stages.reserve(end, base), spans)
 
 
 def packed(
-    messages: Messages, spans: Mapping[int, Span], base: int, specs: Sequence[Spec]
+    messages: Messages, buffer: Packed, specs: Sequence[Spec]
 ) -> Iterator[tuple[Box, int, Grid]]:
     """Each box, its item size, and where it lies in its message."""
     for peer, boxes in messages.items():
-        place = Place(base, spans[peer].offset)
+        place = buffer.place.plus(buffer.spans[peer].offset)
         for box in boxes:
             itemsize = specs[box.array].dtype.itemsize
             yield box, itemsize, Grid.packed(place, box.shape, itemsize)
             place = place.plus(box.size * itemsize)
 
 
-def packing(
-    schedule: Schedule, messages: Messages, spans: Mapping[int, Span], base: int
-) -> list[Task]:
-    boxes = packed(messages, spans, base, schedule.pattern.inputs)
-    return [Task(box.shape, size, (grid, schedule.in_input(box))) for box, size, grid in boxes]
+def packing(stages: Stages, messages: Messages, buffer: Packed) -> list[Task]:
+    boxes = packed(messages, buffer, stages.pattern.inputs)
+    return [Task(box.shape, size, (grid, stages.in_input(box))) for box, size, grid in boxes]
 
 
-def unpacking(schedule: Schedule, messages: Messages, spans: Mapping[int, Span]) -> list[Task]:
-    boxes = packed(messages, spans, RECEIVE, schedule.pattern.outputs)
-    return [Task(box.shape, size, (schedule.in_output(box), grid)) for box, size, grid in boxes]
+def unpacking(stages: Stages, messages: Messages, buffer: Packed) -> list[Task]:
+    boxes = packed(messages, buffer, stages.pattern.outputs)
+    return [Task(box.shape, size, (stages.in_output(box), grid)) for box, size, grid in boxes]
 
 
-def filling(schedule: Schedule) -> list[Task]:
-    pattern, addresses, tasks = schedule.pattern, {}, []
-    for value, box in pattern.fills + (() if schedule.arrays.has_outs else pattern.blanks):
+def filling(stages: Stages) -> list[Task]:
+    pattern, addresses, tasks = stages.pattern, {}, []
+    for value, box in pattern.fills + (() if stages.arrays.has_outs else pattern.blanks):
         if id(value) not in addresses:
-            addresses[id(value)] = schedule.constant(np.frombuffer(value.tobytes(), np.uint8))
+            addresses[id(value)] = stages.constant(np.frombuffer(value.tobytes(), np.uint8))
         source = Grid(NOWHERE, addresses[id(value)], (0,) * len(box.shape))
-        tasks.append(Task(box.shape, value.itemsize, (schedule.in_output(box), source)))
+        tasks.append(Task(box.shape, value.itemsize, (stages.in_output(box), source)))
     return tasks
 
 
-def capture_with_own(schedule: Schedule, reads: list[Task]) -> None:
+def _capture_with_own(stages: Stages, reads: list[Task]) -> None:
     """Add what a Movement has for its own rank. An output that overlaps an input comes last."""
-    pattern, arrays, writes = schedule.pattern, schedule.arrays, filling(schedule)
+    pattern, arrays, writes = stages.pattern, stages.arrays, filling(stages)
     for source, target in pattern.own_copies:
         if arrays.in_place.get(target.array) is target:
             continue
         shape, itemsize = source.shape, pattern.inputs[source.array].dtype.itemsize
-        to = schedule.in_output(target)
+        to = stages.in_output(target)
         if target.array in arrays.overlapping:
-            place = schedule.reserve(SCRATCH, source.size * itemsize, ALIGNMENT)
+            place = stages.reserve(source.size * itemsize)
             writes.append(Task(shape, itemsize, (to, to := Grid.packed(place, shape, itemsize))))
-        reads.append(Task(shape, itemsize, (to, schedule.in_input(source))))
+        reads.append(Task(shape, itemsize, (to, stages.in_input(source))))
     if not arrays.overlapping:
         reads, writes = reads + writes, []
-    schedule.capture, schedule.settle = copies(schedule.gpu, reads), copies(schedule.gpu, writes)
+    stages.capture += copies(stages.gpu, reads) + copies(stages.gpu, writes)
 
 
 def among_peers(
-    schedule: Schedule, sent: dict[int, Span] | None = None, received: dict[int, Span] | None = None
-) -> tuple[dict[int, Span], dict[int, Span]]:
-    """Plan all the work, and give the spans of the messages. Those that are given need none."""
-    pattern = cast(Movement, schedule.pattern)
+    stages: Stages, base: int, sent: Packed | None = None, received: Packed | None = None
+) -> tuple[Packed, Packed]:
+    """Plan all the work, and give the messages. Those that are given need no buffer at `base`."""
+    pattern = cast(Movement, stages.pattern)
     rank, reads = pattern.rank, []
     sends, receives = without_own(pattern.sends, rank), without_own(pattern.receives, rank)
     if sent is None:
-        sent = reserve_spans(schedule, SEND, sends, pattern.inputs, ALIGNMENT)
-        reads += packing(schedule, sends, sent, SEND)
+        sent = reserved(stages, base, sends, pattern.inputs)
+        reads += packing(stages, sends, sent)
     if pattern.op:  # its own message takes its turn among the others
         everyone, own = dict(sorted(pattern.receives.items())), {rank: pattern.sends.get(rank, [])}
-        spans = reserve_spans(schedule, RECEIVE, own | everyone, pattern.outputs, ALIGNMENT)
-        reads += packing(schedule, own, spans, RECEIVE)
-        schedule.finish = _combining(schedule, pattern, everyone, spans)
-        received = {peer: spans[peer] for peer in receives}
+        buffer = reserved(stages, base, own | everyone, pattern.outputs)
+        reads += packing(stages, own, buffer)
+        stages.finish += _combining(stages, pattern, everyone, buffer)
+        received = Packed(buffer.place, {peer: buffer.spans[peer] for peer in receives})
     elif received is None:
-        received = reserve_spans(schedule, RECEIVE, receives, pattern.outputs, ALIGNMENT)
-        schedule.finish = copies(schedule.gpu, unpacking(schedule, receives, received))
-    capture_with_own(schedule, reads)
+        received = reserved(stages, base, receives, pattern.outputs)
+        stages.finish += copies(stages.gpu, unpacking(stages, receives, received))
+    _capture_with_own(stages, reads)
     return sent, received
 
 
-def _combining(
-    schedule: Schedule, pattern: Movement, messages: Messages, spans: dict[int, Span]
-) -> list[Work]:
+def _combining(stages: Stages, pattern: Movement, messages: Messages, buffer: Packed) -> list[Work]:
     """Each cell meets what arrives for it in the host's order, and is rounded once."""
-    gpu, (shape, dtype), op = schedule.gpu, pattern.outputs[0], pattern.op
+    gpu, (shape, dtype), op = stages.gpu, pattern.outputs[0], pattern.op
     wide = accumulation_dtype(dtype)
-    result = total = schedule.arrays.results[0]
+    result = total = stages.arrays.results[0]
     if wide != dtype:  # only the cells that are touched are widened
-        place = schedule.reserve(SCRATCH, Spec(shape, wide).nbytes, ALIGNMENT)
+        place = stages.reserve(Spec(shape, wide).nbytes)
         total = Grid.packed(place, shape, wide.itemsize)
-    arriving = [x for x in packed(messages, spans, RECEIVE, pattern.outputs) if x[0].size]
+    arriving = [x for x in packed(messages, buffer, pattern.outputs) if x[0].size]
     works: list[Work] = []
-    for turn in _turns(schedule, [(box, grid) for box, _, grid in arriving]):
-        tasks = [Task(box.shape, 0, (to := schedule.within(total, box), to, x)) for box, x in turn]
+    for turn in _turns(stages, [(box, grid) for box, _, grid in arriving]):
+        tasks = [Task(box.shape, 0, (to := stages.within(total, box), to, x)) for box, x in turn]
         works += folds(gpu, _kernels.fold(op, wide, wide, dtype), tasks, count=1)
     if wide == dtype:
         return works
     widening = [
-        Task(box.shape, 0, (schedule.within(total, box), schedule.within(result, box)))
+        Task(box.shape, 0, (stages.within(total, box), stages.within(result, box)))
         for box, _, _ in arriving
     ]
     narrowing = [task._replace(sides=task.sides[::-1]) for task in widening]
@@ -135,10 +140,10 @@ def _combining(
     ]
 
 
-def _turns(schedule: Schedule, boxes: list[tuple[Box, Grid]]) -> list[list[tuple[Box, Grid]]]:
+def _turns(stages: Stages, boxes: list[tuple[Box, Grid]]) -> list[list[tuple[Box, Grid]]]:
     """Boxes and their sources, in turns within which no cell comes twice."""
     if any(box.rows is not None for box, _ in boxes):
-        return _turns_of_rows(schedule, boxes)
+        return _turns_of_rows(stages, boxes)
     turns: list[list[tuple[Box, Grid]]] = []
     for box, source in itertools.chain(*itertools.starmap(_without_repeats, boxes)):
         met = [at for at, turn in enumerate(turns) if any(_meet(box, x) for x, _ in turn)]
@@ -156,7 +161,7 @@ def _without_repeats(box: Box, source: Grid) -> Iterator[tuple[Box, Grid]]:
         yield box._replace(shape=shape), source._replace(offset=source.offset + offset)
 
 
-def _turns_of_rows(schedule: Schedule, boxes: list[tuple[Box, Grid]]) -> list[Any]:
+def _turns_of_rows(stages: Stages, boxes: list[tuple[Box, Grid]]) -> list[Any]:
     rows = [
         np.arange(box.shape[0]) + box.start[0] if box.rows is None else box.rows for box, _ in boxes
     ]
@@ -170,7 +175,7 @@ def _turns_of_rows(schedule: Schedule, boxes: list[tuple[Box, Grid]]) -> list[An
             picked = np.flatnonzero(counts == turn)
             shape = (len(picked), *box.shape[1:])
             part = Box(0, (0,) * len(shape), shape, rows=own[picked])
-            _put(turns, turn, (part, source._replace(rows=schedule.constant(picked))))
+            _put(turns, turn, (part, source._replace(rows=stages.constant(picked))))
     return turns
 
 

@@ -13,11 +13,12 @@ from mpicoll._arrays.lazy import wait_tensor
 from mpicoll._calls.reduce_op import ReduceOp, check_factor_shape, check_reducible, factor_for
 from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.pattern import Shape, c_strides
+from mpicoll._native.layout import FIRST_ARRAY
 from mpicoll._transports.placement import Grid
 from mpicoll.cuda import _kernels, _work
 from mpicoll.cuda._device import DeviceArray, Gpu, cupy, uploaded
 
-_TARGET, _VALUES, _FACTORS, _NUMBER = range(1, 5)  # bases
+_TARGET, _VALUES, _FACTORS, _NUMBER = range(FIRST_ARRAY, FIRST_ARRAY + 4)  # bases
 _NUMBER_BYTES = 16
 
 
@@ -48,15 +49,15 @@ def _checked_factor(call: str, op: ReduceOp, array: DeviceArray) -> Any:
 
 def _multiply(gpu: Gpu, array: DeviceArray, factor: Any, stream: int) -> DeviceArray:
     target = cupy.ndarray(array.shape, accumulation_dtype(array.dtype))
-    bases, strides = [0, target.data.ptr, array.data.ptr, 0], None
+    bases, strides = [target.data.ptr, array.data.ptr, 0], None
     if isinstance(factor, np.ndarray) and factor.size == 1:
         bases += memoryview(factor.tobytes().ljust(_NUMBER_BYTES, b"\0")).cast("q")
     else:
         factor = uploaded(factor, stream) if isinstance(factor, np.ndarray) else factor
         steps = (step * (n != 1) for n, step in zip(factor.shape, factor.strides, strict=True))
-        bases[_FACTORS], strides = factor.data.ptr, (*[0] * (array.ndim - factor.ndim), *steps)
+        bases[-1], strides = factor.data.ptr, (*[0] * (array.ndim - factor.ndim), *steps)
     layout = array.shape, array.dtype, array.strides, factor.dtype, strides
-    _work.run(_multiplying(gpu, *layout), bases, stream)
+    _work.run(_multiplying(gpu, *layout), stream, bases)
     return target
 
 

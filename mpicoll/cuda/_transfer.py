@@ -1,92 +1,121 @@
-"""What stands behind a lazy device result: its communication, and then its last copies."""
+"""What stands behind a lazy device result: an operation, or a share in the bucket of a batch."""
 
 from __future__ import annotations
 
 import collections
-import itertools
-import operator
+import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from threading import RLock
 from typing import Any
 
+from mpicoll._arrays.lazy import Waitable
 from mpicoll._config import default_config
+from mpicoll._diagnosis import reports
 from mpicoll._engine import waiting
+from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError
+from mpicoll._native.device_layout import AT_LAST_COPY
+from mpicoll._native.loader import load
 from mpicoll._process import failure
-from mpicoll.cuda._device import Gpu, cupy, driver, has_fired, runtime
-from mpicoll.cuda._work import Call, Work
+from mpicoll.cuda._device import Gpu, check, cupy, driver, runtime
 
-#: The work that finishes an operation, its bases, and its Schedule and Workspace if it has any.
-Job = tuple[Sequence[Work], list[int], Any, Any]
+_BRIEF_POLLS = 64  # a punctual peer has come by then, and a few small copies are done
 
-_BRIEF_POLLS = 64  # a small copy is done by then
-_exhaust = collections.deque[Any](maxlen=0).extend
+
+def _event_of(buffers: Sequence[Any]) -> Any:
+    """Those of an operation begin with its pinned memory, which brings the events."""
+    return buffers[0].block.events[0]
 
 
 class Transfer:
-    """It keeps `arrays` and its workspaces out of CuPy's pools until our stream has finished."""
+    """An operation. MPI may move device memory in any call, so the waiter borrows the context."""
 
-    #: Set if CUDA refused one of the last copies, which then cannot be repeated.
-    error: Exception | None = None
+    __slots__ = ("_gpu", "_operation", "_source")
 
-    def __init__(self, gpu: Gpu, jobs: list[Job], arrays: Any) -> None:
-        self._gpu, self.jobs, self.arrays = gpu, jobs, arrays
-        #: The Waitables that bring the data.
-        self.sources: list[Any] = []
-        self._calls: Iterator[Call] | None = None
-        self._event: Any = None
-        self._is_done, self._lock = False, RLock()
+    def __init__(self, gpu: Gpu, operation: Operation, source: Waitable) -> None:
+        """`source` is the operation, or what guards it in a batch."""
+        self._gpu, self._operation, self._source = gpu, operation, source
 
     def wait(self, timeout: float | None = None, /) -> None:
-        if self._is_done:
-            return
-        if failure.is_forked_from_rank or driver.ctxGetCurrent() != self._gpu.context:
-            with self._current():
-                return self.wait(timeout)
-        for source in self.sources:
-            source.wait(timeout)
-        try:
-            if not self._advance(_BRIEF_POLLS):
-                limit = default_config().timeout if timeout is None else timeout
-                waiting.block(self._advance, _LastCopy(), limit)
-        except BaseException:
-            self._gpu.unwatched.append(self)
-            raise
+        if failure.is_forked_from_rank or driver.ctxGetCurrent() == self._gpu.context:
+            return self._source.wait(timeout)
+        with self._gpu:
+            return self._source.wait(timeout)
 
     def test(self) -> bool:
-        if self._is_done:
-            return True
-        with self._current():
-            if not all([source.test() for source in self.sources]):  # noqa: C419
-                return False
-            try:
-                for source in self.sources:
-                    source.wait(None)
-            except CollectiveError as error:
-                error._is_known = False  # the caller has not heard of it
-                return True
-            return self._advance_unwatched()
+        if failure.is_forked_from_rank:
+            return self._source.test()
+        with self._gpu:
+            return self._source.test()
 
     def order(self, stream: Any, timeout: float | None) -> None:
         """Wait for the communication, and let `stream` wait for the rest."""
-        pointer = pointer_of(stream)
-        if self._is_done:
+        pointer, operation = pointer_of(stream), self._operation
+        buffers: Any = operation.inputs  # so that no other operation takes over the event
+        # A guard raises inside its batch, and counts as ready if that has failed to start the call.
+        is_over = buffers is None or (self._source is not operation and self.test())
+        if is_over or failure.is_forked_from_rank:
+            self.wait(timeout)
             return
-        with self._current():
-            if runtime.streamIsCapturing(pointer):
-                raise ValueError("wait: stream is capturing a CUDA graph; wait before the capture")
-            for source in self.sources:
-                source.wait(timeout)
-            with self._lock:
-                if not self._advance_unwatched() and (event := self._event):
-                    runtime.streamWaitEvent(pointer, event.ptr, 0)
+        with self._gpu:
+            _refuse_capture(pointer)
+            if not any(self._is_queued() for _ in range(_BRIEF_POLLS)):
+                limit = operation.plan.config.timeout if timeout is None else timeout
+                waiting.block(self._is_queued_soon, reports.PendingOperation(operation), limit)
+            if operation.is_over:
+                operation.wait(timeout)
+            else:
+                runtime.streamWaitEvent(pointer, _event_of(buffers).ptr, 0)
 
-    def _advance_unwatched(self) -> bool:
-        """The caller may then drop it with its copies under way."""
-        if self._calls is None:
-            self._gpu.unwatched.append(self)
-        return self._advance()
+    def _is_queued(self) -> bool:
+        return self._operation.advance() or self._operation.progress == AT_LAST_COPY
+
+    def _is_queued_soon(self) -> bool:
+        os.sched_yield()
+        return self._is_queued()
+
+
+class Uploads:
+    """The last copies of the device calls in one bucket. They share one event."""
+
+    #: Those whose copies the host has not seen end, oldest first. Nothing else may keep them.
+    _unwatched: collections.deque[Uploads] = collections.deque()  # noqa: RUF012
+
+    def __init__(self, gpu: Gpu, bucket: Waitable) -> None:
+        self._gpu, self._bucket, self._lock = gpu, bucket, RLock()
+        self.members: list[tuple[Operation, Sequence[Any]]] = []
+        self._event: Any = None
+
+    def wait(self, timeout: float | None = None, /) -> None:
+        if self.members:
+            with self._current():
+                self._bucket.wait(timeout)
+                if not any(self._advance() for _ in range(_BRIEF_POLLS)):
+                    limit = default_config().timeout if timeout is None else timeout
+                    waiting.block(self._advance, _LastCopy(), limit)
+
+    def test(self) -> bool:
+        if not self.members:
+            return True
+        with self._current():
+            if not self._bucket.test():
+                return False
+            try:
+                self._bucket.wait(None)
+            except CollectiveError as error:
+                error._is_known = False  # the caller has not heard of it
+                return True
+            return self._advance()
+
+    def order(self, stream: Any, timeout: float | None) -> None:
+        pointer = pointer_of(stream)
+        if self.members:
+            with self._current(), self._lock:
+                _refuse_capture(pointer)
+                self._bucket.wait(timeout)
+                if not self._advance():
+                    runtime.streamWaitEvent(pointer, self._event.ptr, 0)
 
     def _current(self) -> Gpu:
         if failure.is_forked_from_rank:
@@ -96,50 +125,37 @@ class Transfer:
             )
         return self._gpu
 
-    def _advance(self, polls: int = 1) -> bool:
-        """Queue the last copies if that is still to do, and tell whether they are done."""
-        gpu = self._gpu
+    def _advance(self) -> bool:
+        """Queue the copies if that is still to do, and tell whether they are done."""
         with self._lock:
-            if self._calls is None:
-                self._prepare()
-            if self.error:
-                raise self.error
-            try:  # no signal handler runs within this line, so each call is made exactly once
-                _exhaust(itertools.starmap(operator.call, self._calls))  # type: ignore[arg-type]
-            except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
-                self.error = error
-                raise
-            if (event := self._event) is not None and not has_fired(event.ptr, polls):
-                return False
-            jobs, self.jobs, self._event, self._is_done = self.jobs, [], None, True
-            if jobs and event is not None:
-                gpu.idle_events.append(event)
-            for _, _, schedule, workspace in jobs:
-                if schedule and len(schedule.idle) < schedule.most_idle:
-                    schedule.idle.append(workspace)
-            self.arrays = None
-            return True
+            if self._event is None and (members := self.members):
+                self._watch()
+                # Each operation remembers its step, so no copy is repeated after a Ctrl-C.
+                queue_rest = load("device.queue_rest").call
+                for operation, _ in members:
+                    check(queue_rest(id(operation)))
+                event = _event_of(members[0][1])
+                runtime.eventRecord(event.ptr, self._gpu.stream)
+                self._event = event
+            return self._is_done()
 
-    def _prepare(self) -> None:
-        gpu, event = self._gpu, None
-        calls = [work(bases, gpu.stream) for works, bases, _, _ in self.jobs for work in works]
-        if calls:
-            idle = gpu.idle_events
-            event = idle.pop() if idle else cupy.cuda.Event(disable_timing=True)
-            calls.append((runtime.eventRecord, event.ptr, gpu.stream))
-        made = iter(calls)
-        if self._calls is None:  # or a signal handler has waited meanwhile
-            self._calls, self._event = made, event
+    def _is_done(self) -> bool:
+        if self.members and self._event is not None and self._event.done:
+            self.members = []
+        return not self.members
+
+    def _watch(self) -> None:
+        """The caller may drop the results under their copies."""
+        for _ in range(len(self._unwatched)):
+            with contextlib.suppress(IndexError):  # another thread may be doing the same
+                if not (oldest := self._unwatched.popleft())._is_done():
+                    self._unwatched.append(oldest)
+        self._unwatched.append(self)
 
 
-def reap(gpu: Gpu) -> None:
-    """Let go of the unwatched transfers that are done."""
-    while gpu.unwatched:
-        oldest = gpu.unwatched[0]
-        if not (oldest.error or oldest._advance()):
-            return
-        if gpu.unwatched and gpu.unwatched[0] is oldest:  # another thread may have been quicker
-            gpu.unwatched.popleft()
+def _refuse_capture(stream: int) -> None:
+    if runtime.streamIsCapturing(stream):
+        raise ValueError("wait: stream is capturing a CUDA graph; wait before the capture")
 
 
 def pointer_of(stream: Any) -> int:
@@ -155,10 +171,10 @@ def pointer_of(stream: Any) -> int:
 
 class _LastCopy:
     def headline(self) -> str:
-        return "the last copy of a collective into device memory"
+        return "a batch() of device arrays"
 
     def details(self) -> list[str]:
-        return ["its data has arrived; a kernel that occupies the whole GPU may hold it up"]
+        return [reports.LAST_COPY_IS_LATE]
 
     def not_arrived(self) -> list[int]:
         return []

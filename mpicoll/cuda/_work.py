@@ -1,33 +1,36 @@
-"""Copies and arithmetic on boxes, as the fewest calls into CUDA.
-
-A Work is planned once. Given the base addresses of a call and a stream, it gives a function and
-its arguments. A Grid's `rows` lie on the device here.
-"""
+"""Copies and arithmetic on boxes, as the fewest steps. A Grid's `rows` lie on the device here."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from array import array
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from mpicoll._model.pattern import Shape
-from mpicoll._native.layout import NOWHERE, WORD
+from mpicoll._native.device_layout import ARGUMENT_WORDS, DeviceCopy, Launch, Relocation
+from mpicoll._native.layout import FIRST_ARRAY, NOWHERE, STREAM, Words
+from mpicoll._native.loader import load
+from mpicoll._native.records import OperationRecord
 from mpicoll._transports.placement import Grid
 from mpicoll.cuda import _kernels
-from mpicoll.cuda._device import ANY_DIRECTION, Gpu, driver, runtime
-from mpicoll.cuda._kernels import WORDS, Kernel
-
-Call: TypeAlias = tuple[Any, ...]
-Work: TypeAlias = Callable[[Sequence[int], int], Call]
+from mpicoll.cuda._device import Gpu, check
+from mpicoll.cuda._kernels import Kernel
 
 #: From here on a copy engine is worth a call of its own, and leaves the cores to the caller.
 _ENGINE_BYTES = 256 << 10
 _WARP, _THREADS, _MOST_BLOCKS = 32, 256, 2048  # more blocks would only queue up
 _WIDEST = 16
 _CONSTANT, _HEAD = 3, 5  # see boxes.cu
+
+
+class Work(NamedTuple):
+    """A step of `kernels.device`."""
+
+    kernel: str
+    fields: Sequence[int]
 
 
 class Task(NamedTuple):
@@ -83,19 +86,12 @@ def copies(gpu: Gpu, tasks: Iterable[Task]) -> list[Work]:
     rest: list[_Walk] = []
     for walk in walks:
         if walk.is_plain and (len(walks) == 1 or walk.run_bytes >= _ENGINE_BYTES):
-            engine.append(_plain_copy(walk.sides[0], walk.sides[1], walk.run_bytes))
+            target, source = (side.place for side in walk.sides)
+            fields = DeviceCopy(gpu.driver, *target, *source, walk.run_bytes)
+            engine.append(Work("device.copy", fields))
         else:
             rest.append(walk)
     return engine + _launches(gpu, _kernels.COPY, rest, ())
-
-
-def _plain_copy(target: Grid, source: Grid, nbytes: int) -> Work:
-    (to, to_offset), (start, offset), copy = target.place, source.place, runtime.memcpyAsync
-
-    def work(bases: Sequence[int], stream: int) -> Call:
-        return copy, bases[to] + to_offset, bases[start] + offset, nbytes, ANY_DIRECTION, stream
-
-    return work
 
 
 def folds(
@@ -128,48 +124,34 @@ def _launches(
         words = 5 + 4 * len(walk.sides) + len(walk.axes) * (1 + len(walk.sides))
         if words > room:
             groups.append([])
-            room = WORDS - _HEAD
+            room = ARGUMENT_WORDS - _HEAD
         groups[-1].append(walk)
         room -= words
-    return [_Launch(gpu, kernel, group, head, constant) for group in groups]
+    return [_launch(gpu, kernel, group, head, constant) for group in groups]
 
 
-class _Pointer(int):
-    target: Any
+def _launch(
+    gpu: Gpu, kernel: Kernel, walks: list[_Walk], head: Sequence[int], constant: int | None
+) -> Work:
+    bases = list(dict.fromkeys(side.base for walk in walks for side in walk.sides))
+    place_of = {base: _HEAD + len(walks) + at for at, base in enumerate(bases)}
+    relocations = [Relocation(place, base) for base, place in place_of.items()]
+    if constant is not None:
+        relocations += Relocation(_CONSTANT, constant), Relocation(_CONSTANT + 1, constant + 1)
+    words = [*head, *[0] * (_HEAD - len(head) + len(walks) + len(bases))]
+    for at, walk in enumerate(walks):
+        words[_HEAD + at] = len(words)
+        words += walk.runs, walk.run_bytes, walk.alignment, len(walk.axes)
+        for side in walk.sides:
+            words += place_of[side.base], side.offset, side.rows
+        words += (word for axis in walk.axes for word in axis)
 
-
-class _Launch:
-    def __init__(
-        self, gpu: Gpu, kernel: Kernel, walks: list[_Walk], head: Sequence[int], constant: Any
-    ) -> None:
-        bases = list(dict.fromkeys(side.base for walk in walks for side in walk.sides))
-        place_of = {base: _HEAD + len(walks) + at for at, base in enumerate(bases)}
-        self._places = [(place, base) for base, place in place_of.items()]
-        if constant is not None:
-            self._places += (_CONSTANT, constant), (_CONSTANT + 1, constant + 1)
-        words = [*head, *[0] * (_HEAD - len(head) + len(walks) + len(bases))]
-        for at, walk in enumerate(walks):
-            words[_HEAD + at] = len(words)
-            words += walk.runs, walk.run_bytes, walk.alignment, len(walk.axes)
-            for side in walk.sides:
-                words += place_of[side.base], side.offset, side.rows
-            words += (word for axis in walk.axes for word in axis)
-        # The last word is the list of the kernel's arguments, and so points at the first.
-        self._words = array("q", words + [0] * (WORDS + 1 - len(words)))
-
-        most = max(_threads_for(walk) if kernel is _kernels.COPY else walk.runs for walk in walks)
-        threads = min(-(-most // _WARP) * _WARP, _THREADS)
-        grid = min(-(-most // threads), _MOST_BLOCKS), len(walks), 1
-        self._call = driver.launchKernel, _kernels.loaded(kernel, gpu).ptr, *grid, threads, 1, 1, 0
-
-    def __call__(self, bases: Sequence[int], stream: int) -> Call:
-        words = self._words[:]
-        for place, base in self._places:
-            words[place] = bases[base]
-        words[WORDS] = words.buffer_info()[0]
-        arguments = _Pointer(words[WORDS] + WORDS * WORD)
-        arguments.target = words
-        return *self._call, stream, arguments, 0
+    most = max(_threads_for(walk) if kernel is _kernels.COPY else walk.runs for walk in walks)
+    threads = min(-(-most // _WARP) * _WARP, _THREADS)
+    grid = min(-(-most // threads), _MOST_BLOCKS), len(walks), threads
+    function = _kernels.loaded(kernel, gpu).ptr
+    launch = Launch(gpu.driver, function, *grid, len(relocations), len(words))
+    return Work("device.launch", [*launch, *itertools.chain(*relocations), *words])
 
 
 def _threads_for(walk: _Walk) -> int:
@@ -178,6 +160,10 @@ def _threads_for(walk: _Walk) -> int:
     return walk.runs * walk.run_bytes // (mask & -mask)
 
 
-def run(works: Iterable[Work], bases: Sequence[int], stream: int) -> None:
-    for work in works:
-        operator.call(*work(bases, stream))
+def run(works: Iterable[Work], stream: int, arrays: Sequence[int] = ()) -> None:
+    """Queue them outside any call. `arrays` are the bases from FIRST_ARRAY on."""
+    bases, operation = Words([*[0] * FIRST_ARRAY, *arrays]), OperationRecord()
+    bases.values[STREAM], operation.bases = stream, bases.address
+    for kernel, fields in works:
+        table = Words(fields)
+        check(load(kernel).call(id(operation), table.address))

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-from pathlib import Path
 
 import pytest
 
@@ -12,9 +11,7 @@ from mpicoll._engine import plan_cache
 from mpicoll._process import session
 from mpicoll._transports import cuda_support, device_routes
 
-_NEED_NO_GPU = ("test_routes.py", "test_without_a_gpu.py")
-#: Rank 0 lists each test here as it begins, and a later run goes on after those.
-_JOURNAL = os.environ.get("TEST_JOURNAL")
+_NEED_NO_GPU = ("test_rounds.py", "test_routes.py", "test_without_a_gpu.py")
 
 
 def pytest_ignore_collect(collection_path):
@@ -22,21 +19,6 @@ def pytest_ignore_collect(collection_path):
         not os.environ.get("MPICOLL_TEST_GPU") and collection_path.name not in _NEED_NO_GPU
     )
     return is_left_out or None
-
-
-def pytest_collection_modifyitems(items):
-    if _JOURNAL:
-        begun = Path(_JOURNAL).read_text().splitlines()
-        items[:] = [item for item in items if item.nodeid not in begun]
-
-
-def pytest_runtest_setup(item):
-    has_peers = item.config.getoption("--with-mpi")
-    if _JOURNAL and has_peers:
-        mpicoll.barrier(mpicoll.WORLD)  # or a failure might be laid to the next test
-    if _JOURNAL and not (has_peers and mpicoll.WORLD.rank()):
-        with open(_JOURNAL, "a") as journal:
-            print(item.nodeid, file=journal)
 
 
 def pytest_configure():

@@ -35,6 +35,14 @@ def delay(cupy, seconds, stream=None):
         _spin_kernel()((1,), (1,), (np.int64(seconds * 1.5e9),), stream=stream)
 
 
+def kept_busy(stream):
+    """A scope in which a stream runs nothing. On the stand-in that holds on the slowest machine."""
+    if stand_in.IS_ACTIVE:
+        return stand_in.holding(stream.ptr)
+    delay(cupy, 1, stream)
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def counting():
     """Gives the stand-in's counters for the scope, once that has ended."""

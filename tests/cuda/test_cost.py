@@ -37,6 +37,28 @@ def test_a_repeated_call_finds_its_plan_natively_and_synchronises_once(cupy, use
         assert min(len(python_calls(call)) for _ in range(20)) < 35  # a late peer adds some
 
 
+def test_a_lazy_input_and_a_batch_take_the_short_way_too(cupy, use_route):
+    """Calls of Python functions stand for the time, which a busy machine would spoil."""
+    use_route("staged")
+    own = cupy.asarray(np.ones(1))
+    lazy, calls = mpicoll.all_reduce(own, "sum", WORLD), range(16)
+
+    def one_by_one(x):
+        return [mpicoll.all_reduce(x, "sum", WORLD).wait() for _ in calls]
+
+    def batched():
+        with mpicoll.batch():
+            results = [mpicoll.all_reduce(own, "sum", WORLD) for _ in calls]
+        return [result.wait() for result in results]
+
+    def fewest(function):
+        return min(len(python_calls(function)) for _ in range(20))
+
+    plain = fewest(lambda: one_by_one(own))
+    assert fewest(lambda: one_by_one(lazy)) <= 1.25 * plain
+    assert fewest(batched) <= 1.75 * plain
+
+
 def test_plans_tell_arguments_apart_that_python_takes_for_equal(cupy, route):
     own = cupy.asarray(np.ones(1))
     for fill in (0.0, -0.0, 0.0):

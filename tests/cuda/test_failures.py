@@ -3,16 +3,18 @@
 import contextlib
 import itertools
 import sys
+import traceback
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import mpicoll
+from gpu import stand_in
 from mpicoll import WORLD, ReduceOp
 from mpicoll._engine import plan_cache
 from mpicoll.cuda import _pinned
-from tests.cuda.support import RECORD, assert_equal
+from tests.cuda.support import RECORD, assert_equal, needs_stand_in
 from tests.support.arrays import values
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
@@ -22,6 +24,13 @@ def test_records_travel(cupy, route, rng, size):
     whole = values(rng, (size, 4), RECORD)
     own = cupy.asarray(whole[WORLD.rank()])[::2]
     assert_equal(mpicoll.all_gather_single(own, 0, WORLD, config=route), whole[:, ::2].ravel())
+
+
+def test_an_error_can_be_printed_with_the_values_in_its_frames(cupy):
+    with pytest.raises(ValueError, match="out has shape") as caught:
+        mpicoll.all_reduce(cupy.empty(3), "sum", WORLD, out=cupy.empty(4))
+    report = traceback.TracebackException.from_exception(caught.value, capture_locals=True)
+    assert "check_fit" in "".join(report.format())
 
 
 def test_a_call_during_graph_capture_is_refused(cupy, route, rank, size):
@@ -52,10 +61,10 @@ def failing_allocation(cupy, number):
     numbers = itertools.count()
 
     def fallible(allocate):
-        def malloc(nbytes):
+        def malloc(*arguments):
             if next(numbers) == number:
                 raise MemoryError
-            return allocate(nbytes)
+            return allocate(*arguments)
 
         return malloc
 
@@ -87,15 +96,24 @@ def test_no_room_for_any_buffer_of_a_list_sends_nothing(cupy, route, rank, size,
     assert mpicoll.all_reduce(own[0], "sum", WORLD, config=route).tolist() == [3 * size] * 3
 
 
-def test_a_last_copy_that_cuda_refuses_fails_every_wait(cupy, use_route, size):
+@needs_stand_in
+def test_a_copy_that_cuda_refuses(cupy, use_route, rank, size):
     use_route("staged")
-    result = mpicoll.all_reduce(own := cupy.asarray([1]), "sum", WORLD)
-    _, *rest = result._pending.jobs[0]
-    result._pending.jobs[0] = [lambda *_: (cupy.cuda.runtime.setDevice, 99)], *rest
+    own, group = cupy.asarray([1]), mpicoll.new_group(range(size), "refused")
+    mpicoll.all_reduce(own, "sum", group).wait()
+    if rank:
+        stand_in.refuse_next_copy()
+        with pytest.raises(cupy.cuda.driver.CUDADriverError):  # which has sent nothing
+            mpicoll.all_reduce(own, "sum", group)
+    assert mpicoll.all_reduce(own, "sum", group).tolist() == [size]
+    result = mpicoll.all_reduce(own, "sum", group)
+    mpicoll.barrier(WORLD)
+    stand_in.refuse_next_copy()
     for _ in range(2):
-        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+        with pytest.raises(mpicoll.CollectiveError, match="failed in CUDA: cudaErrorInvalidValue"):
             result.wait()
-    assert mpicoll.all_reduce(own, "sum", WORLD).tolist() == [size]
+    with pytest.raises(mpicoll.CollectiveError, match="cannot be used"):
+        mpicoll.all_reduce(own, "sum", group)
 
 
 @pytest.mark.parametrize("route", ["staged", "moved"], indirect=True)

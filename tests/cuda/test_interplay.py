@@ -87,8 +87,7 @@ def test_a_bound_call_follows_another_librarys_stream(cupy, route, size):
             cupy.copyto(own.array, step)
         assert bound().tolist() == [number * size] * 2
     own.array = steps[0]
-    with pytest.raises(ValueError, match="bind it again"):
-        bound()
+    assert bound().tolist() == [size] * 2
 
 
 def test_device_arrays_among_host_values_are_named(cupy):

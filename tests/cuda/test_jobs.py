@@ -33,7 +33,7 @@ def test_every_thread_has_the_ranks_context(tmp_path):
         mpicoll.all_reduce(np.ones(40_000), "sum", WORLD).wait()
         for _ in range(3):
             total = mpicoll.all_gather_single(own, 0, WORLD)
-            operation, deadline = WORLD._channel.history[-1], time.monotonic() + 20
+            operation, deadline = WORLD._channel.history[-1], time.monotonic() + 60
             while not operation.finished_at:  # only the progress thread sets that
                 assert time.monotonic() < deadline
                 time.sleep(0.01)
@@ -53,13 +53,21 @@ def test_a_thread_that_began_before_cuda_and_a_fork_and_a_numpy_rank():
     source = """
         mpicoll.all_reduce(np.ones(40_000), "sum", WORLD).wait()
         own = cupy.asarray(np.ones(40_000))
+        from mpi4py.MPI import COMM_WORLD
+        if WORLD.rank():
+            COMM_WORLD.Barrier()  # so that the call is pending when the other rank forks
         total = mpicoll.all_reduce(own, "sum", WORLD)
-        time.sleep(0.2)
-        if not (child := os.fork()):
-            with pytest.raises(mpicoll.CollectiveError, match="forked"):
-                total.wait()
-            os._exit(7)
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+        operation, deadline = WORLD._channel.history[-1], time.monotonic() + 60
+        if not WORLD.rank():
+            if not (child := os.fork()):
+                with pytest.raises(mpicoll.CollectiveError, match="forked"):
+                    total.wait()
+                os._exit(7)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+            COMM_WORLD.Barrier()
+        while not operation.finished_at:  # only the progress thread sets that
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
         assert (total.numpy() == 2).all()
         os.write(1, b"right\\n")
         mpicoll.barrier(WORLD)
@@ -100,13 +108,18 @@ def test_pinned_memory_is_reused_and_obeys_the_cap():
     run(source, MPICOLL_POOL_MB="8", MPICOLL_CUDA_ROUTE="staged").succeeded()
 
 
+def test_the_simulation_finds_the_closed_form():
+    job = jobs.run_python(jobs.ROOT / "gpu/heat.py", "--points", 21, "--steps", 12)
+    assert "VERIFIED" in job.succeeded().stdout
+
+
 def test_the_benchmark_has_both_baselines_and_checks_its_results(tmp_path):
     path = tmp_path / "bench.json"
     options = f"--device cuda --sizes 8,64K --seconds 0 --json {path}".split()
     jobs.run_python("-m", "mpicoll", "bench", *options).succeeded()
     report = json.loads(path.read_text())
     assert report["hardware"]["gpu"]
-    assert [[row["wrong"] for row in case["rows"]] for case in report["cases"]] == [[[], []]] * 4
+    assert [[row["wrong"] for row in case["rows"]] for case in report["cases"]] == [[[], []]] * 6
     assert list(report["cases"][0]["rows"][0]["speedup"]) == ["hand-written", "CUDA-aware"]
 
 

@@ -29,7 +29,7 @@ def check_fold(cupy, gpu):
         sides = grid_of(target), first, first._replace(offset=first.offset + stride)
         kernel = _kernels.fold(op, expected.dtype, rows.dtype, rows.dtype)
         numbers = len(rows) - 1, stride, len(rows) if op == "avg" else 1
-        _work.run(_work.folds(gpu, kernel, [Task(expected.shape, 0, sides)], *numbers), (0,), 0)
+        _work.run(_work.folds(gpu, kernel, [Task(expected.shape, 0, sides)], *numbers), 0)
         got = target.get()
         if expected.dtype.kind == "c":
             return np.testing.assert_array_equal(got, expected)
@@ -93,7 +93,7 @@ def test_copies_of_more_boxes_than_one_launch_holds(cupy, gpu, rng):
         cases.append((target, expected, source, indices))
     works = _work.copies(gpu, tasks)
     assert 1 < len(works) < 10
-    _work.run(works, (0,), 0)
+    _work.run(works, 0)
     for target, expected, *_ in cases:
         assert_equal(target, expected)
 
@@ -101,7 +101,7 @@ def test_copies_of_more_boxes_than_one_launch_holds(cupy, gpu, rng):
 def test_offsets_beyond_32_bits(cupy, gpu):
     far, ends = cupy.empty(2**32 + 9, np.uint8), cupy.asarray(np.array([3, 4], np.uint8))
     task = Task((2,), 1, (Grid(0, far.data.ptr, (2**32 + 8,)), grid_of(ends)))
-    _work.run(_work.copies(gpu, [task]), (0,), 0)
+    _work.run(_work.copies(gpu, [task]), 0)
     assert (far[:1].tolist(), far[-1:].tolist()) == ([3], [4])
     del far
     cupy.get_default_memory_pool().free_all_blocks()

@@ -3,8 +3,7 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD, _tuning
-from mpicoll._engine import plan_cache
-from tests.cuda.support import assert_equal, counting, last_transport, needs_stand_in
+from tests.cuda.support import assert_equal, counting, needs_stand_in
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(1, 2, 4)]
 
@@ -89,16 +88,12 @@ def test_staging_copies_only_what_peers_need(cupy, use_route, rank, size):
 @needs_stand_in
 @pytest.mark.parametrize("route", ["moved", "direct"], indirect=True)
 def test_other_routes_hand_mpi_device_memory(cupy, route, size):
-    own, pool = cupy.empty((size, 3), np.float16), cupy.cuda.PinnedMemoryPool()
-    cupy.cuda.set_pinned_memory_allocator(pool.malloc)
-    try:
-        mpicoll.wait_tensors(
-            [mpicoll.all_reduce(own, "avg", WORLD), mpicoll.all_to_all(own, 0, 1, WORLD)]
-        )
-        plan_cache.clear()
-        assert (pool.n_free_blocks(), last_transport()[:5]) == (0, "cuda-")
-    finally:
-        cupy.cuda.set_pinned_memory_allocator(cupy.get_default_pinned_memory_pool().malloc)
+    own = cupy.empty((size, 3), np.float16)
+    for call in (mpicoll.all_reduce(own, "avg", WORLD), mpicoll.all_to_all(own, 0, 1, WORLD)):
+        call.wait()
+    for operation in WORLD._channel.history[-2:]:
+        assert operation.plan.transport.startswith("cuda-")
+        assert "pinned" not in str(operation.plan)
 
 
 def test_a_root_tells_the_shape(cupy, route, rank):

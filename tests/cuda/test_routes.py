@@ -26,11 +26,12 @@ def test_open_mpi_never_reduces_device_buffers(choice, operation):
 @pytest.mark.parametrize(
     ("family", "choice", "operation", "size", "has_built_in_op", "expected"),
     [
-        ("MPICH", "auto", "all_reduce", 64, True, "direct"),
-        ("MPICH", "auto", "all_reduce", 4, False, "moved"),
-        ("MPICH", "direct", "all_reduce", 5, False, "staged"),
-        ("Open MPI", "auto", "all_reduce", 4, True, "moved"),
-        ("Open MPI", "auto", "all_reduce", 5, True, "staged"),
+        ("MPICH", "auto", "all_reduce", 64, True, "moved"),
+        ("MPICH", "auto", "broadcast", 64, True, "direct"),
+        ("MPICH", "direct", "all_reduce", 64, True, "direct"),
+        ("MPICH", "direct", "all_reduce", 64, False, "moved"),
+        ("Open MPI", "auto", "all_reduce", 64, True, "moved"),
+        ("Open MPI", "auto", "broadcast", 64, True, "moved"),
         ("Open MPI", "auto", "reduce_scatter", 64, True, "moved"),
         ("Open MPI", "moved", "all_reduce", 64, True, "moved"),
         ("Open MPI", "direct", "all_gather", 2, True, "direct"),
@@ -40,6 +41,13 @@ def test_open_mpi_never_reduces_device_buffers(choice, operation):
 )
 def test_the_table(family, choice, operation, size, has_built_in_op, expected):
     assert Policy(family, choice).route(operation, size, has_built_in_op) == expected
+
+
+def test_without_progress_threads_only_a_few_ranks_reduce_by_messages():
+    alone = Policy("Open MPI", "auto", has_threads=False)
+    assert [alone.route("all_reduce", size) for size in (4, 5)] == ["moved", "staged"]
+    assert alone.route("reduce_scatter", 64) == "moved"
+    assert alone._replace(family="MPICH").route("all_reduce", 5) == "direct"
 
 
 @pytest.mark.parametrize("is_cuda_aware", [False, None])
@@ -59,6 +67,10 @@ def test_the_report_gives_each_operations_route(policy_on):
     policy_on("Open MPI", True)
     assert device_routes.report() == [
         "CUDA-aware MPI: yes",
+        "route of device arrays: moved",
+        "most calls under 64 KiB are staged, which is quicker",
+    ]
+    assert device_routes.report(has_thread=False)[1:3] == [
         "route of all_reduce, reduce, scan, broadcast: moved up to 4 ranks, then staged",
         "route of reduce_scatter, all_gather, all_to_all, point to point: moved",
     ]

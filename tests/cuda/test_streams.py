@@ -9,7 +9,7 @@ import pytest
 import mpicoll
 from mpicoll import WORLD, ReduceOp
 from mpicoll.cuda._device import gpus
-from tests.cuda.support import assert_equal, delay, last_transport, needs_stand_in
+from tests.cuda.support import assert_equal, delay, kept_busy, last_transport, needs_stand_in
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2)]
 
@@ -76,12 +76,11 @@ def test_no_other_stream_is_waited_for(cupy, route, size):
     cupy.cuda.get_current_stream().synchronize()
     with stream:  # allocating and compiling may synchronise, so this fills the pools
         mpicoll.all_reduce(own, "sum", WORLD, config=route).wait()
-    delay(cupy, 1, other)
-    with stream:
+    with kept_busy(other), stream:
         result = mpicoll.all_reduce(own, "sum", WORLD, config=route)
-        delay(cupy, 1)
-        result.wait()
-    assert (other.done, stream.done) == (False, False)
+        with kept_busy(stream):
+            result.wait()
+            assert (other.done, stream.done) == (False, False)
     assert result.tolist() == [size] * 8
     stream.synchronize()
 
@@ -221,16 +220,16 @@ def test_a_collective_overlaps_with_kernels(cupy, route, size, busy):
 
 def test_a_stream_waits_in_the_place_of_the_host(cupy, call, size):
     own, stream = cupy.asarray(np.ones((size, 6))), cupy.cuda.Stream(non_blocking=True)
-    (result, value), last_copies = call(own), gpus[own.device.id]._stream
-    has_last_copy = any(job[0] for job in result._pending.jobs)
-    for operation in result._pending.sources:  # so that a late peer cannot use up the delay
-        operation.wait()
-    delay(cupy, 0.3, last_copies)
-    array = result.wait(stream=stream)
-    assert not last_copies.done
-    assert stream.done != has_last_copy
-    del result
-    other, _ = call(cupy.asarray(np.full((size, 6), 7.0)))  # it must get other buffers
+    last_copies = gpus[own.device.id]._stream
+    mpicoll.barrier(WORLD)  # so that a late peer cannot use up the delay
+    with kept_busy(last_copies):
+        result, value = call(own)
+        has_last_copy = "device.await_event" in str(result._pending._operation.plan)
+        array = result.wait(stream=stream)
+        assert not last_copies.done
+        assert stream.done != has_last_copy
+        del result
+        other, _ = call(cupy.asarray(np.full((size, 6), 7.0)))  # it must get other buffers
     np.testing.assert_array_equal(array.get(stream), value)
     other.wait()
 
@@ -251,14 +250,14 @@ def test_a_result_that_is_dropped_under_its_last_copy_spoils_nothing(cupy, use_r
     own = cupy.asarray(np.ones(3))
     result, last_copies = mpicoll.all_reduce(own, "sum", WORLD), gpus[own.device.id]._stream
     mpicoll.barrier(WORLD)
-    delay(cupy, 0.1, last_copies)
-    if way == "polled":
-        assert not result.is_completed()
-    else:
-        result.wait(stream=cupy.cuda.Stream(non_blocking=True))
-    del result
-    recycled = [cupy.asarray(np.full(3, -5.0)) for _ in range(4)]
-    cupy.cuda.get_current_stream().synchronize()
+    with kept_busy(last_copies):
+        if way == "polled":
+            assert not result.is_completed()
+        else:
+            result.wait(stream=cupy.cuda.Stream(non_blocking=True))
+        del result
+        recycled = [cupy.asarray(np.full(3, -5.0)) for _ in range(4)]
+        cupy.cuda.get_current_stream().synchronize()
     last_copies.synchronize()
     assert [x.tolist() for x in recycled] == [[-5] * 3] * 4
 
@@ -267,7 +266,7 @@ def test_a_last_copy_that_is_held_up_times_out(cupy, use_route, size):
     use_route("staged")
     result = mpicoll.all_reduce(own := cupy.asarray([1]), "sum", WORLD)
     mpicoll.barrier(WORLD)
-    delay(cupy, 0.5, gpus[own.device.id]._stream)
-    with pytest.raises(mpicoll.CollectiveTimeout, match="last copy"):
+    last_copies = gpus[own.device.id]._stream
+    with kept_busy(last_copies), pytest.raises(mpicoll.CollectiveTimeout, match="last copy"):
         result.wait(0.05)
     assert result.tolist() == [size]

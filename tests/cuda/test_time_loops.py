@@ -151,10 +151,10 @@ def test_the_gradient_of_a_mirrored_halo(cupy, route, mode, monkeypatch, rng, ra
     """The stand-in runs threads in turn, so this also looks for cells that two would share."""
     turns_of = _packing._turns
 
-    def checked_turns(schedule, boxes):
-        turns = turns_of(schedule, boxes)
+    def checked_turns(stages, boxes):
+        turns = turns_of(stages, boxes)
         for turn in turns:
-            writers = np.zeros(schedule.pattern.outputs[0].shape, int)
+            writers = np.zeros(stages.pattern.outputs[0].shape, int)
             for box, _ in turn:
                 writers[box.slices] += box.size // writers[box.slices].size
             assert writers.max() == 1

@@ -145,7 +145,7 @@ def _examine_job(report: Report) -> None:
     report.warnings += nodes.warnings(layout)
     _describe_threads(report)
     _describe_cache(report)
-    report.fact("CUDA", *device_routes.report())
+    report.fact("CUDA", *device_routes.report(background.is_enabled()))
 
     groups = {"world": mpicoll.WORLD} | ({} if node is mpicoll.WORLD else {"one node": node})
     report.fact("transport", *(f"{k}: {_transport(report, g._channel)}" for k, g in groups.items()))

@@ -19,6 +19,7 @@ from mpicoll._native.layout import (
     INLINE_BYTES,
     OPERATION_PLACES,
     PENDING,
+    PINNED,
     RECEIVE,
     REQUESTS,
     SCRATCH,
@@ -84,6 +85,8 @@ def lies_in(handle: Object, base: int, low: int, high: int) -> None:
         end = INLINE_BYTES
     elif base == SCRATCH:
         end = needs.scratch_bytes
+    elif base == PINNED:
+        end = py.plan_at(operation.plan).pinned_bytes
     else:
         array = _array_at(handle, base)
         start, stop = py.bounds_of(array)

@@ -136,7 +136,8 @@ def give_memory(handle: Object) -> bool:
     operation = py.operation_at(handle)
     table = py.content_of(operation.table)
     needs, inputs = _needs_at(table), py.size_of(operation.inputs)
-    base_bytes = (FIRST_ARRAY + inputs + py.size_of(operation.outputs)) * WORD
+    outputs = py.size_of(operation.outputs) + py.plan_at(operation.plan).device_outputs
+    base_bytes = (FIRST_ARRAY + inputs + outputs) * WORD
     head_bytes, is_small = base_bytes + needs.requests * WORD, needs.scratch_bytes < POOLED_BYTES
     room = needs.scratch_bytes + CACHE_LINE if is_small and needs.scratch_bytes else 0
     operation.memory = py.new_bytes(NO_ADDRESS, head_bytes + room)
