@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import concurrent.futures
+import importlib.metadata
 import json
 import os
 import re
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,10 +25,11 @@ _LIMIT_SECONDS = 520
 _TEST_SECONDS, _GPU_BENCH_SECONDS = 240, 30  # the CPU's benchmarks share what is left
 _STAND_IN_PATIENCE = 4  # it multiplies the limits, since such a machine may be slow and busy
 _CORES = len(os.sched_getaffinity(0))
+_CORES_FOR_ALL_AT_ONCE = 14  # the worlds' ranks mostly wait, and may share some
 _NO_TESTS = 5  # pytest's exit status
 _PYTEST = (
     *("-m", "mpi4py", "-m", "pytest", "-x", "-q", "-rs", "--tb=short", "--color=no"),
-    *("-p", "pytest_mpi", "-p", "no:cacheprovider"),
+    *("-p", "pytest_mpi", "-p", "gpu.journal", "-p", "no:cacheprovider"),
 )
 _SETTINGS = {
     "MPICOLL_TEST_GPU": "1",
@@ -57,34 +60,58 @@ class World(NamedTuple):
     ranks: int  # 0 for the tests that need no launcher, or launch jobs themselves
     #: What `--quick` leaves of it, for pytest's -k.
     quick: str = ""
+    #: Whether the tests are those of PyTorch's CUDA tensors, and not of CuPy's arrays.
+    has_tensors: bool = False
 
 
 _WORLDS = (
     World(2, "not custom"),  # that op has Numba compile
     World(0, "not 75 and not 100"),
     World(3, "moved and (reductions or plain or halo or ghost) and not premul"),
-    World(4, "pytorchs and moved"),
+    World(4, "(pytorchs and moved) or an_all_reduce_in_pieces"),
+    World(8),
     World(1, "moved and (properties or time_loops)"),
+    World(2, has_tensors=True),
 )
 
 
+def _file_name(name: str) -> str:
+    return re.sub(r"[ ,']+", "-", name)
+
+
+def _has_cuda_tensors() -> bool:
+    try:
+        return not importlib.metadata.version("torch").endswith("+cpu")
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
 class Check:
-    def __init__(self, results: Path, is_quick: bool, patience: int) -> None:
-        self._results, self._is_quick = results, is_quick
+    def __init__(self, results: Path, is_quick: bool, is_mock: bool) -> None:
+        self._results, self._is_quick, self._is_mock = results, is_quick, is_mock
+        patience = _STAND_IN_PATIENCE if is_mock else 1
         self._patience, self._end = patience, time.monotonic() + patience * _LIMIT_SECONDS
 
-    def _run(self, name: str, ranks: int, *arguments: Any, end: float, **settings: str) -> jobs.Job:
+    def _run(
+        self,
+        name: str,
+        ranks: int,
+        *arguments: Any,
+        end: float,
+        prefix: Sequence[str] = (),
+        **settings: str,
+    ) -> jobs.Job:
         """A job that runs out of time, or cannot start, has status -1."""
         began = time.monotonic()
         try:
             if (seconds := round(min(end, self._end) - began)) < 1:
                 raise RuntimeError("no time was left")
             launcher = [jobs.mpiexec(), "-n", ranks] if ranks else []
-            command = [*launcher, sys.executable, *arguments]
+            command = [*launcher, *prefix, sys.executable, *arguments]
             job = jobs.run(command, timeout=seconds, env=settings, cwd=jobs.ROOT)
         except (AssertionError, OSError, RuntimeError) as error:
             job = jobs.Job(-1, "", f"{error}\n", time.monotonic() - began)
-        with (self._results / f"{re.sub(r'[ ,]+', '-', name)}.log").open("a") as log:
+        with (self._results / f"{_file_name(name)}.log").open("a") as log:
             log.write(job.output)
         if job.status not in (0, _NO_TESTS):
             print(f"== {name}: failed", *job.output.splitlines()[-60:], sep="\n", flush=True)
@@ -99,16 +126,24 @@ class Check:
     def tests(self, world: World, seconds: float) -> Outcome:
         """A failure ends its job, since the ranks may be out of step. The next goes on after it."""
         name, began = f"tests on {world.ranks or 'no'} ranks", time.monotonic()
-        journal, failed = self._results / f"journal-{world.ranks}.txt", []
+        path, prefix = "tests/cuda", []
+        if world.has_tensors:
+            name, path = f"PyTorch's {name}", "tests/torch/test_cuda.py"
+            if not _has_cuda_tensors():
+                return Outcome(name, True, 0, ["skipped: no CUDA build of PyTorch is installed"])
+            prefix = stand_in.preloading(self._results / "stand-in") if self._is_mock else []
+        journal, failed = self._results / f"{_file_name(name)}.journal", []
         journal.write_text("")
         chosen = ("--with-mpi", "-m", "mpi") if world.ranks else ("-m", "not mpi")
-        command = *_PYTEST, *chosen, "-k", world.quick if self._is_quick else "", "tests/cuda"
+        command = *_PYTEST, *chosen, "-k", world.quick if self._is_quick else "", path
         if os.environ["MPICOLL_TEST_GPU"] == "1":  # a site's own packages may warn
             command += "-W", "default"
         settings = {"TEST_JOURNAL": str(journal), **_SHARING_CORES}
         begun: list[str] = []
         while True:
-            job = self._run(name, world.ranks, *command, end=began + seconds, **settings)
+            job = self._run(
+                name, world.ranks, *command, end=began + seconds, prefix=prefix, **settings
+            )
             earlier, begun = begun, journal.read_text().splitlines()
             if not job.status or (job.status == _NO_TESTS and failed):
                 break
@@ -121,7 +156,7 @@ class Check:
         return Outcome(name, not failed, time.monotonic() - began, [tally, *failed])
 
     def benchmark(self, name: str, ranks: int, seconds: float, *flags: str, **more: str) -> Outcome:
-        path = self._results / f"{re.sub(r'[ ,]+', '-', name)}.json"
+        path = self._results / f"{_file_name(name)}.json"
         path.unlink(missing_ok=True)
         command = "-m", "mpicoll", "bench", *flags, "--json", path
         job = self._run(name, ranks, *command, end=time.monotonic() + seconds, **more)
@@ -137,7 +172,7 @@ class Check:
         return self.benchmark(name or f"CPU, {ranks} ranks", ranks, seconds, *flags, **settings)
 
     def all_tests(self) -> list[Outcome]:
-        if 2 + sum(world.ranks or 2 for world in _WORLDS) > _CORES:
+        if _CORES < _CORES_FOR_ALL_AT_ONCE:
             return [self.tests(world, self._end - time.monotonic()) for world in _WORLDS]
         with concurrent.futures.ThreadPoolExecutor(_CORES) as threads:
             if not self._is_quick:
@@ -185,7 +220,7 @@ def main() -> int:
     results.mkdir(parents=True, exist_ok=True)
     for log in results.glob("*-ranks*.log"):
         log.unlink()
-    check = Check(results, options.quick, _STAND_IN_PATIENCE if options.mock else 1)
+    check = Check(results, options.quick, options.mock)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     os.environ.update(_SETTINGS, CUDA_VISIBLE_DEVICES=visible.split(",")[0])
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,9 +7,7 @@ PyTorch can copy but has no kernels, so all arithmetic here is done on the CPU.
 import importlib.metadata
 import importlib.util
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -37,15 +35,13 @@ def test_on_the_stand_in(tmp_path):
     has_both = importlib.util.find_spec("torch") and importlib.util.find_spec("cupy")
     if not has_both or importlib.metadata.version("torch").endswith("+cpu"):
         pytest.skip("needs a CUDA build of PyTorch, and CuPy")
-    settings, extra = stand_in.environment(tmp_path), tmp_path / "runtime.so"
-    source = Path(__file__).with_name("cuda_runtime.c")
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", extra, source], check=True)
+    settings = stand_in.environment(tmp_path)
     settings["PYTHONPATH"] += f":{jobs.ROOT}"
-    preload = f"LD_PRELOAD={extra}:{tmp_path / 'libcuda.so.1'}"
-    command = [jobs.mpiexec(), "-n", 2, "env", preload, sys.executable, "-m", "mpi4py", "-m"]
+    command = [jobs.mpiexec(), "-n", 2, *stand_in.preloading(tmp_path), sys.executable]
+    command += ["-m", "mpi4py", "-m"]
     command += ["pytest", "-qx", "-p", "no:cacheprovider", "--with-mpi", "-m", "mpi", __file__]
     job = jobs.run(command, env=settings, timeout=900, cwd=jobs.ROOT)
-    assert re.search(r"\b9 passed, 1 deselected", job.succeeded().stdout)
+    assert re.search(r"\b10 passed, 1 deselected", job.succeeded().stdout)
 
 
 def _calls(rank):
@@ -128,6 +124,29 @@ def test_the_input_is_read_in_the_order_of_the_current_stream(torch, dist, rank)
         assert torch.cuda.current_stream() == side
     work.wait()
     assert total.cpu().tolist() == y.cpu().tolist() == [3] * 300
+
+
+@on_a_gpu
+def test_pytorch_allocates_the_results(torch, rank):
+    pool = importlib.import_module("cupy").get_default_memory_pool()
+    x, side = torch.ones(40_000).cuda(), torch.cuda.Stream()
+    held, allocated = pool.total_bytes(), torch.cuda.memory_allocated()
+    total = all_reduce(x, "sum", WORLD).wait()
+    assert torch.cuda.memory_allocated() - allocated == pytest.approx(x.nbytes, abs=512)
+    rows = mpicoll.exchange(x[:2], [0, 1], WORLD)[0].wait()
+    assert pool.total_bytes() == held
+    assert rows.untyped_storage().resizable()
+
+    if stand_in.IS_ACTIVE:
+        stand_in.delay(side.cuda_stream, 0.2)
+    with torch.cuda.stream(side):
+        copy = torch.empty_like(x).copy_(total)
+    total.record_stream(side)
+    del total
+    zeros = [torch.zeros(40_000).cuda() for _ in range(3)]  # of which none may take its memory
+    side.synchronize()
+    assert (copy.cpu() == 2).all()
+    assert not zeros[0].cpu().any()
 
 
 @on_a_gpu

@@ -1,4 +1,8 @@
-"""CUDA tensors as CuPy's arrays, through DLPack and on PyTorch's current stream."""
+"""CUDA tensors as CuPy's arrays, through DLPack and on PyTorch's current stream.
+
+All device memory of such a call comes from PyTorch's allocator. So `record_stream` works on a
+result, and no second cache competes for the GPU's memory.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +29,21 @@ from mpicoll.cuda._device import DeviceArray, callers_stream, cupy, gpus
 _INTEGERS = {1: torch.int8, 2: torch.int16}  # as which DLPack carries the dtypes that NumPy lacks
 
 
+class _Storage(cupy.cuda.UnownedMemory):
+    """PyTorch's memory, as CuPy sees it."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.storage = torch.UntypedStorage(nbytes, device=device)
+        super().__init__(self.storage.data_ptr(), nbytes, None, device.index)
+
+
 @contextlib.contextmanager
 def _on_current_stream(device: torch.device) -> Iterator[None]:
-    with gpus[device.index], cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
+    with (
+        gpus[device.index],
+        cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)),
+        cupy.cuda.using_allocator(lambda n: cupy.cuda.MemoryPointer(_Storage(n, device), 0)),
+    ):
         yield
 
 
@@ -41,12 +57,10 @@ def _to_cupy(call: str, tensor: torch.Tensor) -> DeviceArray:
 
 def _started(result: AsyncCollectiveTensor, device: torch.device) -> Started:
     array = result._array
-    dtype = TORCH_DTYPES[array.dtype]
+    tensor = torch.empty(0, dtype=TORCH_DTYPES[array.dtype], device=device)
     if not array.size:
-        return torch.empty(array.shape, dtype=dtype, device=device), result
-    if dtype in FOREIGN_TO_NUMPY:
-        return torch.from_dlpack(array.view(f"i{array.itemsize}")).view(dtype), result
-    return torch.from_dlpack(array), result
+        return tensor.new_empty(array.shape), result
+    return tensor.set_(array.data.mem.storage, 0, array.shape), result
 
 
 def start(
