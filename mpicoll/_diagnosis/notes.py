@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mpicoll._diagnosis import mismatches, reports, threads
+from mpicoll._diagnosis import failures, mismatches, reports, threads
 from mpicoll._diagnosis.views import Channel, Operation
 from mpicoll._errors import CollectiveMismatch
 from mpicoll._mpi import MPI
@@ -124,7 +124,8 @@ class Notes:
             self._received.append(message.recv())
 
     def _post(self, peer: int, note: _Note) -> None:
-        if not self._channel.farewells.has_left:
+        # In a failed job the peer may have finalized MPI, and then a send can block for good.
+        if not (self._channel.farewells.has_left or failures.first):
             request = self._channel.comm.issend(note, peer, tags.NOTE)
             self._unread.setdefault(peer, []).append(request)
 

@@ -22,6 +22,8 @@ from mpicoll._watcher import launcher_abort, orders, output, processes
 STUCK_SECONDS = 5.0
 #: One that has exited, and then been inside MPI for so long, is taken to be in MPI_Finalize.
 _FINALIZING_SECONDS = 1.0
+#: A wait that outlasts so many requests to end is blocked inside MPI, and cannot answer.
+_MOST_REQUESTS = 2
 _LOOK_SECONDS = 0.25
 _POST_SECONDS = 2.0
 #: Each watcher reads every node's note, so on many nodes they read more rarely.
@@ -119,7 +121,7 @@ class _Watcher:
             waiting = [rank for rank, state in self._local.items() if state is State.WAITING]
             self._ask(waiting, orders.END_WAITS)
             for rank in waiting:
-                self._ranks[rank].moved_at = time.monotonic()
+                self._ranks[rank].note_request()
             return ""
         if State.FINALIZING in states and State.UNFINALIZED not in states:
             return ""
@@ -146,7 +148,8 @@ class _Watcher:
             process.look(children, rank in waiting)
             quiet = time.monotonic() - process.moved_at
             if quiet >= STUCK_SECONDS:
-                self._local[rank] = State.WAITING if rank in waiting else State.STUCK
+                may_answer = rank in waiting and process.requests < _MOST_REQUESTS
+                self._local[rank] = State.WAITING if may_answer else State.STUCK
             elif quiet >= _FINALIZING_SECONDS and rank in exited and process.is_in_mpi:
                 self._local[rank] = State.FINALIZING
             else:

@@ -75,6 +75,8 @@ class RankProcess:
         self.moved_at = self._looked_at = time.monotonic()
         #: Whether its main thread has been seen there since it last moved.
         self.is_in_mpi = False
+        #: How often it has been asked to end its wait since it last moved.
+        self.requests = 0
         self._counters: dict[tuple[int, str], int] = {}
 
     def is_alive(self) -> bool:
@@ -96,9 +98,13 @@ class RankProcess:
             has_moved |= naps_per_second < _MPI_NAPS_PER_SECOND
             active.append(self.pid)
         if has_moved or not all(map(stack.is_in_mpi, active)):
-            self.moved_at, self.is_in_mpi = time.monotonic(), False
+            self.moved_at, self.is_in_mpi, self.requests = time.monotonic(), False, 0
         elif not self.is_in_mpi:
             self.is_in_mpi = self.pid in active or stack.is_in_mpi(self.pid)
+
+    def note_request(self) -> None:
+        """It gets as long again to act on that."""
+        self.moved_at, self.requests = time.monotonic(), self.requests + 1
 
     def has_written(self, pids: list[int]) -> bool:
         """Since this was last asked."""

@@ -383,20 +383,22 @@ def test_an_error_that_was_caught_keeps_no_file_from_being_closed(scene):
     assert [path.read_text() for path in scene.folder.glob("log-*")] == ["buffered"] * 2
 
 
-@pytest.mark.parametrize("ending", ["raise KeyError('k')", "sys.exit(2)"])
-def test_a_failed_ranks_exit_handler_meets_no_call_of_the_time_loop(scene, ending):
+@pytest.mark.parametrize(("ending", "late"), [("raise KeyError('k')", 0), ("sys.exit(2)", 1)])
+def test_a_failed_ranks_exit_handler_meets_no_call_of_the_time_loop(scene, ending, late):
+    """The handlers may meet each other, if rank 0 has heard of the failure before its call."""
     job = scene.fail(f"""
         import atexit
         warm_up()
         atexit.register(lambda: say("timer", all_reduce(1000 * x, "sum", WORLD).tolist()))
         for step in range(3):
+            time.sleep(0.3 * (rank == {late}))
             if (rank, step) == (1, 1):
                 fault()
                 {ending}
-            time.sleep(0.3)
             say("energy", total().tolist())
     """)
-    assert job.stdout == "energy [2.0, 2.0, 2.0, 2.0]\n" * 2
+    energy, timer = "energy [2.0, 2.0, 2.0, 2.0]\n", "timer [2000.0, 2000.0, 2000.0, 2000.0]\n"
+    assert job.stdout in (energy * 2, energy * 2 + timer * 2)
     assert "can never finish" in job.stderr
 
 

@@ -63,6 +63,20 @@ def test_stalled_rank_on_another_node(scene, two_hosts):
     assert "Missing from call 2 of group 'world': rank 3." in report
 
 
+def test_a_wait_that_is_blocked_inside_mpi_does_not_keep_a_failed_job_alive(scene):
+    job = scene.run("""
+        from mpicoll._engine import waiting
+        warm_up()
+        assert rank
+        beacons = mpicoll._diagnosis.beacons
+        waiting.lookouts[:] = [lambda: 1 in beacons.lit(beacons.WAITING) and comm.recv()]
+        mpicoll._diagnosis.reports.PendingOperation.check_peers = lambda _: None
+        total().wait()
+    """)
+    assert job.status
+    assert "rank 1 did not move or write" in job.stderr
+
+
 def test_skipped_collective(scene):
     job = scene.fail("""
         warm_up()

@@ -12,7 +12,7 @@ from tests.support import jobs
 FLAGS = ["C_CONTIGUOUS", "WRITEABLE"]
 FREE_THREADED = ["OWNERS_COUNT", "SHARED_COUNT", "SHARED_COUNT_SHIFT"]
 NAMES = [name for name, value in vars(structs).items() if name.isupper() and type(value) is int]
-OFFSETS = [x for x in NAMES if x not in ("WORD", "_HEAD", *FLAGS, *FREE_THREADED)]
+OFFSETS = [x for x in NAMES if x not in ("WORD", "_HEAD", "_BF_GETBUFFER", *FLAGS, *FREE_THREADED)]
 
 
 def test_the_offsets_are_right_here():
