@@ -41,7 +41,7 @@ def checked_slices(name: str, given: Any) -> Slices | None:
 def _checked_slice(name: str, given: Any) -> slice:
     subject = f"{_CALL}: {name}={shown(given)}"
     if not isinstance(given, slice):
-        raise TypeError(f"{subject} must be a slice; for the single index i, write i : i + 1")
+        raise TypeError(f"{subject} must be a slice; write start:stop, or i : i + 1 for one index")
     if given.step is not None and integer(_CALL, f"{name}.step", given.step) != 1:
         raise ValueError(f"{subject} has a step; a box has no gaps, so thin out the array itself")
     if given.stop is None:

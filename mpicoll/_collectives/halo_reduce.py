@@ -101,6 +101,11 @@ def halo_reduce(
     >>> halo_reduce([1, 0, 0, 0, 2], 1, ring).tolist()
     [2, 0, 1]
     """
+    if type(self) in (list, tuple) and self and all(getattr(x, "ndim", 0) for x in self):  # type: ignore[union-attr]
+        raise TypeError(
+            f"{_CALL}: the input is a list of arrays; pass np.stack(fields, axis=-1) to fold "
+            "several fields in one call, or np.stack(...) if the mesh is to split the list itself"
+        )
     return entry.launch(_HALO_REDUCE, self, out, mesh, tag, config, reduceOp, width, mesh, axes)
 
 

@@ -97,7 +97,7 @@ def redistribute(
     if self is None:
         raise TypeError(
             f"{_CALL}: the input is None, but must be an array, which gives the result its dtype; "
-            f"a rank that holds nothing passes np.empty({box_map._routes.held_shape}, dtype)"
+            f"pass one of shape {box_map._routes.held_shape}, even if that is empty"
         )
     return entry.launch(_FORWARD, self, out, box_map._group, tag, config, box_map._routes)
 
@@ -126,7 +126,7 @@ def _describe(spec: Spec, group: ProcessGroup, routes: BoxRoutes) -> Movement:
         raise ValueError(
             f"{_CALL}: the input has shape {spec.shape}, but must begin with {routes.held_shape}, "
             f"the shape of this rank's held box {boxes.text_of(routes.held)}; pass just those "
-            "cells, without ghost cells and with any further axes last"
+            "cells, without ghost cells, and put any further axes last with np.moveaxis"
         )
     carried = spec.shape[routes.ndim :]
     return Movement(

@@ -160,7 +160,7 @@ def test_bad_arguments_are_refused_before_anything_is_sent(rank):
             redistribute(np.ones(shape), box_map)
     with pytest.raises(ValueError, match="out has shape"):
         redistribute(np.ones((1, 3)), box_map, out=np.ones(3))
-    with pytest.raises(TypeError, match=r"a rank that holds nothing passes np\.empty"):
+    with pytest.raises(TypeError, match=r"pass one of shape .*, even if that is empty"):
         redistribute(None, box_map)
     with pytest.raises(TypeError, match="must be a BoxMap"):
         redistribute(np.ones((1, 3)), WORLD)

@@ -129,3 +129,5 @@ def test_a_list_of_fields_for_one_halo_names_the_coalesced_call(size):
     mesh = mpicoll.init_device_mesh("cpu", (size,))
     with pytest.raises(TypeError, match="use halo_exchange_coalesced"):
         mpicoll.halo_exchange([np.ones(3), np.ones(3)], 1, mesh)
+    with pytest.raises(TypeError, match=r"np\.stack\(fields, axis=-1\)"):
+        mpicoll.halo_reduce([np.ones(3), np.ones(3)], 1, mesh)

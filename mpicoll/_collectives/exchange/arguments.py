@@ -47,11 +47,12 @@ def listed(neighbours: Any) -> tuple[int, ...]:
 def check_dest(arrays: Sequence[Any], ranks: Any) -> None:
     if ranks.dtype.kind not in "iu" and ranks.size:
         raise TypeError(f"{CALL}: dest has dtype {ranks.dtype}, but must hold ranks as integers")
-    for array in arrays:
+    for index, array in enumerate(arrays):
         if ranks.ndim != 1 or array.shape[:1] != ranks.shape:
+            which = f"array {index} of the list, which has" if len(arrays) > 1 else "an input of"
             raise ValueError(
                 f"{CALL}: dest has shape {ranks.shape}, but must give one rank for each row "
-                f"of an input of shape {tuple(array.shape)}"
+                f"of {which} shape {tuple(array.shape)}"
             )
 
 
