@@ -51,4 +51,4 @@ def meet_peers(steps: Steps, signature: int, local_ranks: Sequence[int]) -> None
 def await_peers(steps: Steps, signature: int, local_ranks: Sequence[int]) -> None:
     steps.add(layout.PAUSE)
     steps.add(layout.AWAIT, [*layout.Await(signature, len(local_ranks)), *local_ranks])
-    steps.readers = local_ranks
+    steps.readers = local_ranks  # who must finish before the payload may be reused

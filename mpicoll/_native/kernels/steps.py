@@ -19,6 +19,7 @@ from mpicoll._native.kernels.intrinsics import (
     now,
     pause,
     record_at,
+    require,
     sched_yield,
     stack_bytes,
     store_release,
@@ -49,6 +50,7 @@ from mpicoll._native.layout import (
     STARTING,
     STATUS_BYTES,
     TAGGED_CALLS,
+    TEST_MPI,
     WORD,
 )
 from mpicoll._native.word_types import Address, Object
@@ -130,6 +132,8 @@ def _run(handle: Object) -> int:
         elif step.kind in (RUN, FINALLY):
             status = _call_kernel(_run_at(fields).kernel, handle, fields + _RUN_BYTES)
         else:
+            if ASSERTS:
+                require(step.kind == TEST_MPI, "a kind of step has no branch")
             test = _test_at(fields)
             status = _test(handle, test.mpi_test, test.first, test.requests)
         if status != DONE:
