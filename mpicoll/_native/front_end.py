@@ -29,6 +29,11 @@ _PASSES = (
 )
 
 
+#: Numba compiles subroutines such as the complex product once, with the options of their first
+#: caller. If that was a program's `fastmath` function, ranks would round a product differently.
+_subroutines: dict[Any, Any] = {}
+
+
 class _NoEnvironments:
     def set_env(self, name: str, environment: Any) -> None:
         """A kernel never uses the Python objects that an environment would hold."""
@@ -56,6 +61,7 @@ class _LibraryOfIr(JITCodeLibrary):  # type: ignore[misc]
 class _FrontEnd(CompilerBase):  # type: ignore[misc]
     def __init__(self, typing_context: Any, target: Any, library: Any, *others: Any) -> None:
         super().__init__(typing_context, target, _LibraryOfIr(target.codegen(), "kernel"), *others)
+        self.state.targetctx.cached_internal_func = _subroutines
 
     def define_pipelines(self) -> list[Any]:
         pipeline = PassManager("kernel")

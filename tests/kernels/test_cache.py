@@ -1,6 +1,7 @@
 import os
 import sys
 import tempfile
+import textwrap
 import threading
 
 import pytest
@@ -25,6 +26,24 @@ def test_three_ranks_start_cold_and_the_next_job_needs_no_numba(tmp_path):
     assert ("compiled" in cold.stdout, cold.compile_notices) == (True, 1)
     warm = jobs.run_script(ONE_COLLECTIVE, env=settings).succeeded()
     assert (warm.stdout.count("loaded"), warm.compile_notices) == (2, 0)
+
+
+def test_a_programs_fastmath_does_not_reach_the_kernels():
+    """A fused multiply-add would make a complex product depend on the order of its operands."""
+    script = """
+        import ctypes, numba, numpy as np
+        from mpicoll._native import loader
+
+        numba.njit(fastmath=True)(lambda a, b: a * b)(1j, 1j)
+        loader.cache.fetch = lambda symbol, target, build, meanwhile: build()
+        multiply = loader.load("reduce.mpi_op", "product", "complex128").call
+        a, b = np.random.default_rng(0).normal(size=(2, 200)).view(complex)
+        ab, ba, length = b.copy(), a.copy(), ctypes.c_int(len(a))
+        multiply(a.ctypes.data, ab.ctypes.data, ctypes.addressof(length), 0)
+        multiply(b.ctypes.data, ba.ctypes.data, ctypes.addressof(length), 0)
+        assert np.allclose(ab, a * b) and (ab == ba).all()
+    """
+    jobs.run([sys.executable, "-c", textwrap.dedent(script)]).succeeded()
 
 
 def test_importing_and_help_start_nothing():
