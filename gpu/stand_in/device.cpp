@@ -30,6 +30,7 @@ const char* name_of(int status) {
         case INVALID_DEVICE: return "cudaErrorInvalidDevice";
         case INVALID_IMAGE: return "cudaErrorInvalidKernelImage";
         case INVALID_CONTEXT: return "cudaErrorDeviceUninitialized";
+        case NO_KERNEL_IMAGE: return "cudaErrorNoKernelImageForDevice";
         case INVALID_HANDLE: return "cudaErrorInvalidResourceHandle";
         case NOT_READY: return "cudaErrorNotReady";
         case NOT_SUPPORTED: return "cudaErrorNotSupported";

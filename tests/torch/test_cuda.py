@@ -77,8 +77,9 @@ def test_results_and_gradients_equal_those_on_the_cpu(torch, rank):
         return result.detach().cpu(), call(x.detach()).cpu(), gradient.cpu()
 
     calls = _calls(rank)
-    if stand_in.IS_ACTIVE and torch.__version__ < "2.12":
-        del calls["ghost_gather"]  # its gradient starts from zeros, which a kernel writes there
+    if stand_in.IS_ACTIVE:  # this gradient starts from zeros, which a kernel of PyTorch's writes
+        gather, x = calls.pop("ghost_gather"), _values(torch, rank, 4, 2)
+        assert gather(x.cuda()).cpu().tolist() == gather(x).tolist()
     found, expected = (
         {name: outcome(call, device) for name, call in calls.items()} for device in ("cuda", "cpu")
     )
