@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import mpicoll
-from mpicoll import WORLD, Config
+from mpicoll import WORLD
 from mpicoll._bench.case import (
     HAND_WRITTEN,
     MIB,
@@ -56,8 +56,7 @@ def hardware() -> dict[str, Any]:
 
 def _trial(
     ramp: Ramp,
-    config: Config | None,
-    ours: Callable[..., Any],
+    ours: Callable[[Any], Any],
     blocking: Callable[[Any, Any], object],
     expected: Callable[[int], np.ndarray],
     bus_bytes: float,
@@ -83,7 +82,7 @@ def _trial(
         return on_device
 
     contenders = [
-        Contender(SUBJECT, lambda: ours(x, group=WORLD, config=config).wait()),
+        Contender(SUBJECT, functools.partial(ours, x)),
         Contender(HAND_WRITTEN, hand_written),
     ]
     if MPI.COMM_WORLD.allreduce(bool(cuda_support.library().is_cuda_aware), MPI.LAND):
@@ -94,9 +93,13 @@ def _trial(
 
 def _all_reduce(settings: Settings, nbytes: int) -> Trial:
     ramp = Ramp.of_bytes(nbytes, settings.dtype)
-    ours = functools.partial(mpicoll.all_reduce, reduceOp="sum")
-    bus_bytes = all_reduce_bus_bytes(ramp.array.nbytes)
-    return _trial(ramp, settings.config, ours, MPI.COMM_WORLD.Allreduce, ramp.total, bus_bytes)
+    return _trial(
+        ramp,
+        lambda x: mpicoll.all_reduce(x, "sum", WORLD, config=settings.config).wait(),
+        MPI.COMM_WORLD.Allreduce,
+        ramp.total,
+        all_reduce_bus_bytes(ramp.array.nbytes),
+    )
 
 
 def _reduce_scatter(settings: Settings, nbytes: int) -> Trial:
@@ -104,8 +107,7 @@ def _reduce_scatter(settings: Settings, nbytes: int) -> Trial:
     ramp = Ramp.of_bytes(nbytes, settings.dtype, pieces=comm.size)
     return _trial(
         ramp,
-        settings.config,
-        functools.partial(mpicoll.reduce_scatter_single, reduceOp="sum", scatter_dim=0),
+        lambda x: mpicoll.reduce_scatter_single(x, "sum", 0, WORLD, config=settings.config).wait(),
         comm.Reduce_scatter_block,
         lambda version: np.split(ramp.total(version), comm.size)[comm.rank],
         ramp.array.nbytes * (comm.size - 1) / comm.size,
@@ -117,8 +119,7 @@ def _all_gather(settings: Settings, nbytes: int) -> Trial:
     ramp = Ramp.of_bytes(-(-nbytes // comm.size), settings.dtype)  # the size is the result's
     return _trial(
         ramp,
-        settings.config,
-        functools.partial(mpicoll.all_gather_single, gather_dim=0),
+        lambda x: mpicoll.all_gather_single(x, 0, WORLD, config=settings.config).wait(),
         comm.Allgather,
         lambda version: np.concatenate([ramp.on_rank(r, version) for r in range(comm.size)]),
         ramp.array.nbytes * (comm.size - 1),
@@ -132,10 +133,7 @@ def _all_to_all(settings: Settings, nbytes: int) -> Trial:
     own = slice(comm.rank * n, (comm.rank + 1) * n)
     return _trial(
         ramp,
-        settings.config,
-        functools.partial(
-            mpicoll.all_to_all_single, output_split_sizes=None, input_split_sizes=None
-        ),
+        lambda x: mpicoll.all_to_all_single(x, None, None, WORLD, config=settings.config).wait(),
         comm.Alltoall,
         lambda version: np.concatenate([ramp.on_rank(r, version, own) for r in range(comm.size)]),
         ramp.array.nbytes * (comm.size - 1) / comm.size,
