@@ -203,9 +203,11 @@ def tend_bucket(operation: Operation) -> Bucket:
     return bucket
 
 
-def join_bucket(operation: Operation, nbytes: int) -> Bucket:
+def join_bucket(scope: Buckets, operation: Operation, nbytes: int) -> Bucket:
     """As `kernels.results` does, for an operation whose inputs and outputs are its own."""
-    bucket = tend_bucket(operation)
+    bucket = scope.get((plan := operation.plan).bucket)
+    if bucket is None or bucket.config is not plan.config:
+        bucket = tend_bucket(operation)
     bucket.operations.append(operation)
     bucket.nbytes += nbytes
     is_full = bucket.nbytes >= BUCKET_BYTES or len(bucket.operations) >= BUCKET_CALLS

@@ -8,30 +8,23 @@ from itertools import starmap
 from threading import get_ident
 from typing import Any
 
-import numpy as np
-
 from mpicoll._calls import entry
-from mpicoll._calls.batch import Buckets, join_bucket, open_scopes
+from mpicoll._calls.batch import Buckets, open_scopes
 from mpicoll._calls.collective import Inputs
 from mpicoll._calls.planning import PARTS, Notes
 from mpicoll._engine.operation import Operation
-from mpicoll._errors import CollectiveMismatch
-from mpicoll._native import capi
 from mpicoll._native.layout import DONE
-from mpicoll._native.loader import load
 from mpicoll.cuda import _pinned
+from mpicoll.cuda._batches import join_batch
+from mpicoll.cuda._capture import Bases, Equipped, capture
 from mpicoll.cuda._device import DeviceArray, Gpu, callers_stream, check, cupy, outline, runtime
 from mpicoll.cuda._host import copy_of
 from mpicoll.cuda._lowering import lowering_for
 from mpicoll.cuda._tensor import AsyncCudaTensor, CudaOut
-from mpicoll.cuda._transfer import Transfer, Uploads
+from mpicoll.cuda._transfer import Transfer
 
 Arrays = Sequence[DeviceArray]
-#: Those that `device.capture` takes after the stream.
-Bases = list[int]
-_Equipped = tuple[Operation, Bases]
 
-_capture = capi.builtin("capture", load("device.capture").address)
 _new = object.__new__
 
 
@@ -68,12 +61,12 @@ def launch(
     results, bases = _equip(gpu, operation, inputs, outs)
     pending: Any
     if scope is None:
-        if (status := _capture(operation, gpu.driver, True, stream.ptr, *bases)) != DONE:
+        if (status := capture(operation, gpu.driver, True, stream.ptr, *bases)) != DONE:
             check(status)
         pending = Transfer(gpu, operation, operation)
         (plan.starter or Operation.start)(operation)
     else:
-        (pending,) = _join(gpu, scope, [(operation, bases)], stream)
+        (pending,) = join_batch(gpu, scope, [(operation, bases)], stream)
     for result in results:
         result._pending = pending
     return results
@@ -105,7 +98,7 @@ def _launch_split(
     notes: Notes = whole.plan.notes
     if notes.is_crossed:  # an operation's results must not reach an input that another has to read
         inputs = [copy_of(gpu, array, stream.ptr) for array in inputs]
-    equipped: list[_Equipped] = []
+    equipped: list[Equipped] = []
     results = {}
     for parts, own_inputs, own_outputs in notes.buckets if scope is None else notes.singles:
         arrays = Inputs([inputs[at] for at in own_inputs])
@@ -119,16 +112,16 @@ def _launch_split(
     if scope is None:
         pendings = _start_together(gpu, equipped, stream.ptr)
     else:
-        pendings = _join(gpu, scope, equipped, stream)
+        pendings = join_batch(gpu, scope, equipped, stream)
     for result, number in results.values():
         result._pending = pendings[number]
     return [results[at][0] for at in range(len(results))]
 
 
-def _start_together(gpu: Gpu, equipped: list[_Equipped], stream: int) -> list[Any]:
+def _start_together(gpu: Gpu, equipped: list[Equipped], stream: int) -> list[Any]:
     try:
         for operation, bases in equipped:
-            check(_capture(operation, gpu.driver, False, stream, *bases))
+            check(capture(operation, gpu.driver, False, stream, *bases))
     finally:  # or their buffers might be dropped under a copy
         runtime.streamSynchronize(stream)
     transfers = [Transfer(gpu, operation, operation) for operation, _ in equipped]
@@ -137,55 +130,3 @@ def _start_together(gpu: Gpu, equipped: list[_Equipped], stream: int) -> list[An
             channel.count_extra(at > 0)
             operation.launch()
     return transfers
-
-
-class _Captures(list[Any]):
-    """The buffers that a stream is still filling. Calling it blocks until it has."""
-
-    def __init__(self, gpu: Gpu, stream: Any) -> None:
-        self._gpu, self._stream = gpu, stream
-
-    def __call__(self) -> None:
-        with self._gpu:
-            runtime.streamSynchronize(self._stream.ptr)
-
-
-def _join(gpu: Gpu, scope: Buckets, equipped: list[_Equipped], stream: Any) -> list[Any]:
-    """Nothing waits for the captures of a batch before it sends something."""
-    channel, pendings = equipped[0][0].plan.channel, list[Any]()
-    channel.check_usable()
-    captures: Any = scope.captures.get(key := (gpu, stream.ptr))
-    if captures is None:
-        captures = scope.captures[key] = _Captures(gpu, stream)
-    for operation, bases in equipped:
-        captures.append(operation.inputs)
-        check(_capture(operation, gpu.driver, False, stream.ptr, *bases))
-    try:
-        for operation, _ in equipped:
-            if operation.plan.bucket:
-                pendings.append(_join_bucket(gpu, scope, operation))
-            else:
-                pendings.append(Transfer(gpu, operation, scope.hold(operation)))
-    except BaseException as error:
-        if not isinstance(error, CollectiveMismatch):
-            channel.fall_out_of_step(error)
-        raise
-    return pendings
-
-
-def _join_bucket(gpu: Gpu, scope: Buckets, operation: Operation) -> Uploads:
-    """To the bucket it is a NumPy call on its pinned copies."""
-    plan, buffers = operation.plan, operation.inputs
-    pinned = buffers[0]
-    operation.inputs = tuple(
-        [np.ndarray(shape, x, pinned, at) for shape, x, at in plan.pinned_inputs]
-    )
-    operation.outputs = tuple(
-        [np.ndarray(shape, x, pinned, at) for shape, x, at in plan.pinned_outputs]
-    )
-    bucket = join_bucket(operation, plan.batch_bytes)
-    uploads: Uploads | None = scope.notes.get((gpu, bucket))
-    if uploads is None:
-        uploads = scope.notes[gpu, bucket] = Uploads(gpu, bucket)
-    uploads.members.append((operation, buffers))
-    return uploads

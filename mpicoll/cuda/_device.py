@@ -28,8 +28,8 @@ DeviceArray: TypeAlias = Any
 driver, runtime = cupy.cuda.driver, cupy.cuda.runtime
 #: The kind of a copy whose direction follows from its addresses.
 ANY_DIRECTION = runtime.memcpyDefault
-_FIRST_ADDRESS = 8  # NumPy would take 0 for no memory
-_ADDRESSES: Any = (ctypes.c_char * (1 << 60)).from_address(_FIRST_ADDRESS)
+FIRST_ADDRESS = 8  # NumPy would take 0 for no memory
+ADDRESSES: Any = (ctypes.c_char * (1 << 60)).from_address(FIRST_ADDRESS)
 
 
 class Gpu:
@@ -113,5 +113,5 @@ def uploaded(host: np.ndarray, stream: int) -> DeviceArray:
 
 def outline(array: DeviceArray) -> np.ndarray:
     """Its layout and address, for the native look-up. Even printing it would crash."""
-    offset = (array.data.ptr or _FIRST_ADDRESS) - _FIRST_ADDRESS
-    return np.ndarray(array.shape, array.dtype, _ADDRESSES, offset, array.strides)
+    offset = (array.data.ptr or FIRST_ADDRESS) - FIRST_ADDRESS
+    return np.ndarray(array.shape, array.dtype, ADDRESSES, offset, array.strides)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from mpicoll._arrays import adapters
-from mpicoll._arrays.lazy import lazy_result, wait_tensor
+from mpicoll._arrays.lazy import lazy_result
 from mpicoll._calls import byte_order, planning
 from mpicoll._calls.collective import Inputs, Part
 from mpicoll._calls.entry import Binding
-from mpicoll._calls.reduce_op import Premultiplier, ReduceOp
+from mpicoll._calls.reduce_op import ReduceOp
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.dtypes import is_native
@@ -24,47 +24,17 @@ from mpicoll.cuda._device import (
     as_array,
     callers_stream,
     cupy,
-    driver,
     gpus,
     uploaded,
 )
 from mpicoll.cuda._exchange import exchange
 from mpicoll.cuda._host import from_host, to_host
+from mpicoll.cuda._shortcut import shortcut
 from mpicoll.cuda._tensor import AsyncCudaTensor, CudaOut
 
 __all__ = ["as_array", "check_startable", "exchange", "from_host", "launch_on_device", "to_host"]
 
-
-def _shortcut(
-    subject: Any, inputs: Any, out: Any, group: Any, tag: Any, config: Any, arguments: Any
-) -> Any:
-    """For CuPy arrays of one GPU and their lazy results, with the arguments as written."""
-    outs: Any = ()
-    if is_list := type(inputs) is Inputs:
-        inputs = Inputs(map(wait_tensor, inputs))
-    elif type(inputs) is not cupy.ndarray:
-        inputs = inputs.wait()
-    device = (inputs[0] if is_list else inputs).data.device_id
-    if is_list or out is not None:
-        if out is not None:
-            outs = out if is_list and type(out) in (list, tuple) else (out,)
-        for array in (*inputs, *outs) if is_list else outs:
-            if type(array) is not cupy.ndarray or array.data.device_id != device:
-                return None
-        if is_list and out is not None and len(set(map(id, outs))) < max(len(outs), 1):
-            return None
-    if arguments and type(arguments[0]) is Premultiplier:
-        return None
-    gpu, call = gpus[device], (group, tag, config, *arguments)
-    if driver.ctxGetCurrent() == gpu.context:
-        results = _calls.launch(gpu, subject.name, subject, inputs, outs, call)
-    else:
-        with gpu:
-            results = _calls.launch(gpu, subject.name, subject, inputs, outs, call)
-    return results if is_list or results is None else results[0]
-
-
-adapters.shortcuts.update(dict.fromkeys((cupy.ndarray, AsyncCudaTensor, CudaOut), _shortcut))
+adapters.shortcuts.update(dict.fromkeys((cupy.ndarray, AsyncCudaTensor, CudaOut), shortcut))
 _patches.apply()
 
 

@@ -111,6 +111,16 @@ class DevicePlan(Plan):
         # The driver may wait for a lock that another thread holds while it wants the GIL.
         self.is_lengthy = self.keeps_inputs = True
 
+    def pinned_arrays(self, pinned: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Its `pinned_inputs` and `pinned_outputs` within an operation's block."""
+        inputs, outputs = self.pinned_inputs, self.pinned_outputs
+        if len(inputs) == len(outputs) == 1:  # the lists would add a tenth to such a call
+            (shape, dtype, at), (out_shape, out_dtype, out_at) = inputs[0], outputs[0]
+            given = np.ndarray(shape, dtype, pinned, at)
+            return (given,), (np.ndarray(out_shape, out_dtype, pinned, out_at),)
+        arrays = [np.ndarray(shape, dtype, pinned, at) for shape, dtype, at in (*inputs, *outputs)]
+        return tuple(arrays[: len(inputs)]), tuple(arrays[len(inputs) :])
+
     def seal(self, formulas: Formulas | None = None, likes: Sequence[int] = ()) -> Plan:
         super().seal(formulas)
         self.dtypes = ()  # so that the native code makes no outputs on the host

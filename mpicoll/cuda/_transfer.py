@@ -16,10 +16,12 @@ from mpicoll._engine import waiting
 from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError
 from mpicoll._native.device_layout import AT_LAST_COPY
+from mpicoll._native.layout import DONE
 from mpicoll._native.loader import load
 from mpicoll._process import failure
 from mpicoll.cuda._device import Gpu, check, cupy, driver, runtime
 
+_current_context = driver.ctxGetCurrent
 _BRIEF_POLLS = 64  # a punctual peer has come by then, and a few small copies are done
 
 
@@ -38,7 +40,7 @@ class Transfer:
         self._gpu, self._operation, self._source = gpu, operation, source
 
     def wait(self, timeout: float | None = None, /) -> None:
-        if failure.is_forked_from_rank or driver.ctxGetCurrent() == self._gpu.context:
+        if failure.is_forked_from_rank or _current_context() == self._gpu.context:
             return self._source.wait(timeout)
         with self._gpu:
             return self._source.wait(timeout)
@@ -133,7 +135,8 @@ class Uploads:
                 # Each operation remembers its step, so no copy is repeated after a Ctrl-C.
                 queue_rest = load("device.queue_rest").call
                 for operation, _ in members:
-                    check(queue_rest(id(operation)))
+                    if (status := queue_rest(id(operation))) != DONE:
+                        check(status)
                 event = _event_of(members[0][1])
                 runtime.eventRecord(event.ptr, self._gpu.stream)
                 self._event = event

@@ -7,6 +7,7 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD
+from mpicoll._tuning import HISTORY_LENGTH
 from tests.cuda.support import assert_equal, counting, needs_stand_in
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2), needs_stand_in]
@@ -22,7 +23,7 @@ def python_calls(function):
     return names
 
 
-def test_a_repeated_call_finds_its_plan_natively_and_synchronises_once(cupy, use_route):
+def test_a_repeated_call_synchronises_once(cupy, use_route):
     use_route("staged")
     own, stream = cupy.asarray(np.ones(1)), cupy.cuda.get_current_stream()
     for options in ({}, {"stream": stream}):
@@ -34,29 +35,28 @@ def test_a_repeated_call_finds_its_plan_natively_and_synchronises_once(cupy, use
         with counting() as done:
             call()
         assert (done.synchronisations, done.copies, done.launches) == (1, 2, 0)
-        assert min(len(python_calls(call)) for _ in range(20)) < 35  # a late peer adds some
 
 
-def test_a_lazy_input_and_a_batch_take_the_short_way_too(cupy, use_route):
-    """Calls of Python functions stand for the time, which a busy machine would spoil."""
-    use_route("staged")
-    own = cupy.asarray(np.ones(1))
-    lazy, calls = mpicoll.all_reduce(own, "sum", WORLD), range(16)
-
-    def one_by_one(x):
-        return [mpicoll.all_reduce(x, "sum", WORLD).wait() for _ in calls]
+def test_a_small_call_runs_few_python_functions(cupy, use_route):
+    """Their number stands for the benchmark's time, which a busy machine would spoil."""
+    use_route("auto")
+    own, stream = cupy.asarray(np.ones(1)), cupy.cuda.get_current_stream()
+    lazy = mpicoll.all_reduce(own, "sum", WORLD)
 
     def batched():
         with mpicoll.batch():
-            results = [mpicoll.all_reduce(own, "sum", WORLD) for _ in calls]
+            results = [mpicoll.all_reduce(own, "sum", WORLD) for _ in range(16)]
         return [result.wait() for result in results]
 
-    def fewest(function):
-        return min(len(python_calls(function)) for _ in range(20))
-
-    plain = fewest(lambda: one_by_one(own))
-    assert fewest(lambda: one_by_one(lazy)) <= 1.25 * plain
-    assert fewest(batched) <= 1.75 * plain
+    for call, most in [
+        (lambda: mpicoll.all_reduce(own, "sum", WORLD).wait(), 9),
+        (lambda: mpicoll.all_reduce(lazy, "sum", WORLD).wait(), 10),
+        (lambda: mpicoll.all_reduce(own, "sum", WORLD).wait(stream=stream), 20),
+        (batched, 16 * 16),
+    ]:
+        # A late peer adds some, and so do the plans of earlier tests as they leave the history.
+        fewest = min((python_calls(call) for _ in range(HISTORY_LENGTH + 30)), key=len)
+        assert len(fewest) <= most, " ".join(fewest)
 
 
 def test_plans_tell_arguments_apart_that_python_takes_for_equal(cupy, route):
