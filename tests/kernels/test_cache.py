@@ -34,7 +34,7 @@ def test_a_programs_fastmath_does_not_reach_the_kernels():
         import ctypes, numba, numpy as np
         from mpicoll._native import loader
 
-        numba.njit(fastmath=True)(lambda a, b: a * b)(1j, 1j)
+        numba.njit(fastmath=True, error_model="numpy")(lambda a, b: a * b)(1j, 1j)
         loader.cache.fetch = lambda symbol, target, build, meanwhile: build()
         multiply = loader.load("reduce.mpi_op", "product", "complex128").call
         a, b = np.random.default_rng(0).normal(size=(2, 200)).view(complex)
