@@ -57,7 +57,10 @@ def test_other_dtypes_and_layouts(rng, rank, size):
     for dtype in (arrays.BOOL, *arrays.INTEGERS, *arrays.FLOATS, np.dtype(">f8")):
         inputs = arrays.for_each_rank(rng, size, (3, 20_000), dtype)
         own = arrays.in_some_layout(rng, inputs[rank], rank)
-        expected = math.fsum(np.ravel(inputs).astype(np.float64).tolist())
+        if dtype.kind in "iu":  # which are not rounded before they are added
+            expected = float(sum(np.ravel(inputs).tolist()))
+        else:
+            expected = math.fsum(np.ravel(inputs).astype(np.float64).tolist())
         assert mpicoll.exact_sum(own, mpicoll.WORLD) == expected
 
 

@@ -18,6 +18,19 @@ def test_one_rank_at_a_time(scale, rng, config, comm):
     check_one_rank_at_a_time(WORLD, scale, rng, config, comm)
 
 
+def test_a_payload_outlives_later_calls_until_it_is_read(rank, size, comm):
+    """From a group's very first call on, when no slot has been written before."""
+    mesh = mpicoll.init_device_mesh("cpu", (size,), comm=(own := comm.Dup()))
+    results = []
+    for step in range(3):
+        results.append(mpicoll.all_gather_single(np.full(700, step * size + rank), 0, mesh))
+        comm.Barrier()
+        if rank == 0:
+            results[-1].wait()
+    assert np.concatenate(results).tolist() == np.arange(3 * size).repeat(700).tolist()
+    own.Free()
+
+
 @pytest.mark.parametrize("polls", [False, True])
 def test_a_wait_keeps_the_callers_own_messages_moving(polls, rank, size, comm, config):
     message = np.full(2**21, rank, np.float32)
