@@ -72,10 +72,12 @@ def parse_options():
     usual = [n for n, x in WORLDS.items() if jobs.is_mpich() or not x.nodes or n == "two-nodes"]
     parser.add_argument("--quick", action="store_true", help="a check of a few minutes")
     parser.add_argument("--worlds", help=f"of {','.join(WORLDS)}")
+    parser.add_argument("--without", metavar="WORLD", help="leave this one out of the usual worlds")
     parser.add_argument("--all", action="store_true", help="every test in every world")
     parser.add_argument("--thin", type=int, default=1, help="run only one in so many of the tests")
     parser.add_argument("--seed", default=commit(), help="of the samples; by default the commit")
     options, arguments = parser.parse_known_args()
+    usual = [name for name in usual if name != options.without]
     options.worlds = options.worlds or (_QUICK_WORLDS if options.quick else ",".join(usual))
     return options, [*arguments, *_QUICK_TESTS * options.quick]
 
