@@ -4,6 +4,7 @@ import os
 import re
 import threading
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -48,10 +49,9 @@ def wait_until(condition):
 
 
 def rounds_in(seconds, work):
-    """For so many rounds, `work(rounds)` keeps a core busy for about that time."""
-    began = time.perf_counter()
-    work(10**6)
-    return int(10**6 * seconds / (time.perf_counter() - began))
+    """For so many rounds, `work(rounds)` keeps a core busy for at least that time."""
+    trials = timeit.repeat(lambda: work(10**5), timer=time.thread_time, repeat=10, number=1)
+    return int(10**5 * seconds / min(trials))
 
 
 def in_thread(function, *arguments):

@@ -31,6 +31,7 @@ def _operation(channel, sequence, splits, signature=1):
         peers=range(SIZE),
     )
     fields = {"tag": "", "transport": "mpi", "call_site": "run.py:7 in step", "is_over": True}
+    fields["progress"] = 0
     return SimpleNamespace(
         channel=channel, sequence=sequence, pattern=pattern, resolved=lambda value: value, **fields
     )
