@@ -156,6 +156,8 @@ def test_plans_are_evicted(monkeypatch, size):
 def test_an_operation_in_flight_is_tracked_until_it_is_over(config):
     channel, x = WORLD._channel, np.ones(3000)
     mpicoll.barrier(WORLD)
+    while channel.pending:  # an earlier test may have dropped a result
+        mpicoll.progress()
     first, sent = channel.started, weakref.ref(x)
     mpicoll.all_reduce(x, "sum", WORLD, config=dataclasses.replace(config, copy_input=False))
     del x
