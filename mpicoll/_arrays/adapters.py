@@ -117,6 +117,14 @@ def like_input(result: AsyncCollectiveTensor, array: Any) -> Any:
     return library.from_host(result, array) if library else result
 
 
+def holds_arrays(values: Any) -> bool:
+    """Any other list, such as one of numbers or of lists, is itself an array."""
+    for value in values:
+        if not getattr(value, "ndim", 0):
+            return False
+    return bool(values)
+
+
 def array_list(call: str, name: str, values: Any) -> Sequence[Any]:
     if not isinstance(values, (list, tuple)):
         raise TypeError(

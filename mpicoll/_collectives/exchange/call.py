@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from mpicoll._arrays.adapters import as_array, library_of, like_input, on_host
+from mpicoll._arrays.adapters import as_array, holds_arrays, library_of, like_input, on_host
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor
 from mpicoll._calls import byte_order, entry, planning
 from mpicoll._calls.batch import open_scopes
@@ -134,7 +134,7 @@ def exchange(
     ([2, 3, 12, 13], [2, 2])
     """
     is_array = type(self) in _ARRAYS
-    is_list = not is_array and isinstance(self, (list, tuple)) and _holds_arrays(self)
+    is_list = not is_array and isinstance(self, (list, tuple)) and holds_arrays(self)
     # Only a call that passed all checks, and took the window, has left a plan to be found here.
     if type(dest) is np.ndarray and not open_scopes and (is_array or is_list):
         inputs = Inputs((*self, dest) if is_list else (self, dest))
@@ -142,14 +142,6 @@ def exchange(
             return (list(found[:-1]), found[-1]) if is_list else found
     columns, counts = _exchange(self if is_list else [self], dest, group, tag, neighbours, config)
     return columns if is_list else columns[0], counts
-
-
-def _holds_arrays(values: Sequence[Any]) -> bool:
-    """Any other list, such as one of numbers or of lists, is itself an array."""
-    for value in values:
-        if not getattr(value, "ndim", 0):
-            return False
-    return bool(values)
 
 
 def _exchange(
