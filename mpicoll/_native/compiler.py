@@ -51,13 +51,24 @@ def plain_numba() -> Iterator[None]:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        with warnings.catch_warnings():
+        with _without_colorama(), warnings.catch_warnings():
             warnings.simplefilter("ignore", numba.NumbaWarning)
             yield
     finally:
         numba.config.DISABLE_JIT, numba.config.BOUNDSCHECK = saved
         if was_collecting:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _without_colorama() -> Iterator[None]:
+    """Numba would start it even without an error, and it then adds an escape code to stdout."""
+    names = vars(numba.core.errors)
+    shell, names["ColorShell"] = names.get("ColorShell"), contextlib.nullcontext
+    try:
+        yield
+    finally:
+        names["ColorShell"] = shell
 
 
 def _entry_points(symbol: str, body: str, is_object: list[bool]) -> str:

@@ -46,6 +46,16 @@ def test_a_programs_fastmath_does_not_reach_the_kernels():
     jobs.run([sys.executable, "-c", textwrap.dedent(script)]).succeeded()
 
 
+def test_compiling_writes_nothing_to_a_terminal(tmp_path):
+    """Open MPI gives each rank a terminal, and passes on what it gets to a file or a pipe."""
+    pytest.importorskip("colorama")  # which Numba uses if it is there
+    script = "from mpicoll._native import loader; loader.load('counting.unmark'); print('done')"
+    on_terminal = f"import pty, sys; pty.spawn([sys.executable, '-c', {script!r}])"
+    job = jobs.run([sys.executable, "-c", on_terminal], env={"MPICOLL_CACHE_DIR": str(tmp_path)})
+    assert any(tmp_path.rglob("*.o"))
+    assert job.stdout.endswith("done\n")
+
+
 def test_importing_and_help_start_nothing():
     script = (
         "import runpy, sys, mpicoll\n"
