@@ -181,6 +181,8 @@ POOLED_BYTES = 128 * KIB
 #: So many blocks up to this size are reused natively. Asking the pool costs a third of filling one.
 KEPT_RESULT_BLOCKS = 4
 KEPT_RESULT_BLOCK_BYTES = 1 * MIB
+#: An operation's own memory serves the next if it is no larger than this.
+KEPT_MEMORY_BYTES = 16 * KIB
 #: Blocks from this size are aligned to huge pages and ask for them.
 HUGE_PAGE_BYTES = 2 * MIB
 #: Idle memory kept by the result pool, and again by the window, unless MPICOLL_POOL_MB is set:
@@ -188,6 +190,9 @@ HUGE_PAGE_BYTES = 2 * MIB
 POOL_CAP_FRACTION = 1 / 16
 #: But no more than this, which holds a few of the largest usual messages.
 POOL_CAP_BYTES = 512 * MIB
+#: A checkpoint applies the caps if that was last done so long ago. Doing it at each would add a
+#: tenth to the time of small calls.
+TRIM_NANOSECONDS = 10_000_000
 
 #: Under a limit on virtual memory, a call takes the window if its payloads on a node fit so many
 #: times into the limit. The pools and the program need the rest (agreed).

@@ -117,6 +117,10 @@ def like_input(result: AsyncCollectiveTensor, array: Any) -> Any:
     return library.from_host(result, array) if library else result
 
 
+#: A constant, since building it at each use would show in the time of a small call.
+LIST_TYPES = (list, tuple)
+
+
 def holds_arrays(values: Any) -> bool:
     """Any other list, such as one of numbers or of lists, is itself an array."""
     for value in values:

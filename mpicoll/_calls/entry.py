@@ -91,10 +91,11 @@ def load() -> Any:
     global launch, start_into, start_if_planned, prepare
     native = [entry_point(x) for x in (LAUNCH, START_INTO, START_IF_PLANNED, PREPARE)]
     for kind in (AsyncCollectiveTensor, LazyOut):
-        capi.set_float_slot(kind, loader.load("operations.to_float").address)
+        capi.replace_slot(kind, capi.NB_FLOAT, loader.load("operations.to_float").address)
     waiting = loader.load("operations.wait_for_result").address
     capi.replace_method(AsyncCollectiveTensor, upcalls.wait_for_result_slowly, waiting)
     capi.add_method(LazyOut, "__del__", loader.load("operations.drop").address)
+    capi.replace_slot(LazyOut, capi.TP_FINALIZE, loader.load("operations.finalize").address)
     refuse_as_buffer(AsyncCollectiveTensor)
     launch, start_into, start_if_planned, prepare = native
     return launch

@@ -96,7 +96,7 @@ def all_gather_single(
     >>> all_gather_single(np.full(rank + 1, rank), 0, WORLD, sizes="auto").tolist()
     [0, 1, 1]
     """
-    if isinstance(sizes, str):
+    if sizes is not None and isinstance(sizes, str):
         return with_found_sizes(ALL_GATHER, self, out, group, tag, config, sizes, gather_dim)
     return entry.launch(ALL_GATHER, self, out, group, tag, config, gather_dim, sizes)
 

@@ -94,7 +94,7 @@ def gather(
     >>> gather([[rank]], 1, 0, WORLD).tolist()  # on rank 0
     [[0, 1]]
     """
-    if isinstance(sizes, str):
+    if sizes is not None and isinstance(sizes, str):
         root = integer("gather", "dst", dst)
         check_group_rank("gather", "dst", root, resolve_group("gather", group)._channel.size)
         options = group, tag, config

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from mpicoll._arguments import flag
-from mpicoll._arrays.adapters import array_list, holds_arrays
+from mpicoll._arrays.adapters import LIST_TYPES, array_list, holds_arrays
 from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, Coalesced, Collective, Inputs
@@ -131,7 +131,7 @@ def halo_exchange(
     >>> halo_exchange(u[1:-1], 1, ring, out=u).tolist()  # on rank 0
     [13, 1, 2, 3, 11]
     """
-    if type(self) in (list, tuple) and holds_arrays(self):
+    if type(self) in LIST_TYPES and holds_arrays(self):
         raise TypeError(
             f"{_CALL}: the input is a list of arrays; use halo_exchange_coalesced for a list of "
             "fields, or np.stack(...) if the mesh is to split the list itself"

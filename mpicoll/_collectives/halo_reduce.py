@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, overload
 
-from mpicoll._arrays.adapters import holds_arrays
+from mpicoll._arrays.adapters import LIST_TYPES, holds_arrays
 from mpicoll._arrays.lazy import AsyncCollectiveTensor
 from mpicoll._calls import entry
 from mpicoll._calls.collective import Adjoint, Arguments, OnHost
@@ -102,7 +102,7 @@ def halo_reduce(
     >>> halo_reduce([1, 0, 0, 0, 2], 1, ring).tolist()
     [2, 0, 1]
     """
-    if type(self) in (list, tuple) and holds_arrays(self):
+    if type(self) in LIST_TYPES and holds_arrays(self):
         raise TypeError(
             f"{_CALL}: the input is a list of arrays; pass np.stack(fields, axis=-1) to fold "
             "several fields in one call, or np.stack(...) if the mesh is to split the list itself"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -16,13 +17,20 @@ from mpicoll._engine.operation import Operation
 from mpicoll._errors import CollectiveError, CollectiveMismatch, MemoryErrorOnAllRanks
 from mpicoll._mpi import MPI
 from mpicoll._native.layout import OPERATION_PLACES, PENDING
+from mpicoll._native.loader import load
 from mpicoll._native.memory import free_list, residency
-from mpicoll._native.records import ChannelRecord
+from mpicoll._native.records import ChannelRecord, runtime
 from mpicoll._native.sharing import copy_record
 from mpicoll._transports import device_routes, payloads
 from mpicoll._transports.topology import SPANS_NODES, Topology
 from mpicoll._transports.window import Window
-from mpicoll._tuning import CHECKPOINT_INTERVAL, HISTORY_LENGTH, MAX_OUTSTANDING, REAP_BACKLOG
+from mpicoll._tuning import (
+    CHECKPOINT_INTERVAL,
+    HISTORY_LENGTH,
+    MAX_OUTSTANDING,
+    REAP_BACKLOG,
+    TRIM_NANOSECONDS,
+)
 
 #: Each sends a peer two messages at most, and libfabric's `tcp` provider stores 64.
 _FEW_CALLS = 30
@@ -40,6 +48,7 @@ def _warn_of_stall() -> None:
 
 def trim_memory() -> None:
     """Apply the pools' caps, which a program that has gone on to small calls would not do."""
+    runtime.next_trim = time.monotonic_ns() + TRIM_NANOSECONDS
     payloads.trim()
     free_list.trim_all()
     residency.trim()
@@ -77,7 +86,7 @@ class Channel(ChannelRecord):
         self.is_open = False
         self.window: Window | None = None
         self.why_no_window = ""
-        self.next_checkpoint = self._checkpoint = CHECKPOINT_INTERVAL
+        self.next_stop = self.checkpoint = CHECKPOINT_INTERVAL
         self.next_peer_check = 0.0
         self.buckets: dict[Hashable, object] = {}
         self.maps_made = 0
@@ -129,7 +138,7 @@ class Channel(ChannelRecord):
         self.first, self.salt, self.maps_made = self.started, salt, 0
         self.notes.move_to(self)
         self.farewells.resume(self.started)
-        self._set_next_checkpoint()
+        self._set_next_stop()
 
     def try_to_finish(self) -> bool:
         """Whether no call is pending, after all that can be done without waiting."""
@@ -148,17 +157,17 @@ class Channel(ChannelRecord):
 
     def refuse_calls(self, reason: str) -> None:
         self._why_unusable = reason
-        self._set_next_checkpoint()
+        self._set_next_stop()
 
     def guard_calls(self, guard: Callable[[Channel], None]) -> None:
         """Have `guard` called before every start from now on. It may wait, and raise."""
         self._guard = guard
-        self._set_next_checkpoint()
+        self._set_next_stop()
 
-    def _set_next_checkpoint(self) -> None:
+    def _set_next_stop(self) -> None:
         """0 brings every start to `make_room`."""
         is_watched = self._why_unusable or self._release or self._guard
-        self.next_checkpoint = 0 if is_watched else self._checkpoint
+        self.next_stop = 0 if is_watched else self.checkpoint
 
     def check_usable(self) -> None:
         if self._why_unusable:
@@ -210,14 +219,14 @@ class Channel(ChannelRecord):
     def hold(self, release: Callable[[], None]) -> None:
         """Have `release` called before the next start. It must `resume`, and may start others."""
         if self._release is None:
-            self._release, self.next_checkpoint = release, 0
+            self._release, self.next_stop = release, 0
         elif self._release != release:  # another thread's
             self._release()
             self.hold(release)
 
     def resume(self) -> None:
         self._release = None
-        self._set_next_checkpoint()
+        self._set_next_stop()
 
     def make_room(self, timeout: float | None) -> None:
         """Finish old operations before a new one starts. Waits only under back-pressure."""
@@ -226,7 +235,7 @@ class Channel(ChannelRecord):
             self._release()
         if self._guard:
             self._guard(self)
-        if self.started >= self._checkpoint:
+        if self.started >= self.checkpoint:
             self._pass_checkpoint(timeout)
         if self.unfinished > _FEW_CALLS and self.topology.may_stall:
             _warn_of_stall()
@@ -254,15 +263,17 @@ class Channel(ChannelRecord):
         return None if operation is None or operation.is_over else operation
 
     def _pass_checkpoint(self, timeout: float | None) -> None:
+        """`kernels.operations` passes those that need no wait, no new pages and no trimming."""
         trim_memory()
-        checkpoint = self._checkpoint
+        checkpoint = self.checkpoint
         required = checkpoint - MAX_OUTSTANDING
         while (oldest := self.oldest()) and oldest.sequence < required:
             oldest.complete(timeout)
         if window := self.topology.window:
             window.prefault(checkpoint, bool(self.uses_annexes))
-            is_reached = functools.partial(window.reach_checkpoint, checkpoint, required)
+            reach = load("window.reach_checkpoint").call
+            is_reached = functools.partial(reach, id(self), required)
             if not is_reached():
                 waiting.block(is_reached, reports.BackPressure(self, required - 1), timeout)
-        self._checkpoint = checkpoint + CHECKPOINT_INTERVAL
-        self._set_next_checkpoint()
+        self.checkpoint = checkpoint + CHECKPOINT_INTERVAL
+        self._set_next_stop()

@@ -51,7 +51,7 @@ def _require_gil() -> None:
 
 runtime.array_type, runtime.scalar_type, runtime.float64_type = np.ndarray, np.generic, np.float64
 runtime.int64_dtype, runtime.uint8_dtype = np.dtype(np.int64), np.dtype(np.uint8)
-runtime.number = np.zeros(())
+runtime.number, runtime.spare_tuples = np.zeros(()), None
 runtime.dtypes, runtime.plans, runtime.is_library = {}, [()] * PLAN_BUCKETS, _IsLibrary()
 runtime.type_error = TypeError
 runtime.module_name, runtime.wait_name, runtime.one = "__name__", "wait", 1
@@ -75,6 +75,7 @@ def _load_kernels() -> int:
         capi.numpy_function,
         (69, 85, 94, 282),  # PyArray_FromAny, _NewCopy, _NewFromDescr and _SetBaseObject
     )
+    runtime.call_finalizer = capi.slot_of(type("Any", (), {"__del__": id}), capi.TP_FINALIZE)
     launch = load("launching.launch")  # the slowest to compile, while other ranks do the rest
     runtime.add_to_key, runtime.advance, runtime.start = (
         load(name).address for name in ("keys.add_value", "steps.advance", "operations.start")

@@ -13,7 +13,7 @@ from typing import Any
 from mpicoll._native.word_types import Address
 
 _METH_FASTCALL, _METH_KEYWORDS = 0x80, 0x2
-_NB_FLOAT = 11
+NB_FLOAT, TP_FINALIZE = 11, 80  # the numbers of those slots
 _TPFLAGS_BASETYPE = 1 << 10
 _MEMBER_KINDS = {py_object: 6, ctypes.c_int64: 17}  # T_OBJECT and T_LONGLONG
 
@@ -64,12 +64,15 @@ def replace_method(owner: type, method: Callable[..., Any], address: int) -> Non
     setattr(owner, method.__name__, _call("PyDescr_NewMethod", id(owner), definition))
 
 
-def set_float_slot(owner: type, address: int) -> None:
-    """What `float()` calls. `__float__` stays, since torch.compile must find Python there."""
+def slot_of(owner: type, slot: int) -> Address:
+    """The C function by which Python calls one of a class's special methods."""
+    return Address(_call("PyType_GetSlot", id(owner), slot, result=c_void_p))
+
+
+def replace_slot(owner: type, slot: int, address: int) -> None:
+    """The special method itself stays as it is, since torch.compile must find Python there."""
     words = (c_void_p * (type.__basicsize__ // ctypes.sizeof(c_void_p))).from_address(id(owner))
-    words[list(words).index(_call("PyType_GetSlot", id(owner), _NB_FLOAT, result=c_void_p))] = (
-        address
-    )
+    words[list(words).index(slot_of(owner, slot))] = address
 
 
 def type_with_room(nbytes: int) -> type:

@@ -16,7 +16,7 @@ Entry = tuple[str, ...]
 ESSENTIAL = (
     *("launching.launch", "steps.advance", "keys.add_value", "operations.start"),
     *("operations.wait", "operations.retire", "operations.to_float", "operations.drop"),
-    "operations.wait_for_result",
+    *("operations.wait_for_result", "operations.finalize"),
 )
 #: It joins buffers in which each rank has filled its own place, and left the others zero.
 GATHERING = Arithmetic("bor", "uint8")

@@ -21,8 +21,10 @@ class ChannelRecord(Record[Side]):
     unfinished: int
     settled: int  # every rank is known to have finished the calls before this one
     first_pending: int  # equal to `started` if none is
-    #: A call whose sequence has reached this must first call `make_room`.
-    next_checkpoint: int
+    checkpoint: int  # the sequence of the next
+    #: A call whose sequence has reached this cannot just start. It is the checkpoint, or 0 if
+    #: Python must see every start.
+    next_stop: int
     rings: Address  # a table with each rank's ring, or 0 without a window
     arenas: Address  # likewise
     uses_annexes: int
@@ -187,14 +189,18 @@ class Runtime(Record[Side]):
     new_array: Address
     copy_array: Address
     set_base: Address
+    call_finalizer: Address  # Python's own, which calls `__del__`
     # The offsets of slots, from `structs.slot_offset`
     lazy_array_offset: int
     lazy_pending_offset: int
     mesh_key_offset: int
     # What the kernels keep between calls
     result_block_turn: int
+    next_trim: int  # the time in nanoseconds from which a checkpoint should trim the pools
     last_dtype: Object  # one of `dtypes`
     spare: Reference[Any]  # an Operation that can be used again
+    spare_memory: Reference[bytes]  # for `kernels.spares`, as is the next
+    spare_tuples: Reference[Any]
     #: A 0-d float64, which holds a call's input whenever nothing else refers to it.
     number: Reference[Any]
     users_code: Reference[Any]  # the last that was found not to be a library's

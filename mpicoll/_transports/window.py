@@ -15,7 +15,6 @@ from mpicoll import _environment
 from mpicoll._model.lengths import is_always, pieces_of, round_up
 from mpicoll._mpi import MPI
 from mpicoll._native import layout
-from mpicoll._native.loader import load
 from mpicoll._native.memory import arena, handover, libc, mapping, share
 from mpicoll._native.memory.mapping import ArenaId, Mapping
 from mpicoll._tuning import ANNEX_BYTES, CHECKPOINT_INTERVAL, HUGE_PAGE_BYTES
@@ -82,11 +81,6 @@ class Window:
         """Whether the leader found a mismatch after which no rank has a message in flight."""
         offset = layout.TAIL_OFFSET + layout.offset_of(layout.Tail, "clean")
         return _WORD.from_address(self._slot(0, sequence) + offset).value == sequence + 1
-
-    def reach_checkpoint(self, checkpoint: int, required: int) -> bool:
-        """Publish this rank's checkpoint, and tell whether all have reached `required`."""
-        reach = load("window.reach_checkpoint").call
-        return not reach(self.rings.address, self.size, self.rank, checkpoint, required)
 
     def prefault(self, checkpoint: int, uses_annexes: bool) -> None:
         """On the ring's first lap, make the pages for the calls up to the next checkpoint.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from mpicoll._model.arithmetic import SMALL_INTEGER_BITS
-from mpicoll._native.kernels import buffers, keys, sorting
+from mpicoll._native.kernels import buffers, keys, sorting, spares
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import (
     c_ints,
@@ -53,7 +53,7 @@ def as_inputs(subject: Object, given: Object, op: Object) -> Object:
     """
     runtime = py.runtime()
     is_list = py.type_of(given) == runtime.list_of_inputs_type
-    arrays = py.new_tuple(py.size_of(given) if is_list else 1)
+    arrays = spares.new_tuple(py.size_of(given) if is_list else 1)
     for index in range(py.size_of(arrays) if arrays else 0):
         value = py.items_of(given)[index] if is_list else given
         kind = py.type_of(value)
@@ -82,7 +82,7 @@ def as_outs(given: Object, may_be_list: bool) -> Object:
     if may_be_list and kind in (py.list_type(), py.tuple_type()):
         outs = py.as_tuple(given)
     else:
-        outs = py.new_tuple(1)
+        outs = spares.new_tuple(1)
         if outs:
             py.items_of(outs)[0] = py.retained(given)
     is_plain = True

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from mpicoll._native import layout
 from mpicoll._native.kernels import objects as py
+from mpicoll._native.kernels import spares
 from mpicoll._native.kernels.intrinsics import (
     addresses,
     helper,
@@ -86,7 +87,8 @@ def _dtype_of_output(handle: Object, index: int, place: Address) -> Object:
 def make_outputs(handle: Object) -> bool:
     operation = py.operation_at(handle)
     table, dtypes = py.content_of(operation.table), py.plan_at(operation.plan).dtypes
-    operation.outputs, place = py.new_tuple(py.size_of(dtypes)), table + _needs_at(table).outputs
+    operation.outputs = spares.new_tuple(py.size_of(dtypes))
+    place = table + _needs_at(table).outputs
     for index in range(py.size_of(dtypes) if operation.outputs else 0):
         output, shape = _output_at(place), place + _OUTPUT_BYTES
         array = new_array(_dtype_of_output(handle, index, place), output.ndim, shape, output.nbytes)
@@ -140,7 +142,7 @@ def give_memory(handle: Object) -> bool:
     base_bytes = (FIRST_ARRAY + inputs + outputs) * WORD
     head_bytes, is_small = base_bytes + needs.requests * WORD, needs.scratch_bytes < POOLED_BYTES
     room = needs.scratch_bytes + CACHE_LINE if is_small and needs.scratch_bytes else 0
-    operation.memory = py.new_bytes(NO_ADDRESS, head_bytes + room)
+    operation.memory = spares.new_memory(head_bytes + room)
     if not operation.memory:
         return False
     start = py.content_of(operation.memory)

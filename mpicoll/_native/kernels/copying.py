@@ -168,6 +168,11 @@ def copy(fields: Address, step_bytes: int, bases: Address, payload_stores: int) 
         addresses(bases)[step.source] + step.source_offset,
         addresses(bases)[step.factor],
     )
+    is_run = step.loop_count == 1 and _loop_at(fields + _COPY_BYTES).extent == 1
+    if is_run and step.item_bytes <= PAIRED_COPY_BYTES and not step.convert:
+        target = addresses(bases)[step.target] + step.target_offset
+        move_bytes(target, source, step.item_bytes, CACHED)
+        return step_bytes
     target, stores = _target_of(fields, bases, payload_stores)
     if step.paired and step.item_bytes * _loop_at(fields + _COPY_BYTES).extent > PAIRED_COPY_BYTES:
         other = _target_of(fields + step_bytes, bases, payload_stores)

@@ -97,7 +97,9 @@ def add_value(address: Address, value: Object, integers: int, depth: int) -> int
         else:
             add_word(address, bits)
         return 0
-    function = py.item_of(runtime.key_functions, kind)
+    function = py.retained(py.dict_item(runtime.key_functions, kind))
+    if not function:  # only this slower look-up asks for a type that is new
+        function = py.item_of(runtime.key_functions, kind)
     if not function:
         key.state = FAILED
     elif function == py.true():

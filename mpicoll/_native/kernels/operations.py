@@ -9,7 +9,7 @@ from numba import types
 from mpicoll._model.arithmetic import OVERFLOWED
 from mpicoll._native import layout, records
 from mpicoll._native.cache import ASSERTS
-from mpicoll._native.kernels import assertions, tagging, window
+from mpicoll._native.kernels import assertions, spares, tagging, window
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import (
     addresses,
@@ -42,8 +42,10 @@ from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object
 from mpicoll._tuning import (
     ANNEX_BYTES,
     CALLS_PER_TRIAL,
+    CHECKPOINT_INTERVAL,
     HISTORY_LENGTH,
     KIB,
+    MAX_OUTSTANDING,
     PAYLOAD_BLOCKS_SEARCHED,
     PREFETCHING_HANDICAP,
     REAP_BACKLOG,
@@ -56,6 +58,7 @@ _doubles = pointer_to(types.float64)
 _call_advance: Callable[[Address, Object, int], int] = indirect_call(2)
 _call_wait: Callable[[Address, Object, Address, int], Object] = indirect_call(3)
 _call_with_job: Callable[[Address, Object, Object], int] = indirect_call(2)
+_call_finalizer: Callable[[Address, Object], int] = indirect_call(1)
 _STORE_TIMES = layout.offset_of(records.PlanRecord, "cached_time")
 _STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice of stores
 
@@ -126,6 +129,21 @@ def _is_oldest_done(handle: Object) -> bool:
     return channel.unfinished > 0 and py.operation_at(oldest).status != PENDING
 
 
+@helper
+def _passes_checkpoint(handle: Object) -> bool:
+    """`Channel._pass_checkpoint` for the usual case, in which there is nothing to wait for."""
+    channel = py.channel_at(handle)
+    required = channel.checkpoint - MAX_OUTSTANDING
+    if not channel.next_stop or channel.checkpoint < RING_SLOTS or channel.first_pending < required:
+        return False
+    if now() >= py.runtime().next_trim:
+        return False
+    if channel.rings and not window.reaches_checkpoint(handle, required):
+        return False
+    channel.next_stop = channel.checkpoint = channel.checkpoint + CHECKPOINT_INTERVAL
+    return True
+
+
 def start(handle: Object, arguments: Address, count: int) -> Object:
     """Number the operation and take the call's steps. No signal handler can come in between."""
     operation = py.operation_at(handle)
@@ -133,7 +151,8 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
     channel, runtime = py.channel_at(plan.channel), py.runtime()
     if not tagging.read(handle):
         return NULL
-    is_due = channel.started >= channel.next_checkpoint or channel.unfinished > REAP_BACKLOG
+    is_stopped = channel.started >= channel.next_stop and not _passes_checkpoint(plan.channel)
+    is_due = is_stopped or channel.unfinished > REAP_BACKLOG
     if is_due or (plan.uses_thread and _is_oldest_done(plan.channel)):
         outcome = py.call_with(py.upcalls().make_room, 1, handle, NULL)
         if not outcome:
@@ -172,7 +191,7 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
         _call_with_job(runtime.submit, runtime.board, handle)
     if not plan.keeps_inputs:
         inputs, operation.inputs = operation.inputs, NULL
-        py.release(inputs)
+        spares.release_tuple(inputs)
     _forget(channel.operations, (sequence - HISTORY_LENGTH) % OPERATION_PLACES)
     return py.retained(handle)
 
@@ -211,12 +230,15 @@ def _retire(handle: Object) -> Object:
             if first != py.none() and not py.operation_at(first).is_over:
                 break
             channel.first_pending += 1
-        held = (operation.memory, operation.table, operation.inputs, operation.outputs)
-        buffers = (operation.scratch,)
-        operation.memory = operation.table = operation.inputs = operation.outputs = NULL
-        operation.scratch = NULL
-        for reference in held + buffers:
-            py.release(reference)
+        memory, table, scratch = operation.memory, operation.table, operation.scratch
+        inputs, outputs = operation.inputs, operation.outputs
+        operation.memory = operation.table = operation.scratch = NULL
+        operation.inputs = operation.outputs = NULL
+        spares.release_memory(memory)
+        py.release(table)
+        spares.release_tuple(inputs)
+        spares.release_tuple(outputs)
+        py.release(scratch)
     return py.retained(py.none())
 
 
@@ -259,6 +281,13 @@ def drop(lazy: Object, arguments: Address, count: int) -> Object:
     if py.type_of(pending) == runtime.operation_type and _ends_soon(pending):
         return _retire(pending)
     return py.call_with(py.upcalls().wait_for_dropped, 1, pending, NULL)
+
+
+def finalize(lazy: Object) -> int:
+    """It spares a result that has been awaited the look-up and the call of `drop`."""
+    if py.pending_slot(lazy)[0] != py.none():
+        _call_finalizer(py.runtime().call_finalizer, lazy)
+    return 0
 
 
 @helper

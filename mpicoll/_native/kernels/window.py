@@ -191,10 +191,17 @@ def has_been_read(block: Object) -> int:
     return is_free(block)
 
 
-def reach_checkpoint(rings: Address, size: int, rank: int, checkpoint: int, required: int) -> int:
-    """Publish this rank's checkpoint, and count the ranks that have not reached `required`."""
-    store_release(addresses(rings)[rank] + CHECKPOINT_OFFSET, checkpoint)
+@helper
+def reaches_checkpoint(handle: Object, required: int) -> bool:
+    """Publish a channel's checkpoint, and tell whether all ranks have reached `required`."""
+    channel = channel_at(handle)
+    rings = addresses(channel.rings)
+    store_release(rings[channel.local_rank] + CHECKPOINT_OFFSET, channel.checkpoint)
     behind = 0
-    for peer in range(size):
-        behind += load_acquire(addresses(rings)[peer] + CHECKPOINT_OFFSET) < required
-    return behind
+    for peer in range(channel.local_size):
+        behind += load_acquire(rings[peer] + CHECKPOINT_OFFSET) < required
+    return not behind
+
+
+def reach_checkpoint(channel: Object, required: int) -> int:
+    return reaches_checkpoint(channel, required)
