@@ -192,7 +192,7 @@ POOL_CAP_FRACTION = 1 / 16
 POOL_CAP_BYTES = 512 * MIB
 #: A checkpoint applies the caps if that was last done so long ago. Doing it at each would add a
 #: tenth to the time of small calls.
-TRIM_NANOSECONDS = 10_000_000
+TRIM_NANOSECONDS = 100_000_000
 
 #: Under a limit on virtual memory, a call takes the window if its payloads on a node fit so many
 #: times into the limit. The pools and the program need the rest (agreed).
