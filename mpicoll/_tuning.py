@@ -124,9 +124,14 @@ UNLABELLED_BYTES = 64 * KIB
 #: On more ranks than this, `exchange` keeps its counts in arrays and calls MPI's all-to-all. A plan
 #: with steps for each peer would take a kilobyte for each (agreed).
 WIDE_GROUP = 256
-#: On up to so many nodes of one rank, a large reduction is messages between all pairs. On more,
-#: the libraries' algorithms with fewer messages should win, which has not been timed (agreed).
+#: On up to so many nodes of one rank, a collective is messages between all pairs. On more, the
+#: algorithms with fewer messages should win, which has not been timed (agreed).
 PAIRWISE_NODES = 8
+#: There, so much data for all peers together rides with the envelopes, and at least as much as with
+#: a greeting for each. Over TCP, copying more would take longer than a second message (agreed).
+RIDING_BYTES = 64 * KIB
+#: A rank sends the same data to several peers itself if that makes no more than this (agreed).
+REPEATED_BYTES = 32 * KIB
 #: Below this size, two such nodes all-reduce in one round. From it on, a second round costs less
 #: than folding everything on both (agreed).
 ONE_ROUND_BYTES = 1 * MIB
@@ -182,7 +187,7 @@ POOLED_BYTES = 128 * KIB
 KEPT_RESULT_BLOCKS = 4
 KEPT_RESULT_BLOCK_BYTES = 1 * MIB
 #: An operation's own memory serves the next if it is no larger than this.
-KEPT_MEMORY_BYTES = 16 * KIB
+KEPT_MEMORY_BYTES = POOLED_BYTES
 #: Blocks from this size are aligned to huge pages and ask for them.
 HUGE_PAGE_BYTES = 2 * MIB
 #: Idle memory kept by the result pool, and again by the window, unless MPICOLL_POOL_MB is set:

@@ -11,7 +11,7 @@ import sys
 from mpicoll._arrays.lazy import AsyncCollectiveTensor, LazyOut
 from mpicoll._calls import batch, bound, entry, keys, planning, reduce_op
 from mpicoll._calls.collective import Inputs
-from mpicoll._collectives.exchange import on_window
+from mpicoll._collectives.exchange import at_once
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.runtime import escape_tag
 from mpicoll._groups.mesh import DeviceMesh
@@ -39,7 +39,7 @@ def _set_functions(calls: Upcalls[Operation, bound.BoundCall]) -> None:
 
     calls.tend_bucket = batch.tend_bucket
     calls.distribute = batch.distribute
-    calls.refuse_destination = on_window.refuse_destination
+    calls.refuse_destination = at_once.refuse_destination
     calls.escape_tag = escape_tag
     calls.make_room = Operation.make_room
     calls.take_payload_block = payloads.take_block

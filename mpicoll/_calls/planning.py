@@ -89,25 +89,27 @@ def check_options(call: str, tag: object, config: object) -> None:
 
 
 def may_block_on_window(
+    call: str, agreed: str, group: ProcessGroup, tag: str, config: Config | None
+) -> bool:
+    """Whether a `Blocking` pattern can serve. All ranks answer alike."""
+    transport = transport_for(call, agreed, group, tag, config)
+    return transport == "shm" and group._channel.topology.has_room_for_any_size
+
+
+def transport_for(
     call: str,
     agreed: str,
     group: ProcessGroup,
     tag: str,
     config: Config | None,
     is_among_neighbours: bool = False,
-) -> bool:
-    """Whether a `Blocking` pattern can serve. All ranks answer alike.
-
-    That depends on where they lie, so a group is opened here. `agreed` describes the call for that.
-    """
+) -> str:
+    """It depends on where the ranks lie, so a group is opened here. `agreed` describes the call."""
     check_options(call, tag, config)
-    channel = group._channel
-    if not channel.is_open:
+    if not group._channel.is_open:
         fields: Any = {"rank": group.rank(), "size": group.size(), "inputs": (), "outputs": ()}
         open_group(group, Pattern(name=call, agreed=agreed, **fields), tag, config)
-    if not channel.window or (config or default_config()).transport == "mpi":
-        return False
-    return is_among_neighbours or channel.topology.has_room_for_any_size
+    return choose_transport(group._channel, config or default_config(), call, is_among_neighbours)
 
 
 def for_temporary(config: Config | None, message_bytes: int) -> Config | None:

@@ -31,7 +31,7 @@ class _Note(NamedTuple):
     rank: int
     sequence: int
     digest: int  # of all that the ranks must agree on
-    uses_leaders: bool  # whether its transport is "nodes"
+    is_auto: bool  # whether its transport is one that "auto" chooses across nodes
     description: str
     tag: str
     is_found: bool  # whether its sender has found a mismatch in a call of the whole group
@@ -131,10 +131,10 @@ class Notes:
 
     def _compare(self, operation: Operation, note: _Note) -> None:
         channel, own = self._channel, _note_of(operation)
-        is_alike = (own.digest, own.uses_leaders) == (note.digest, note.uses_leaders)
+        is_alike = (own.digest, own.is_auto) == (note.digest, note.is_auto)
         if is_alike and note.rank in operation.pattern.peers:
             return
-        if operation.status not in (PENDING, DONE) and own.uses_leaders == note.uses_leaders:
+        if operation.status not in (PENDING, DONE) and own.is_auto == note.is_auto:
             return  # its own wait raises
         with self._lock:
             self._post(note.rank, own)
@@ -153,7 +153,7 @@ def _note_of(operation: Operation, has_failed: bool = False) -> _Note:
     text, tag = reports.abridged(text, _LONGEST_TEXT), _quoted(operation.tag)
     return _Note(
         *(operation.channel.rank, operation.sequence, (signature + operation.salt) % 2**64),
-        *(operation.transport == "nodes", text, tag),
+        *(operation.transport in ("nodes", "pairs"), text, tag),
         is_found=has_failed and not pattern.is_among_neighbours,
     )
 
@@ -182,6 +182,6 @@ def _texts(notes: Sequence[_Note]) -> dict[int, str]:
     texts = {note.rank: note.description for note in notes}
     for note in notes if len({note.tag for note in notes}) > 1 else ():
         texts[note.rank] += f", tag {note.tag}"
-    for note in notes if len({note.uses_leaders for note in notes}) > 1 else ():
-        texts[note.rank] += f" on transport {'auto' if note.uses_leaders else 'mpi'!r}"
+    for note in notes if len({note.is_auto for note in notes}) > 1 else ():
+        texts[note.rank] += f" on transport {'auto' if note.is_auto else 'mpi'!r}"
     return texts

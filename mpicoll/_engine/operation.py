@@ -23,6 +23,7 @@ from mpicoll._native.layout import (
     DONE,
     FORKED,
     MISMATCH,
+    NO_ROOM,
     ONCE,
     PATIENTLY,
     PENDING,
@@ -153,9 +154,11 @@ class Operation(OperationRecord):
     def wait_slowly(self, timeout: float | None) -> None:
         try:
             self.complete(timeout)
-        except CollectiveError as hopeless:
-            if not isinstance(hopeless, CollectiveTimeout):
-                hopeless._is_known, self.watch.has_raised = self.watch.has_raised, True
+        except BaseException as cause:
+            if isinstance(cause, CollectiveError) and not isinstance(cause, CollectiveTimeout):
+                cause._is_known, self.watch.has_raised = self.watch.has_raised, True
+            if self.plan.is_blocking and self.transport != "shm":  # peers need its later steps
+                self.channel.break_off(f"a {type(cause).__name__} cut a call short", self.sequence)
             raise
         if self.is_watched and (error := self._watch.error):
             error._is_known = unreported_failures.pop(self, True) is True
@@ -211,6 +214,9 @@ class Operation(OperationRecord):
             channel.break_off(f"call {self.sequence} failed with messages in flight", self.sequence)
         if mismatch:
             return mismatch
+        if status == NO_ROOM:
+            headline = reports.PendingOperation(self).headline()
+            return CollectiveError(f"{headline} has too little memory for the rows of other nodes")
         if status == UNMAPPED:
             headline = reports.PendingOperation(self).headline()
             return CollectiveError(f"{headline} cannot read its peers' inputs: {NO_ADDRESSES}")

@@ -14,10 +14,16 @@ from mpicoll._engine.channel import Channel
 from mpicoll._engine.operation import Operation
 from mpicoll._engine.runtime import entry_point
 from mpicoll._model.lengths import Formulas, Length, Operator, resolved, wrapped
-from mpicoll._model.pattern import Blocking, Pattern, WideAllToAll
+from mpicoll._model.pattern import Blocking, Migration, Pattern, WideAllToAll
 from mpicoll._native.layout import PREPARE_PLAN, STREAMED, Patch, Words
 from mpicoll._native.records import PlanRecord, runtime
-from mpicoll._transports import mpi_lowering, window_blocking, window_lowering
+from mpicoll._transports import (
+    migration,
+    mpi_lowering,
+    pairs_lowering,
+    window_blocking,
+    window_lowering,
+)
 from mpicoll._transports.placement import Out, Strides
 from mpicoll._transports.steps import Steps
 
@@ -33,20 +39,28 @@ def choose_transport(
         )
     if config.transport == "mpi":
         return "mpi"
+    if channel.topology.is_pairwise and not is_among_neighbours:
+        return "pairs"
     if channel.topology.may_mix if is_among_neighbours else channel.topology.may_relay:
         return "nodes"
     return "shm" if channel.window else "mpi"
+
+
+def _suits_window(pattern: Pattern, channel: Channel, config: Config) -> bool:
+    if isinstance(pattern, WideAllToAll):
+        return pattern.is_round and not channel.window
+    return config.transport == "shm" or channel.topology.has_room_for(pattern)
 
 
 def lower_on_host(steps: Steps, channel: Channel, config: Config) -> str:
     """Add the steps of their pattern, and give the transport that they take."""
     pattern, steps.pads_sends = steps.pattern, channel.topology.pads_sends
     transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
-    if isinstance(pattern, WideAllToAll) and not (pattern.is_round and transport == "nodes"):
+    if transport in ("shm", "nodes") and not _suits_window(pattern, channel, config):
         transport = "mpi"
-    if config.transport == "auto" and not channel.topology.has_room_for(pattern):
-        transport = "mpi"
-    if isinstance(pattern, Blocking):
+    if isinstance(pattern, Migration):
+        migration.lower(steps, channel, pattern, transport)
+    elif isinstance(pattern, Blocking):
         assert transport == "shm"
         window_blocking.lower(steps, pattern)
     elif transport == "shm":
@@ -55,6 +69,8 @@ def lower_on_host(steps: Steps, channel: Channel, config: Config) -> str:
         from mpicoll._transports import nodes_lowering  # a job on one node starts sooner
 
         nodes_lowering.lower(steps, channel, config.copy_input)
+    elif transport == "pairs":
+        pairs_lowering.lower(steps, channel, config.copy_input)
     else:
         mpi_lowering.lower(steps, channel, config.copy_input)
     steps.add_epilogues()

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.digests import digest_of_text, weighted_sum
 from mpicoll._model.dtypes import dtype_text
 from mpicoll._model.lengths import larger
@@ -355,6 +356,11 @@ class Reduction(Pattern):
     spread: Spread
     parts: tuple[list[Box], ...]
     targets: tuple[int, ...] = (0,)
+
+    @property
+    def wire(self) -> np.dtype[Any]:
+        """The dtype in which inputs reach our own kernels, which widen them as they fold."""
+        return accumulation_dtype(self.dtype) if self.op == "premul_sum" else self.dtype
 
     @property
     def own_part(self) -> int:

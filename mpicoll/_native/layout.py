@@ -17,6 +17,7 @@ MISMATCH = 2
 FORKED = 3  # this is a child's copy of it
 UNMAPPED = 4  # a peer's payload, for want of virtual memory
 CLEAN_MISMATCH = 5  # an Envelope showed it, and no rank has posted anything else
+NO_ROOM = 6  # for the rows that another node has announced
 CUDA_ERRORS = 1 << 16  # plus the driver's error code
 
 # How long `advance` keeps trying.
@@ -437,13 +438,55 @@ class PipelineProgress(WritableStruct):
 
 
 class Migrate(NamedTuple):
-    """For the kernels of `migrating`, as a table's first constant. The peers' ranks follow."""
+    """For the kernels of `migrating`, as a table's first constant.
+
+    It is followed by the peers' ranks, and then by a RowRoute for each.
+    """
 
     rank: int
     size: int
     columns: int
     row_bytes: int  # of all columns together
     peers: int  # this rank among them
+
+
+class RowRoute(NamedTuple):
+    local_rank: int  # or FAR, and then it has the next two
+    head: int  # offset in SCRATCH of the RowHead for it
+    inbox: int  # offset in SCRATCH of its message, which begins with its RowHead
+
+
+FAR = -1
+
+
+class RowHead(WritableStruct):
+    """The start of a message of rows. Its first words are an Envelope, or a label."""
+
+    digest: int
+    is_loose: int
+    rows: int
+    data: Address  # where the rows lie, which each end sets for itself
+
+
+class PostRows(NamedTuple):
+    """For the kernels of `row_messages`."""
+
+    comm: int
+    byte: int
+    unit: int  # a datatype of ROW_UNIT_BYTES
+    padded: Address  # `mpi_ops.padded_datatypes`, or 0
+    isend: Address
+    irecv: Address
+    nobody: int  # MPI_PROC_NULL
+    first_tag: int
+    tags: int  # a call takes the one at its sequence number, modulo this
+    capacity: int  # of an inbox
+    requests: int  # offset of theirs
+
+
+#: A long message of rows is counted in these, so that a C int can count 2 TiB.
+ROW_UNIT_BYTES = 1024
+PADDED_STEP_BYTES = 256
 
 
 class SortedRows(WritableStruct):
@@ -525,12 +568,6 @@ class Seal(NamedTuple):
     signature: int
     balance: int
     is_loose: int
-
-
-class Verify(NamedTuple):
-    """For `checking.verify`."""
-
-    envelope: int  # offset in SCRATCH of the one that has been reduced
 
 
 class Label(NamedTuple):

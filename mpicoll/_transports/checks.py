@@ -7,6 +7,7 @@ must come first.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from mpicoll import _tuning
@@ -19,6 +20,7 @@ from mpicoll._transports import labels, meeting, mpi_ops, overruns
 from mpicoll._transports.mailing import Mailing
 from mpicoll._transports.mpi_calls import MpiCalls
 from mpicoll._transports.pacing import Turn
+from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
 from mpicoll._transports.topology import Link, Topology
 
@@ -49,6 +51,12 @@ def depend_on_earlier_calls(steps: Steps, topology: Topology) -> None:
     """For a call that posts a collective before it is known to match. See `checking.chain`."""
     signature = meeting.signature_in_flight(steps.pattern)
     steps.run("checking.chain", *layout.Chain(topology.posting.address, signature))
+
+
+def verify(steps: Steps, envelopes: Sequence[Place]) -> None:
+    """They lie in SCRATCH, and together hold each rank's part once."""
+    offsets = [envelope.offset for envelope in envelopes]
+    steps.run("checking.verify", *layout.Count(len(offsets)), *offsets)
 
 
 def must_come_first(steps: Steps, topology: Topology) -> bool:
@@ -113,7 +121,7 @@ class Envelope:
             depend_on_earlier_calls(steps, self._topology)
         if self._topology.window:
             meeting.announce(steps, self._transport)
-        signature = meeting.signature_in_flight(pattern)
+        signature = wrapped(2 * meeting.signature_in_flight(pattern) + is_loose)
         seal = layout.Seal(self._own.offset, signature, pattern.balance, is_loose)
         steps.run("checking.seal", *seal)
         self._turn = Turn(steps, self._topology, 1 + is_loose, is_collective=True)
@@ -133,7 +141,7 @@ class Envelope:
 
     def _compare(self) -> None:
         self._steps.test(self._request, self._request + 1)
-        self._steps.run("checking.verify", *layout.Verify(self._total.offset))
+        verify(self._steps, [self._total])
 
 
 class Labelled:

@@ -22,6 +22,9 @@ from mpicoll._transports.steps import Steps
 
 _ELEMENTWISE = {Spread.ALL: "Iallreduce", Spread.SCAN: "Iscan", Spread.EXCLUSIVE_SCAN: "Iexscan"}
 
+#: A Place stands for a tag that depends on the call's sequence number.
+Tag = int | Place | None
+
 
 class Span(NamedTuple):
     offset: int = 0
@@ -98,7 +101,7 @@ class MpiCalls:
                 other = is_skipped * MPI.PROC_NULL + (1 - is_skipped) * peer
                 self.post(name, buffer.plus(span.offset), span.nbytes, other)
 
-    def post(self, name: str, place: Place, nbytes: int, peer: int, tag: int | None = None) -> None:
+    def post(self, name: str, place: Place, nbytes: int, peer: int, tag: Tag = None) -> None:
         """An Isend, Issend or Irecv. Without a `tag`, it takes that of the call's data."""
         own = Place(layout.CALL_NUMBER, overruns.first_data_tag(nbytes)) if tag is None else tag
         padded = padded_send(self._steps, nbytes) if name == "Isend" else None

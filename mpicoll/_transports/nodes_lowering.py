@@ -5,13 +5,7 @@ from __future__ import annotations
 from mpicoll import _tuning
 from mpicoll._model.arithmetic import Custom
 from mpicoll._model.pattern import Movement, Reduction, Spread
-from mpicoll._transports import (
-    mpi_lowering,
-    nodes_messages,
-    nodes_multicasts,
-    nodes_pairwise,
-    nodes_reductions,
-)
+from mpicoll._transports import mpi_lowering, nodes_messages, nodes_multicasts, nodes_reductions
 from mpicoll._transports.relay import Accompanied, Checked, Relay
 from mpicoll._transports.steps import Steps, message_bytes
 from mpicoll._transports.topology import Link
@@ -36,10 +30,7 @@ def lower(steps: Steps, link: Link, copy_input: bool) -> None:
         )
     is_small = bool(nbytes <= _tuning.GREETING_BYTES)
     if topology.widest == 1 and not is_small:
-        gate = Checked(Relay(steps, topology))
-        if isinstance(pattern, Reduction) and nodes_pairwise.serves(pattern):
-            return nodes_pairwise.lower(steps, pattern, gate, copy_input)
-        return mpi_lowering.lower(steps, link, copy_input, gate)
+        return mpi_lowering.lower(steps, link, copy_input, Checked(Relay(steps, topology)))
     relay = Relay(steps, topology, nbytes if is_small else 0)
     steps.add_prologues()
     if isinstance(pattern, Reduction):

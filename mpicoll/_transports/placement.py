@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mpicoll._model.lengths import is_always, round_up
-from mpicoll._model.pattern import Box, Pattern, Reduction, Shape, Spec, c_strides
+from mpicoll._model.pattern import Box, Flow, Movement, Pattern, Reduction, Shape, Spec, c_strides
 from mpicoll._native.layout import CACHE_LINE, FIRST_ARRAY, SCRATCH
 
 #: The strides in bytes of each input that the caller passes.
@@ -104,17 +104,21 @@ class Placement:
         return self.temporary(Spec((nbytes,), np.dtype(np.uint8))).place
 
     def _note_overlap(self, index: int, out: Out, copies: Sequence[tuple[Box, Box]]) -> None:
-        over = int(out.over)
+        pattern, over, is_nested = self._pattern, int(out.over), False
+        is_all_to_all = isinstance(pattern, Movement) and pattern.flow is Flow.ALL_TO_ALL
         for source, target in copies if over >= 0 else ():
-            if source.array == self._pattern.given[over] and self._lies_there(source, target, out):
-                self.in_place[index] = target
-                break
-        if out.overlaps_others or (over >= 0 and index not in self.in_place):
+            if source.array == pattern.given[over] and self._lies_there(source, target, out):
+                # If one array is a box of the other, no other copy can come between them.
+                given, wanted = pattern.inputs[source.array], pattern.outputs[index]
+                is_nested = source.shape == given.shape or target.shape == wanted.shape
+                if is_nested or is_all_to_all:
+                    self.in_place[index] = target
+                    break
+        if out.overlaps_others or (over >= 0 and not is_nested):
             self.overlapping.add(index)
         self.has_overlap |= over >= 0 or index in self.overlapping
 
     def _lies_there(self, source: Box, target: Box, out: Out) -> bool:
-        """If so, one array is a box of the other, and no other copy can come between them."""
         pattern = self._pattern
         given, wanted = pattern.inputs[source.array], pattern.outputs[target.array]
         if not (source.is_plain and target.is_plain) or source.array in pattern.paired:
@@ -123,7 +127,6 @@ class Placement:
         axes = zip(source.shape, start.strides, end.strides, strict=False)
         return (
             given.dtype == wanted.dtype
-            and (source.shape == given.shape or target.shape == wanted.shape)
             and bool(start.offset + out.distance == end.offset)
             and all(first == second or n == 1 for n, first, second in axes)
         )

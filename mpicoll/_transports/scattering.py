@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from mpicoll import _tuning
 from mpicoll._mpi import MPI
-from mpicoll._transports.mpi_calls import MpiCalls
+from mpicoll._transports.mpi_calls import MpiCalls, Tag
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
 from mpicoll._transports.topology import Topology
@@ -46,9 +46,9 @@ class ThrottledCalls(MpiCalls):
     def __init__(self, steps: Steps, comm: MPI.Intracomm, send: Place, receive: Place) -> None:
         super().__init__(steps, comm, send, receive)
         self._requests: list[int] = []
-        self._held: list[tuple[Place, int, int, int | None]] = []
+        self._held: list[tuple[Place, int, int, Tag]] = []
 
-    def post(self, name: str, place: Place, nbytes: int, peer: int, tag: int | None = None) -> None:
+    def post(self, name: str, place: Place, nbytes: int, peer: int, tag: Tag = None) -> None:
         if name != "Isend":
             super().post(name, place, nbytes, peer, tag)
         elif self._is_full():
@@ -70,6 +70,6 @@ class ThrottledCalls(MpiCalls):
         has_enough = len(self._requests) >= _tuning.SENDS_IN_FLIGHT
         return has_enough and bool(self._steps.nbytes >= _tuning.BACKGROUND_BYTES)
 
-    def _post_send(self, place: Place, nbytes: int, peer: int, tag: int | None) -> None:
+    def _post_send(self, place: Place, nbytes: int, peer: int, tag: Tag) -> None:
         self._requests.append(self._steps.requests)
         super().post("Isend", place, nbytes, peer, tag)

@@ -67,6 +67,8 @@ class Topology:
         self.may_mix = bool(own[0]) and len(self.nodes) > 1
         #: Whether leaders speak for their nodes. A thread must do that when they are elsewhere.
         self.may_relay = bool(own[1]) and len(self.nodes) > 1
+        #: Whether its ranks are few, and each alone on its node.
+        self.is_pairwise = 1 < len(self.nodes) == comm.size <= _tuning.PAIRWISE_NODES
         #: Whether every rank has a window and a progress thread.
         self.has_threads = bool(own[1])
         self.pads_sends = len(self.nodes) > 1 and libfabric.acknowledges_sends()

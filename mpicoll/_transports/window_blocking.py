@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 
-from mpicoll._model.pattern import Blocking, Joining, Migration, Ragged, Spec, whole
+from mpicoll._model.pattern import Blocking, Joining, Ragged, Spec, whole
 from mpicoll._native import layout
-from mpicoll._native.layout import SEND, WORD
+from mpicoll._native.layout import SEND
 from mpicoll._native.loader import load
 from mpicoll._transports import meeting
 from mpicoll._transports.placement import Place
@@ -19,9 +19,7 @@ from mpicoll._transports.steps import Steps
 def lower(steps: Steps, pattern: Blocking) -> None:
     meeting.describe(steps)
     steps.is_blocking = True
-    if isinstance(pattern, Migration):
-        _migrate(steps, pattern)
-    elif isinstance(pattern, Joining):
+    if isinstance(pattern, Joining):
         _join(steps, pattern)
     else:
         assert isinstance(pattern, Ragged)
@@ -30,18 +28,6 @@ def lower(steps: Steps, pattern: Blocking) -> None:
 
 def _meet_peers(steps: Steps) -> None:
     meeting.meet_peers(steps, steps.pattern.signature, steps.pattern.peers)
-
-
-def _migrate(steps: Steps, pattern: Migration) -> None:
-    (*columns, dest), peers = pattern.inputs, pattern.peers
-    row_bytes = sum(Spec(shape[1:], dtype).nbytes for shape, dtype in columns)
-    fields = layout.Migrate(pattern.rank, pattern.size, len(columns), row_bytes, len(peers))
-    steps.constant([*fields, *peers])
-    steps.arrays.buffer(layout.work_words(dest.shape[0], len(peers)) * WORD)
-    steps.inspect, steps.keeps_inputs = load("migrating.inspect").address, True
-    steps.run("migrating.pack")
-    _meet_peers(steps)
-    steps.run("migrating.collect")
 
 
 def _join(steps: Steps, pattern: Joining) -> None:

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
 from mpicoll import _tuning
-from mpicoll._model.arithmetic import accumulation_dtype
 from mpicoll._model.lengths import larger, round_up
 from mpicoll._model.pattern import Movement, Reduction, Spread
 from mpicoll._native import layout
@@ -60,20 +55,16 @@ def _lower_reduction(steps: Steps, pattern: Reduction, window: Window, may_keep:
         _fold_payloads(steps, pattern)
 
 
-def _wire(pattern: Reduction) -> np.dtype[Any]:
-    return accumulation_dtype(pattern.dtype) if pattern.op == "premul_sum" else pattern.dtype
-
-
 def _is_shared(pattern: Reduction) -> bool:
     """Dividing the work saves each rank the reading of all inputs but two."""
-    nbytes = sum(box.size for box in pattern.parts[0]) * _wire(pattern).itemsize
+    nbytes = sum(box.size for box in pattern.parts[0]) * pattern.wire.itemsize
     saved = nbytes * (pattern.size - 2)
     return pattern.spread is Spread.ALL and bool(saved >= _tuning.SHARED_REDUCTION_BYTES)
 
 
 def _fold_payloads(steps: Steps, pattern: Reduction) -> None:
     """The payload is the parts in order, laid out alike on every rank."""
-    wire, own, shared = _wire(pattern), pattern.parts[pattern.own_part], _is_shared(pattern)
+    wire, own, shared = pattern.wire, pattern.parts[pattern.own_part], _is_shared(pattern)
     part_bytes = [sum(box.size for box in part) * wire.itemsize for part in pattern.parts]
     to_all, is_as_sent = pattern.spread is Spread.ALL, wire == pattern.dtype
     starts, offset = [], 0

@@ -12,7 +12,7 @@ from mpicoll._config import Config
 from mpicoll._engine.channel import Channel
 from mpicoll._engine.plan import choose_transport
 from mpicoll._model.pattern import Box, Reduction, c_strides
-from mpicoll._transports import checks, device_rounds
+from mpicoll._transports import checks, device_rounds, pairs
 from mpicoll._transports.device_rounds import Flat
 from mpicoll._transports.placement import Grid, Place
 from mpicoll._transports.relay import Accompanied, Relay
@@ -82,14 +82,16 @@ def gated(
     """
     pattern, name = stages.pattern, f"cuda-{route}"
     transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
-    is_relayed = transport == "nodes" and not pattern.is_among_neighbours
+    is_own = transport in ("nodes", "pairs") and not pattern.is_among_neighbours
     # The host must not fill the outputs. Without a window, only the signature shows the route.
     changes: dict[str, Any] = {"fills": (), "blanks": (), "signed_as": f"{pattern.name} on {name}"}
-    if is_relayed:
+    if is_own:
         changes["local"] = ", ".join(filter(None, (pattern.local, f"on {name}")))
     strides = [c_strides(shape, dtype.itemsize) for shape, dtype in pattern.inputs]
     window = channel.topology.window
     steps = stages.begin(Steps(dataclasses.replace(pattern, **changes), strides, (), window))
-    if is_relayed:
+    if transport == "pairs":
+        return steps, pairs.Accompanied(steps, channel), transport
+    if is_own:
         return steps, Accompanied(Relay(steps, channel.topology), channel.comm), transport
     return steps, checks.gate_for(steps, channel, name), name

@@ -45,7 +45,7 @@ def group_of(size):
     topology.window = SimpleNamespace(index=index, size=len(index), address_limit=None)
     topology.may_mix = topology.may_relay = True
     topology.limit, topology.has_room_for_any_size = None, True
-    topology.is_paced = topology.may_stall = topology.checks_first = False
+    topology.is_pairwise = topology.is_paced = topology.may_stall = topology.checks_first = False
     topology.posting = Words(Posting())
     handle = MPI.COMM_SELF.handle
     topology.leaders = SimpleNamespace(handle=handle, size=len(nodes), rank=len(nodes) - 2)

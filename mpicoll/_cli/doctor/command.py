@@ -182,6 +182,8 @@ def _transport(report: Report, channel: Channel) -> str:
         return "shm"
     if chosen == "nodes":
         return "shm within each node, and mpi between nodes"
+    if chosen == "pairs":
+        return "mpi messages between all pairs, since each of its few ranks has a node to itself"
     if default_config().transport == "mpi":
         return "mpi, since MPICOLL_TRANSPORT says so"
     lack = "" if channel.is_on_one_node else " and a rank has no window or no progress thread"

@@ -12,9 +12,9 @@ from mpicoll._arrays.lazy import AsyncCollectiveTensor, wait_tensor
 from mpicoll._calls import byte_order, entry, planning
 from mpicoll._calls.batch import open_scopes
 from mpicoll._calls.collective import Inputs
-from mpicoll._collectives.exchange import after_counts, on_window
+from mpicoll._collectives.exchange import after_counts, at_once
 from mpicoll._collectives.exchange.arguments import CALL, RowType, listed, plain_dest, row_type
-from mpicoll._collectives.exchange.on_window import MIGRATION
+from mpicoll._collectives.exchange.at_once import MIGRATION
 from mpicoll._config import Config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike, resolve_group
@@ -135,7 +135,7 @@ def exchange(
     """
     is_array = type(self) in _ARRAYS
     is_list = not is_array and isinstance(self, (list, tuple)) and holds_arrays(self)
-    # Only a call that passed all checks, and took the window, has left a plan to be found here.
+    # Only a call that passed all checks, and took one operation, has left a plan to be found here.
     if type(dest) is np.ndarray and not open_scopes and (is_array or is_list):
         inputs = Inputs((*self, dest) if is_list else (self, dest))
         if found := entry.start_if_planned(MIGRATION, inputs, (), group, tag, config, neighbours):
@@ -174,9 +174,10 @@ def _on_route(
 ) -> tuple[list[Any], Any]:
     own_group, ranks = resolve_group(CALL, group), plain_dest(columns, dest)
     near, text = None if neighbours is None else listed(neighbours), rows.agreement.text
-    if planning.may_block_on_window(CALL, text, own_group, tag, config, near is not None):
+    transport = planning.transport_for(CALL, text, own_group, tag, config, near is not None)
+    if at_once.serves(transport, own_group._channel.topology, near is not None):
         written = neighbours if isinstance(neighbours, Sequence | np.ndarray) else near
-        return on_window.exchange(columns, ranks, group, tag, written, config)
+        return at_once.exchange(columns, ranks, group, tag, written, config)
     return after_counts.exchange(columns, ranks, rows, own_group, tag, near, config)
 
 

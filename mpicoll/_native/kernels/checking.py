@@ -24,7 +24,8 @@ from mpicoll._tuning import ENVELOPE_BYTES
 
 _envelope_at, _HEAD_BYTES = record_at(layout.Envelope), layout.size_of(layout.Envelope)
 _seal_at, _posting_at = record_at(layout.Seal), record_at(layout.Posting)
-_chain_at, _verify_at = record_at(layout.Chain), record_at(layout.Verify)
+_count_at, _COUNT_BYTES = record_at(layout.Count), layout.size_of(layout.Count)
+_chain_at = record_at(layout.Chain)
 _label_at = record_at(layout.Label)
 _header_at = record_at(layout.Header)
 _ODD = 0x5851F42D4C957F2D  # multiplying by an odd number loses no bit
@@ -75,7 +76,7 @@ def seal(handle: Object, fields: Address) -> int:
     """
     operation, step = operation_at(handle), _seal_at(fields)
     channel = channel_at(window.channel_of(handle))
-    call = _mixed(step.signature + operation.salt, 2 * operation.sequence + step.is_loose)
+    call = _mixed(step.signature + operation.salt, operation.sequence)
     pair = _mixed(call, channel.rank) ^ _mixed(call, (channel.rank + 1) % channel.size)
     mark = 0 if channel.rank else _mixed(_ODD, operation.sequence)
     envelope = _envelope_at(addresses(operation.bases)[SCRATCH] + step.envelope)
@@ -104,13 +105,15 @@ def mpi_op(op: str, wire_type: str) -> Callable[..., int]:
 
 
 def verify(handle: Object, fields: Address) -> int:
-    """Find from the reduced envelope whether all ranks made the same call."""
-    envelope = _envelope_at(
-        addresses(operation_at(handle).bases)[SCRATCH] + _verify_at(fields).envelope
-    )
-    if envelope.digest == _mixed(_ODD, operation_at(handle).sequence):
+    """Find whether all ranks made the same call. The fields list the envelopes' offsets."""
+    operation, digest, is_loose = operation_at(handle), 0, 0
+    for index in range(_count_at(fields).entries):
+        offset = words(fields + _COUNT_BYTES)[index]
+        envelope = _envelope_at(addresses(operation.bases)[SCRATCH] + offset)
+        digest, is_loose = digest ^ envelope.digest, is_loose | envelope.is_loose
+    if digest == _mixed(_ODD, operation.sequence):
         return DONE
-    return MISMATCH if envelope.is_loose else CLEAN_MISMATCH
+    return MISMATCH if is_loose else CLEAN_MISMATCH
 
 
 @helper

@@ -212,8 +212,19 @@ def take_ticket(handle: Object, fields: Address) -> int:
     return DONE
 
 
+@helper
+def _has_turn(handle: Object) -> bool:
+    return load_acquire(window.channel_of(handle) + _TURN) == operation_at(handle).ticket
+
+
+def await_turn(handle: Object, fields: Address) -> int:
+    return DONE if _has_turn(handle) else PENDING
+
+
 def pass_turn(handle: Object, fields: Address) -> int:
-    store_release(window.channel_of(handle) + _TURN, operation_at(handle).ticket + 1)
+    """It does nothing if the turn has been passed already."""
+    if _has_turn(handle):
+        store_release(window.channel_of(handle) + _TURN, operation_at(handle).ticket + 1)
     return DONE
 
 
@@ -222,7 +233,7 @@ def judge(handle: Object, fields: Address) -> int:
     operation, channel = operation_at(handle), window.channel_of(handle)
     step = _judge_at(fields)
     message, has_ticket = addresses(operation.bases)[SEND] + step.message, step.has_ticket
-    if has_ticket and load_acquire(channel + _TURN) != operation.ticket:
+    if has_ticket and not _has_turn(handle):
         return PENDING
     if is_agreed(message):
         return DONE

@@ -192,16 +192,21 @@ def _take(target: Address, column: Object, indices: Address, count: int) -> None
 
 
 @helper
-def pack(columns: Object, column_count: int, work: Address, target: Address) -> None:
-    """Write the peers' messages one after another. The columns are the first items of a tuple."""
-    head, firsts = sorted_at(work), words(firsts_of(work))
-    by_peer = _order_of(work) + (head.rows - head.leaving) * WORD
-    for place in range(head.peers):
-        count = firsts[place + 1] - firsts[place]
-        for index in range(column_count if count else 0):
-            column = py.items_of(columns)[index]
-            _take(target, column, by_peer + firsts[place] * WORD, count)
-            target += count * row_bytes(column)
+def count_for(work: Address, place: int) -> int:
+    """How many rows leave for the peer at that place."""
+    return words(firsts_of(work))[place + 1] - words(firsts_of(work))[place]
+
+
+@helper
+def pack(columns: Object, column_count: int, work: Address, place: int, target: Address) -> Address:
+    """Write a peer's message, and give its end. The columns are the first items of a tuple."""
+    head, count = sorted_at(work), count_for(work, place)
+    indices = _order_of(work) + (head.rows - head.leaving + words(firsts_of(work))[place]) * WORD
+    for index in range(column_count if count else 0):
+        column = py.items_of(columns)[index]
+        _take(target, column, indices, count)
+        target += count * row_bytes(column)
+    return target
 
 
 @helper
@@ -229,17 +234,16 @@ def unpack(message: Address, count: int, result: Object, first_row: int) -> Addr
     return message + count * nbytes
 
 
-# Off the window, Python calls these between its two operations.
+# Where an exchange takes a round of counts, Python calls these between its two operations.
 
 
 def sort_rows(arrays: Arrays, rank: int, size: int, mark: int) -> int:
     """With (dest, peers, work, counts, marked counts), of which it fills the last three."""
     work, count = py.data_of(arrays, 2), py.length_of(arrays, 3)
     bad_row = sort(py.items_of(arrays)[0], rank, size, py.data_of(arrays, 1), count, work)
-    firsts = words(firsts_of(work))
     counts, marked = words(py.data_of(arrays, 3)), words(py.data_of(arrays, 4))
     for place in range(count):
-        counts[place] = firsts[place + 1] - firsts[place]
+        counts[place] = count_for(work, place)
         marked[place] = counts[place] | mark
     return bad_row
 
@@ -247,7 +251,9 @@ def sort_rows(arrays: Arrays, rank: int, size: int, mark: int) -> int:
 def pack_rows(arrays: Arrays) -> int:
     """With (*columns, work, messages)."""
     count = py.size_of(arrays) - 2
-    pack(arrays, count, py.data_of(arrays, count), py.data_of(arrays, count + 1))
+    work, target = py.data_of(arrays, count), py.data_of(arrays, count + 1)
+    for place in range(sorted_at(work).peers):
+        target = pack(arrays, count, work, place, target)
     return 0
 
 

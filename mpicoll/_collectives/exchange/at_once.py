@@ -1,4 +1,4 @@
-"""`exchange` as one operation, where a rank can see how many rows its peers hold for it."""
+"""`exchange` as one operation, in which each rank tells its peers how many rows it has for them."""
 
 from __future__ import annotations
 
@@ -24,6 +24,14 @@ from mpicoll._engine.operation import Operation
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._groups.resolve import GroupLike
 from mpicoll._model.pattern import Migration, Spec
+from mpicoll._transports.topology import Topology
+
+
+def serves(transport: str, topology: Topology, has_neighbours: bool) -> bool:
+    """All ranks answer alike. Between larger nodes, a message for each rank would be too many."""
+    if transport == "shm":
+        return has_neighbours or topology.has_room_for_any_size
+    return transport != "mpi" and topology.may_mix and (has_neighbours or transport == "pairs")
 
 
 def exchange(
