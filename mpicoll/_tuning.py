@@ -31,9 +31,9 @@ MAX_PIECES = 32
 #: Without a window, ranks compare their calls in a message of this size, and a call that fits
 #: needs no other. libfabric's `tcp` provider would acknowledge a longer one (agreed).
 ENVELOPE_BYTES = 128
-#: Up to this size, a send avoids that acknowledgement by a datatype with a gap. The library then
-#: packs it, which for a longer one costs as much as the round trip saves.
-MOST_PADDED_BYTES = 128 * KIB
+#: Up to this size, a send avoids that acknowledgement by a datatype with a gap. The library may
+#: then pack it, and for a longer one the round trip hardly counts.
+MOST_PADDED_BYTES = 1 * MIB
 #: That provider stores 64 early messages from a peer. Where this limit stands, a rank has at most
 #: so many in flight. A peer may lag by as many again, and the program needs the rest.
 EARLY_MESSAGES = 24

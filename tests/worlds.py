@@ -39,6 +39,7 @@ WORLDS = {
     "2+2+2": World(6, 16, _ROUND_ROBIN, left_out=_HEAVY),
     "1+1+1": World(3, 16, _cliques(3), is_mpi_first=True),
     "no-thread": World(4, 16, _cliques(2, MPICOLL_PROGRESS="0"), left_out=_HEAVY),
+    "1+1+1-no-thread": World(3, 16, _cliques(3, MPICOLL_PROGRESS="0"), left_out=_HEAVY),
     "plain": World(0),
 }
 

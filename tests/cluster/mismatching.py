@@ -1,5 +1,6 @@
 """A job for test_checks_on_mpi.py, in which the last rank's calls differ from the others'."""
 
+import contextlib
 import functools
 import itertools
 
@@ -8,6 +9,7 @@ import pytest
 
 import mpicoll
 from mpicoll import WORLD, CollectiveError, CollectiveMismatch, all_reduce
+from mpicoll._native.upcalls import upcalls
 
 rank, size = WORLD.rank(), WORLD.size()
 odd = int(rank == size - 1)
@@ -52,7 +54,17 @@ def small_calls_leave_the_group_usable():
         assert all_reduce(1, "sum", group) == size
 
 
+def _goes_on(group):
+    try:
+        total = all_reduce(1, "sum", group)
+    except CollectiveError:
+        return False
+    assert total == size
+    return True
+
+
 def other_calls_end_the_group():
+    """Between pairs they need not, if nothing but the first messages had been sent."""
     typed, sent = _ones(size, "i8" if odd else "f8"), [1 + odd] + [1] * (size - 1)
     cases = [
         *_in_any_collective(100),
@@ -65,8 +77,8 @@ def other_calls_end_the_group():
     for call, *texts in cases:
         group = _new_group()
         _raises(call, group, *texts)
-        with pytest.raises(CollectiveError, match="cannot be used"):
-            all_reduce(1, "sum", group)
+        may_go_on = group._channel.history[-1].transport == "pairs"
+        assert set(WORLD.comm.allgather(_goes_on(group))) in ({False}, {may_go_on})
 
 
 def lengths_that_differ_overrun_no_buffer():
@@ -103,6 +115,51 @@ def neighbours_compare_their_messages():
         WORLD.comm.Barrier()
 
 
+def _swap_rows(rows, group, **options):
+    return mpicoll.exchange(rows, np.full(len(rows), size - 1 - rank), group, **options)[0]
+
+
+def exchanges_compare_their_rows():
+    for length, neighbours in itertools.product((3, 100_000), (None, range(size))):
+        rows = _ones(length, "i8" if odd else "f8")
+        with pytest.raises(CollectiveError) as caught:
+            _swap_rows(rows, _new_group(), neighbours=neighbours)
+        if rank in (0, size - 1):
+            assert caught.type is CollectiveMismatch, caught.value
+        WORLD.comm.Barrier()
+    if _new_group()._channel.topology.is_pairwise:
+        group = _new_group()
+        _raises(
+            lambda g: _swap_rows(_ones(9), g) if odd else all_reduce(1, "sum", g), group, "rows"
+        )
+        assert _goes_on(group)
+
+
+def an_exchange_is_cut_short(trouble):
+    """The last rank sends nothing. It gives up before its peer comes, or has no room for rows."""
+    group, rows = _new_group(), _ones(0 if odd else 1 << 20)
+    _swap_rows(rows[:1], group)  # which loads the kernels
+    if odd:
+        upcalls.take_result_block = _no_memory
+        with pytest.raises(CollectiveError, match="timed out" if trouble == "timeout" else trouble):
+            _swap_rows(
+                rows, group, config=mpicoll.Config(timeout=0.2 if trouble == "timeout" else 60)
+            )
+    if trouble == "timeout":
+        WORLD.comm.Barrier()
+    if not odd:
+        with contextlib.suppress(CollectiveError):  # unless MPI has stored the rows for the peer
+            _swap_rows(rows, group)
+    with pytest.raises(CollectiveError, match=r"refuses all calls|cannot be used"):
+        mpicoll.barrier(group)
+    print("refused", flush=True)
+    WORLD.comm.Barrier()
+
+
+def _no_memory(nbytes):
+    raise MemoryError
+
+
 def a_later_result_is_not_wrong_either():
     """One rank's first call posts fewer collectives, so MPI pairs the later ones wrongly."""
     group, x = _new_group(), _ones(100)
@@ -116,3 +173,4 @@ def main():
     small_calls_leave_the_group_usable()
     other_calls_end_the_group()
     neighbours_compare_their_messages()
+    exchanges_compare_their_rows()

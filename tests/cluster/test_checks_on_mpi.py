@@ -16,10 +16,12 @@ def test_without_a_window(ranks):
     ("first_import", "ranks", "env"),
     [
         ("mpicoll", 2, {"MPI4PY_RC_THREAD_LEVEL": "funneled"}),
+        ("mpicoll", 3, {"MPI4PY_RC_THREAD_LEVEL": "single", "MPIR_CVAR_NUM_CLIQUES": "3"}),
+        ("mpi4py.MPI", 3, {"MPIR_CVAR_NUM_CLIQUES": "3"}),
         ("mpicoll", 4, {"MPICOLL_PROGRESS": "0"}),
         ("mpi4py.MPI", 4, {"MPICOLL_TRANSPORT": "mpi"}),
     ],
-    ids=["funneled", "no-thread", "mpi-transport"],
+    ids=["funneled", "three-pairs", "three-pairs-with-threads", "no-thread", "mpi-transport"],
 )
 def test_across_nodes(first_import, ranks, env, over_tcp):
     jobs.run_script(f"import {first_import}; {_MAIN}", ranks=ranks, env=over_tcp | env).succeeded()
@@ -64,3 +66,10 @@ def test_a_later_result_that_is_used_first_is_not_wrong(env):
     assert job.status
     assert "CollectiveMismatch" in job.stderr
     assert "the sum is" not in job.stdout
+
+
+@pytest.mark.parametrize("trouble", ["timeout", "memory"])
+def test_an_exchange_that_is_cut_short_ends_the_group_on_all_ranks(trouble, over_tcp):
+    source = f"from tests.cluster import mismatching as m; m.an_exchange_is_cut_short({trouble!r})"
+    job = jobs.run_script(source, env=over_tcp)
+    assert job.stdout.count("refused") == 2, job.output

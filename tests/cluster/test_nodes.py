@@ -13,14 +13,17 @@ from tests.support.arrays import assert_same
 pytestmark = [pytest.mark.mpi, pytest.mark.several_nodes, pytest.mark.every_world]
 
 
-def test_leaders_are_used_just_when_all_ranks_have_a_thread():
+def test_the_transport_follows_from_the_nodes_and_the_threads():
     all_reduce(1, "sum", WORLD).wait()
-    has_thread = mpicoll._engine.background.is_enabled()
-    assert WORLD._channel.history[-1].transport == ("nodes" if has_thread else "mpi")
+    wanted = "nodes" if mpicoll._engine.background.is_enabled() else "mpi"
+    is_alone = WORLD._channel.topology.widest == 1
+    assert WORLD._channel.history[-1].transport == ("pairs" if is_alone else wanted)
 
 
-@pytest.mark.parametrize("scale", [1, 30_000])
-def test_ranks_in_any_order_and_late(scale, rng, size):
+@pytest.mark.parametrize("scale", [1, 1000, 30_000])
+@pytest.mark.parametrize("most_pairwise", [8, 1], ids=["as-few-nodes", "as-many-nodes"])
+def test_ranks_in_any_order_and_late(scale, most_pairwise, monkeypatch, rng, size):
+    monkeypatch.setattr(mpicoll._tuning, "PAIRWISE_NODES", most_pairwise)
     group = mpicoll.new_group(rng.permutation(size).tolist())
     for draw in DEFINITIONS:
         trial, late = draw(rng, Ranks(group.rank(), size, scale)), rng.integers(size)

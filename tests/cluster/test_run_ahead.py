@@ -12,9 +12,10 @@ _MAIN = "from tests.cluster.running_ahead import main; main()"
     [
         ("mpi4py.MPI", 2, {}),
         ("mpi4py.MPI", 4, {"MPIR_CVAR_CLIQUES_BY_BLOCK": "0"}),
+        ("mpi4py.MPI", 3, {"MPIR_CVAR_NUM_CLIQUES": "3"}),
         ("mpicoll", 2, {"MPI4PY_RC_THREAD_LEVEL": "funneled"}),
     ],
-    ids=["mpi-first", "mpi-first-on-4", "no-thread"],
+    ids=["mpi-first", "mpi-first-on-4", "mpi-first-on-3-nodes", "no-thread"],
 )
 def test_calls_in_flight_do_not_block_the_programs_barrier(first_import, ranks, env, over_tcp):
     job = jobs.run_script(f"import {first_import}; {_MAIN}", ranks=ranks, env=over_tcp | env)

@@ -55,12 +55,32 @@ def test_random_columns_of_any_layout(among_neighbours, rng, rank, size, config)
                 assert_same(result, arrays.joined(arrived))
 
 
-def test_a_list_takes_no_more_operations_than_an_array(rank, size, config):
+@pytest.mark.several_nodes
+@pytest.mark.every_world
+@pytest.mark.parametrize("among_neighbours", [False, True])
+def test_rows_about_as_long_as_an_inbox(among_neighbours, rank, size):
+    """Up to some length they ride with their head, and a send may be rounded up."""
+    near, limits = [(rank + step) % size for step in (-1, 1)], (128, 1 << 14, 1 << 15, 1 << 16)
+    options = {"neighbours": near if among_neighbours else None}
+    for length in (limit + step for limit in limits for step in (-256, -33, -32, -16, -15, 0, 1)):
+        rows = np.arange(max(length, 0) + rank % 2).astype(np.uint8)
+        got, _ = mpicoll.exchange(
+            rows + rank, np.full(len(rows), near[1]), mpicoll.WORLD, **options
+        )
+        assert_same(got, np.arange(max(length, 0) + near[0] % 2).astype(np.uint8) + near[0])
+
+
+@pytest.mark.every_world
+@pytest.mark.parametrize("among_neighbours", [False, True])
+def test_a_list_takes_no_more_operations_than_an_array(among_neighbours, rank, size, config):
     columns, channel = [np.arange(size), np.ones((size, 3), "f4")], mpicoll.WORLD._channel
+    options = {"neighbours": range(size) if among_neighbours else None, "config": config}
+    is_direct = among_neighbours or channel.topology.widest in (1, size)
+    is_at_once = is_direct and config.transport != "mpi" and channel.topology.window
     for _ in range(3):  # the later calls have a plan, and take lazy results
         started = channel.started
-        columns, _ = mpicoll.exchange(columns, np.arange(size), mpicoll.WORLD, config=config)
-        assert channel.started - started == (1 if config.transport == "shm" else 2)
+        columns, _ = mpicoll.exchange(columns, np.arange(size), mpicoll.WORLD, **options)
+        assert channel.started - started == (1 if is_at_once else 2)
     assert columns[0].tolist() == [rank] * size
 
 

@@ -64,9 +64,10 @@ def test_calls_that_make_their_own_results_hold_no_more_than_the_first(size, con
     check_references(make, small, large, dest, small.dtype, np.dtype(np.uint8), None, ())
 
 
-def test_the_usual_exchange_holds_no_more_than_the_first(size):
+@pytest.mark.every_world
+@pytest.mark.parametrize("length", [12, 5000])
+def test_the_usual_exchange_holds_no_more_than_the_first(length, size):
     """A call with a plan takes a native way of its own."""
-    rows, dest = np.ones((12, 3)), np.arange(12) % size
-    check_references(
-        lambda: mpicoll.exchange(rows, dest, WORLD), rows, dest, rows.dtype, dest.dtype
-    )
+    rows, dest = np.ones((length, 3)), np.arange(length) % size
+    watched = rows, dest, rows.dtype, dest.dtype, np.dtype(np.uint8)
+    check_references(lambda: mpicoll.exchange(rows, dest, WORLD, neighbours=range(size)), *watched)

@@ -51,3 +51,13 @@ def test_large_lists_whose_outs_are_each_others_inputs(copy_input, rank, size, t
         mpicoll.all_reduce_coalesced(fields, "sum", WORLD, out=outs, config=config)
     )
     assert all(map(np.array_equal, outs, expected))
+
+
+@pytest.mark.parametrize("length", [3, _LENGTH, 20 * _LENGTH])
+@pytest.mark.parametrize("copy_input", [True, False])
+def test_an_all_to_all_in_place(length, copy_input, rank, size, transport):
+    """Its own part stays where it is, and the others must leave before they are overwritten."""
+    everyone = np.arange(size * size * length).reshape(size, size, length)
+    x, config = everyone[rank].copy(), Config(transport, copy_input)
+    mpicoll.all_to_all_single(x, None, None, WORLD, out=x, config=config).wait()
+    assert_same(x, everyone[:, rank])

@@ -1,9 +1,9 @@
 """Sending each row to a rank of its own, as particles migrate.
 
-`call` checks the arguments and takes one of two routes. `on_window` is one operation, for ranks
-that can see how many rows their peers hold for them. `after_counts` serves all others, and leaves
-its two operations to `wide` if a plan with steps for each peer would be too large. Every route
-sorts and copies its rows with `_native.kernels.rows`.
+`call` checks the arguments and takes one of two routes. `at_once` is one operation, in which the
+counts travel with the rows. `after_counts` serves the groups that it cannot, and leaves its two
+operations to `wide` if a plan with steps for each peer would be too large. Every route sorts and
+copies its rows with `_native.kernels.rows`.
 """
 
 from mpicoll._collectives.exchange.arguments import check_dest

@@ -2,8 +2,8 @@
 
 The inputs are the columns and then `dest`, and SCRATCH is the work space of the module `rows`.
 
-A slot has a bit for each of its owner's peers on the node. The payload keeps room for those, since a
-small one lies there too. Then come the number of such peers, the first row for each and the end,
+A slot has a bit for each of its owner's peers on the node. The payload keeps room for those, since
+a small one lies there too. Then come the number of such peers, the first row for each and the end,
 and their messages. `row_messages` takes the rows for other nodes there.
 """
 
