@@ -272,7 +272,10 @@ class Channel(ChannelRecord):
         if window := self.topology.window:
             window.prefault(checkpoint, bool(self.uses_annexes))
             reach = load("window.reach_checkpoint").call
-            is_reached = functools.partial(reach, id(self), required)
+
+            def is_reached() -> bool:
+                return bool(reach(id(self), required))
+
             if not is_reached():
                 waiting.block(is_reached, reports.BackPressure(self, required - 1), timeout)
         self.checkpoint = checkpoint + CHECKPOINT_INTERVAL

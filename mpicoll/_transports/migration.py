@@ -125,10 +125,10 @@ def _post(
     steps: Steps, link: Link, kernel: str, requests: int, capacity: int, own_tags: range
 ) -> None:
     isend, irecv = (Address(_mpi.function_address(f"MPI_{x}")) for x in ("Isend", "Irecv"))
-    handles = link.comm, MPI.BYTE, mpi_ops.row_datatype(layout.ROW_UNIT_BYTES)
+    unit = mpi_ops.row_datatype(layout.ROW_UNIT_BYTES)
     padded = mpi_ops.padded_datatypes().address if steps.pads_sends else Address(0)
     fields = layout.PostRows(
-        *(wrapped(x.handle) for x in handles),
+        *(wrapped(link.comm.handle), wrapped(MPI.BYTE.handle), wrapped(unit.handle)),
         *(padded, isend, irecv, MPI.PROC_NULL, own_tags.start, len(own_tags)),
         *(capacity, steps.new_requests(requests) * WORD),
     )
