@@ -59,7 +59,9 @@ from mpicoll._model.dtypes import is_native
 from mpicoll._model.pattern import Spec
 from mpicoll._native import capi, loader
 from mpicoll._native.layout import LAUNCH, PREPARE, START_IF_PLANNED, START_INTO
+from mpicoll._native.records import runtime
 from mpicoll._native.upcalls import upcalls
+from mpicoll._native.word_types import NULL
 
 
 class Binding:
@@ -310,5 +312,6 @@ def _release_the_programs_objects() -> None:
     Any function or class of the program leads to its globals.
     """
     plan_cache.clear()  # their keys hold the addresses of the classes
+    runtime.handle_type = NULL
     key_functions.clear()
     release_functions()

@@ -149,20 +149,13 @@ def make_plan(
         with contextlib.suppress(TypeError, ValueError, IndexError):
             plan = _plan_with_operands(Formulas(numbers), inputs, outs or (), call)
     if plan is None:
-        plan = _plan(call, Layouts.read(inputs, outs or (), iter(numbers)), fixed(numbers), False)
+        layouts = Layouts.read(inputs, outs or (), iter(numbers))
+        plan = _plan(call, layouts, Formulas(numbers, is_fixed=True), False)
     if key:
         plan_cache.add(key, plan)
     if labelled:
         inherited_plans.keep_as_model(labelled[1], plan)
     return plan
-
-
-def fixed(operands: Sequence[int]) -> Formulas:
-    """Those that only these operands meet."""
-    formulas = Formulas(operands)
-    for operand in formulas.operands:
-        operator.index(operand)
-    return formulas
 
 
 def _plan_with_operands(formulas: Formulas, inputs: Arrays, outs: Arrays, call: Any) -> Plan:

@@ -140,6 +140,7 @@ class Plan(PlanRecord):
         self._tables = [Words(self.formulas.values), Words(w for line in lines for w in line)]
         self._tables.append(Words(w for patch in patches for w in patch))
         self.values, self.lines, self.patches = (table.address for table in self._tables)
+        self.is_fixed = self.formulas.is_fixed
         self.line_count, self.patch_count = len(lines), len(patches)
         return self
 

@@ -52,7 +52,9 @@ def wrapped(number: Any) -> Any:
 class Formulas:
     """Straight-line arithmetic on numbered values, of which the first are the operands."""
 
-    def __init__(self, operands: Sequence[int]) -> None:
+    def __init__(self, operands: Sequence[int], is_fixed: bool = False) -> None:
+        #: If so, only these very operands meet them.
+        self.is_fixed = is_fixed
         self.values = list(operands)  # those of the call that is being planned
         self.operands = [Length(self, index) for index in range(len(operands))]
         self.lines: list[tuple[int, int, int, int]] = []  # operator, result, left, right

@@ -50,6 +50,7 @@ class PlanRecord(Record[Side]):
     device_outputs: int
     pinned_bytes: int
     # Formulas. `lines` and `patches` are tables of `layout.Line` and `layout.Patch`.
+    is_fixed: int  # whether it serves only the operands with which `values` begins
     values: Address
     lines: Address
     line_count: int
@@ -197,6 +198,9 @@ class Runtime(Record[Side]):
     # What the kernels keep between calls
     result_block_turn: int
     next_trim: int  # the time in nanoseconds from which a checkpoint should trim the pools
+    #: The latest of `key_functions` that is known by a handle of MPI, and where that lies.
+    handle_type: Object
+    handle_offset: int
     last_dtype: Object  # one of `dtypes`
     spare: Reference[Any]  # an Operation that can be used again
     spare_memory: Reference[bytes]  # for `kernels.spares`, as is the next

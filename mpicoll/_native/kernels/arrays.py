@@ -133,9 +133,22 @@ def add_arrays(address: Address, arrays: Object) -> None:
 
 
 @helper
+def _add_overlap(address: Address, inputs: Object, over: int, out: Object, others: bool) -> None:
+    keys.add_operand(address, over)
+    keys.add_operand(address, py.data_of(inputs, over) - py.array_data(out) if over >= 0 else 0)
+    keys.add_operand(address, others)
+
+
+@helper
 def add_overlaps(address: Address, inputs: Object, outs: Object) -> None:
     """For each of `outs`, the last three fields of a `placement.Out`."""
     count = py.size_of(inputs)
+    if count == 1 and py.size_of(outs) == 1:  # the usual call, which needs no sorting
+        own_low, own_high = py.bounds_of(py.items_of(inputs)[0])
+        low, high = py.bounds_of(py.items_of(outs)[0])
+        is_over = own_low < high and low < own_high
+        _add_overlap(address, inputs, 0 if is_over else -1, py.items_of(outs)[0], False)
+        return
     known = min(count, _MOST_ARRAYS)
     lows, highs = stack_bytes(known * WORD), stack_bytes(known * WORD)
     for index in range(known):
@@ -145,15 +158,11 @@ def add_overlaps(address: Address, inputs: Object, outs: Object) -> None:
         sorting.sort(highs, known)
     for position in range(py.size_of(outs)):
         out, own = py.items_of(outs)[position], position * count // py.size_of(outs)
-        (low, high), own_low, own_high = py.bounds_of(out), words(lows)[0], words(highs)[0]
-        is_over = count == 1 and own_low < high and low < own_high
-        overlaps = int(is_over)
-        if count > 1:
+        (low, high), is_over = py.bounds_of(out), False
+        if own < known:
             own_low, own_high = py.bounds_of(py.items_of(inputs)[own])
-            is_over = own < known and own_low < high and low < own_high
-            # The inputs that begin before its end meet it, unless they also end before its start.
-            ended = sorting.count_below(highs, known, low + 1)
-            overlaps = count - known + max(sorting.count_below(lows, known, high) - ended, 0)
-        keys.add_operand(address, own if is_over else -1)
-        keys.add_operand(address, py.data_of(inputs, own) - py.array_data(out) if is_over else 0)
-        keys.add_operand(address, overlaps > is_over)
+            is_over = own_low < high and low < own_high
+        # The inputs that begin before its end meet it, unless they also end before its start.
+        ended = sorting.count_below(highs, known, low + 1)
+        overlaps = count - known + max(sorting.count_below(lows, known, high) - ended, 0)
+        _add_overlap(address, inputs, own if is_over else -1, out, overlaps > is_over)

@@ -97,6 +97,9 @@ def add_value(address: Address, value: Object, integers: int, depth: int) -> int
         else:
             add_word(address, bits)
         return 0
+    if kind == runtime.handle_type:
+        add_word(address, words(value + runtime.handle_offset)[0])
+        return 0
     function = py.retained(py.dict_item(runtime.key_functions, kind))
     if not function:  # only this slower look-up asks for a type that is new
         function = py.item_of(runtime.key_functions, kind)
@@ -105,7 +108,9 @@ def add_value(address: Address, value: Object, integers: int, depth: int) -> int
     elif function == py.true():
         add_word(address, value)
     elif py.type_of(function) == py.int_type():
-        add_word(address, words(value + py.int_value(function, overflow))[0])
+        runtime.handle_offset = py.int_value(function, overflow)
+        add_word(address, words(value + runtime.handle_offset)[0])
+        runtime.handle_type = kind
     elif function == py.false() or depth > _DEEPEST or key.word_count > _MOST_WORDS:
         key.state = UNREADABLE
     elif function == py.none():
@@ -135,6 +140,11 @@ def serves(plan_handle: Object, operands: Address, count: int) -> bool:
     """Work out the plan's values for these operands, unless they fail a requirement."""
     plan = py.plan_at(plan_handle)
     values = words(plan.values)
+    if plan.is_fixed:
+        difference = 0
+        for index in range(count):
+            difference |= values[index] ^ words(operands)[index]
+        return not difference
     for index in range(count):
         values[index] = words(operands)[index]
         if plan.patch_count and abs(values[index]) > LONGEST_OPERAND:
