@@ -39,7 +39,7 @@ class Mailing:
             peer for peer in map(int, pattern.sends) if peer != rank and peer in window.index
         ]
         # The directory has an entry for each other rank, or for each neighbour, or one for all.
-        entries = len(readers) if is_searched else 1 if has_one else window.size - 1
+        entries = len(readers) if is_searched or not readers else 1 if has_one else window.size - 1
         directory, head = [layout.DirectoryEntry(0, 0)] * entries, [entries] * is_searched
         offset = len(head) * WORD + entries * ENTRY_BYTES
         # In the slot, it saves a reader one trip to this rank's cache.
