@@ -50,6 +50,8 @@ PAYLOAD_BLOCKS_SEARCHED = 16
 #: A payload up to this size has a place of its own beside its slot, which saves taking a
 #: block when many are outstanding. A group that uses all these places holds 4.5 MiB on each rank.
 ANNEX_BYTES = 2 * KIB
+#: While all ranks keep up, calls take turns with so many annexes, which stay in the caches.
+WARM_ANNEXES = 4
 #: Ranks divide an all-reduce among themselves once that spares each the reading of so much. Below
 #: it, claiming chunks costs more than each rank reading every input (agreed).
 SHARED_REDUCTION_BYTES = 32 * KIB

@@ -295,9 +295,9 @@ RING_SLOTS = 2 * _tuning.MAX_OUTSTANDING + _tuning.CHECKPOINT_INTERVAL
 #: A group has room for all its pending operations. A power of two, for a quick remainder.
 OPERATION_PLACES = 2 * _tuning.MAX_OUTSTANDING
 SLOT_BYTES = 576
-#: The slots are followed by an annex for each, and by the last checkpoint that the owner reached.
+#: The slots are followed by an annex for each, the warm annexes, and the owner's last checkpoint.
 ANNEXES_OFFSET = RING_SLOTS * SLOT_BYTES
-CHECKPOINT_OFFSET = ANNEXES_OFFSET + RING_SLOTS * _tuning.ANNEX_BYTES
+CHECKPOINT_OFFSET = ANNEXES_OFFSET + (RING_SLOTS + _tuning.WARM_ANNEXES) * _tuning.ANNEX_BYTES
 
 
 class Header(WritableStruct):

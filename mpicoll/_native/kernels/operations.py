@@ -15,6 +15,7 @@ from mpicoll._native.kernels.intrinsics import (
     addresses,
     helper,
     indirect_call,
+    load_acquire,
     now,
     objects,
     pointer_to,
@@ -51,6 +52,7 @@ from mpicoll._tuning import (
     REAP_BACKLOG,
     STREAMING_HANDICAP,
     TIMED_CAPTURE_BYTES,
+    WARM_ANNEXES,
 )
 
 _needs_at = record_at(layout.Needs)
@@ -59,6 +61,7 @@ _call_advance: Callable[[Address, Object, int], int] = indirect_call(2)
 _call_wait: Callable[[Address, Object, Address, int], Object] = indirect_call(3)
 _call_with_job: Callable[[Address, Object, Object], int] = indirect_call(2)
 _call_finalizer: Callable[[Address, Object], int] = indirect_call(1)
+_SETTLED = layout.offset_of(records.ChannelRecord, "settled")
 _STORE_TIMES = layout.offset_of(records.PlanRecord, "cached_time")
 _STEEPEST_RISE = 1.25  # so that one interrupted call does not flip the choice of stores
 
@@ -88,8 +91,12 @@ def _place_payload(handle: Object, nbytes: int) -> bool:
     if nbytes <= INLINE_BYTES:
         bases[SEND] = bases[SLOT]
     elif nbytes <= ANNEX_BYTES:
-        annexes = addresses(channel.rings)[channel.local_rank] + ANNEXES_OFFSET
-        bases[SEND], channel.uses_annexes = annexes + channel.started % RING_SLOTS * ANNEX_BYTES, 1
+        if channel.started - load_acquire(plan.channel + _SETTLED) < WARM_ANNEXES:
+            annex = RING_SLOTS + channel.started % WARM_ANNEXES
+        else:
+            annex, channel.uses_annexes = channel.started % RING_SLOTS, 1
+        ring = addresses(channel.rings)[channel.local_rank]
+        bases[SEND] = ring + ANNEXES_OFFSET + annex * ANNEX_BYTES
     else:
         taken = _payload_block(nbytes)
         if not taken:

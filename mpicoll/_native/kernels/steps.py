@@ -159,8 +159,11 @@ def advance(handle: Object, patience: int) -> int:
     attempts = POLLS_PER_YIELD if patience == BRIEFLY else attempts
     if operation.job and patience == PATIENTLY:  # which keeps the progress thread away
         operation.polled_at = now()
+    has_lock = patience == STARTING
     for attempt in range(1, attempts + 1):
-        if patience == STARTING or compare_and_swap(handle + _LOCK, 0, 1):
+        has_lock = has_lock or compare_and_swap(handle + _LOCK, 0, 1)
+        will_yield = not attempt % POLLS_PER_YIELD
+        if has_lock:
             status = operation.status
             if status == PENDING:
                 status = operation.status = _run(handle)
@@ -168,11 +171,14 @@ def advance(handle: Object, patience: int) -> int:
                     if status != DONE:
                         _take_final_steps(handle)
                     window.finish(handle)
-            store_release(handle + _LOCK, 0)
-            if status != PENDING or attempt == attempts:
+            is_last = status != PENDING or attempt == attempts
+            if is_last or will_yield:
+                has_lock = False
+                store_release(handle + _LOCK, 0)
+            if is_last:
                 return status
-        if attempt % POLLS_PER_YIELD:
-            pause()
-        else:
+        if will_yield:
             sched_yield()
+        else:
+            pause()
     return PENDING

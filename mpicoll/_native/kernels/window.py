@@ -114,6 +114,7 @@ def publish(handle: Object, fields: Address) -> None:
     store_release(slot + PUBLISHED_OFFSET, operation.sequence + 1)
     # The next slot has been out of the cache for a whole turn of the ring.
     following = slot_of(channel, own.local_rank, operation.sequence + 1)
+    prefetch_to_write(following)
     for line in range(DESCRIPTION_OFFSET // CACHE_LINE, SLOT_BYTES // CACHE_LINE):
         prefetch_to_write(following + line * CACHE_LINE)
 
