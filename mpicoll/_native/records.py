@@ -197,6 +197,7 @@ class Runtime(Record[Side]):
     mesh_key_offset: int
     # What the kernels keep between calls
     result_block_turn: int
+    spare_tuple_count: int
     next_trim: int  # the time in nanoseconds from which a checkpoint should trim the pools
     #: The latest of `key_functions` that is known by a handle of MPI, and where that lies.
     handle_type: Object

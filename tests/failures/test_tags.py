@@ -3,6 +3,7 @@
 import enum
 import functools
 import gc
+import sys
 import tracemalloc
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import mpicoll
 from mpicoll import WORLD, CollectiveMismatch, Config, all_reduce
 from mpicoll._engine import plan_cache
+from mpicoll._native.records import runtime
 
 pytestmark = [pytest.mark.mpi, pytest.mark.ranks(2, 3, 4, 6)]
 _X = np.ones(12)
@@ -182,4 +184,5 @@ def test_one_that_changes_at_every_step_leaves_nothing_behind(size):
     finally:
         tracemalloc.stop()
     assert plan_cache._added == plans
-    assert kept < 60_000  # the history holds the latest tags
+    # The history holds the latest tags, and the memory of one operation is kept for the next.
+    assert kept < 60_000 + sys.getsizeof(runtime.spare_memory)

@@ -62,15 +62,18 @@ def test_ten_times_the_message(transport):
 @pytest.mark.parametrize("transport", ["shm", "mpi"], ids="on {}".format)
 def test_a_burst_is_given_back_during_small_calls(transport):
     script = """
-        def small_calls():
-            for _ in range(600):
+        import time
+
+        def small_calls(count=600):
+            time.sleep(0.1)  # the pools are trimmed ten times a second
+            for _ in range(count):
                 mpicoll.all_reduce(np.float32(1), "sum", mpicoll.WORLD).wait()
 
         def burst(megabytes_each):
             arrays = [np.ones(n * 2**18, "f4") for n in megabytes_each]
             mpicoll.wait_tensors([mpicoll.all_reduce(x, "sum", mpicoll.WORLD) for x in arrays])
 
-        burst([1]), small_calls()
+        burst([1]), small_calls(3000)
         before = in_use()
         burst([4, 5, 6, 7, 8, 32, 32, 32]), small_calls()
         assert in_use() - before < 3 * 8, (before, in_use())
@@ -79,15 +82,19 @@ def test_a_burst_is_given_back_during_small_calls(transport):
     jobs.run_script(PRELUDE + script, env=settings).succeeded()
 
 
-@pytest.mark.parametrize(("items", "most_megabytes"), [(1, 1.35), (256, 5.8)])
-def test_a_ring_gets_only_the_pages_that_its_calls_need(items, most_megabytes):
+@pytest.mark.parametrize(
+    ("items", "pending", "most_megabytes"), [(1, 8, 1.35), (256, 1, 1.35), (256, 8, 5.8)]
+)
+def test_a_ring_gets_only_the_pages_that_its_calls_need(items, pending, most_megabytes):
     script = f"""
         import os
         from mpicoll._native.memory.arena import own_arena
 
         def held_after(calls):
-            for _ in range(calls):
-                mpicoll.all_reduce(np.ones({items}, "f4"), "sum", mpicoll.WORLD).wait()
+            x = np.ones({items}, "f4")
+            for _ in range(calls // {pending}):
+                sums = [mpicoll.all_reduce(x, "sum", mpicoll.WORLD) for _ in range({pending})]
+                mpicoll.wait_tensors(sums)
             return os.fstat(own_arena().id.descriptors[0]).st_blocks / 2048
 
         assert held_after(10) < 0.1

@@ -71,3 +71,9 @@ def test_the_usual_exchange_holds_no_more_than_the_first(length, size):
     rows, dest = np.ones((length, 3)), np.arange(length) % size
     watched = rows, dest, rows.dtype, dest.dtype, np.dtype(np.uint8)
     check_references(lambda: mpicoll.exchange(rows, dest, WORLD, neighbours=range(size)), *watched)
+
+
+def test_a_list_of_one_out_holds_no_more_than_the_first():
+    """Its tuple is made anew for each call, and may be kept as a spare."""
+    x, out = np.ones(3), np.ones(3)
+    check_references(lambda: mpicoll.all_reduce_coalesced([x], "sum", WORLD, out=[out]), x, out)

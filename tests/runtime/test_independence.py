@@ -110,3 +110,24 @@ def test_writing_to_a_result_does_not_reach_a_slower_peer(rank, size, config, co
             assert (result == 1).all()
             result[...] = -1
         comm.Barrier()
+
+
+@pytest.mark.parametrize("length", [1, 100, 1000], ids=["slot", "annex", "block"])
+def test_a_payload_outlasts_any_number_of_later_calls(length, rank, size, comm):
+    for count in range(1, 12):
+        sums = []
+        for step in range(count):
+            sums.append(all_reduce(np.full(length, step + rank), "sum", WORLD))
+            if rank == step == 0:  # it learns that all have finished the calls before this one
+                sums[0].wait()
+        comm.Barrier()
+        for step, total in enumerate(sums):
+            assert (total == step * size + sum(range(size))).all()
+
+
+def test_a_rank_that_needs_no_peer_does_not_overtake_the_ring(rank):
+    """After the ring's first lap, the kernels pass the checkpoints by themselves."""
+    for step in range(8000):
+        if rank and step == 3000:
+            time.sleep(0.2)
+        assert mpicoll.shift(step + 1, 1, WORLD) == (step + 1) * (rank > 0)

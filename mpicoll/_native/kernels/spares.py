@@ -7,14 +7,17 @@ from mpicoll._native.kernels.intrinsics import helper
 from mpicoll._native.word_types import NO_ADDRESS, NULL, Object
 from mpicoll._tuning import KEPT_MEMORY_BYTES
 
+_MOST_TUPLES = 8  # for the inputs and the outputs of a few calls that are pending together
+
 
 @helper
 def new_tuple(length: int) -> Object:
     """Its items are unset. The spare tuples have one item, which is the next of them."""
     runtime = py.runtime()
-    spare = runtime.spare_tuples
-    if length != 1 or spare == py.none():
+    if length != 1 or not runtime.spare_tuple_count:
         return py.new_tuple(length)
+    spare = runtime.spare_tuples
+    runtime.spare_tuple_count -= 1
     runtime.spare_tuples, py.items_of(spare)[0] = py.items_of(spare)[0], NULL
     return spare
 
@@ -25,7 +28,8 @@ def release_tuple(arrays: Object) -> None:
     is_own = arrays != NULL and py.type_of(arrays) == py.tuple_type() and py.is_unshared(arrays)
     item = py.items_of(arrays)[0] if is_own and py.size_of(arrays) == 1 else NULL
     # A tuple of an array has no hash that it could remember, and can be in no cycle.
-    if item and py.type_of(item) == runtime.array_type:
+    if item and py.type_of(item) == runtime.array_type and runtime.spare_tuple_count < _MOST_TUPLES:
+        runtime.spare_tuple_count += 1
         py.items_of(arrays)[0], runtime.spare_tuples = runtime.spare_tuples, arrays
         py.release(item)
     else:
