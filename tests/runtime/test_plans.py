@@ -111,8 +111,9 @@ def test_a_call_keeps_no_reference(config):
                 all_gather_single(x, 3, WORLD, tag, config=config)
         return np.array([sys.getrefcount(value) for value in watched])
 
-    before = counts_after_calls()
-    assert abs(counts_after_calls() - before).max() < 50
+    # A leak is in every round, whereas the garbage of earlier tests goes only once.
+    rounds = [counts_after_calls() for _ in range(4)]
+    assert abs(np.diff(rounds, axis=0)).min(axis=0).max() < 50
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f4", "f2", "c16"])
