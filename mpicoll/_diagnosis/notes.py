@@ -46,6 +46,8 @@ class Notes:
         self._unread: dict[int, list[MPI.Request]] = {}
         self._unsent: dict[int, _Note] = {}
         self._received: list[_Note] = []
+        #: By the sequence of a call that `check` has raised for, the peers that it has told so.
+        self._answered: dict[int, set[int]] = {}
 
     def move_to(self, channel: Channel) -> None:
         """That one has taken over the communicator."""
@@ -87,7 +89,8 @@ class Notes:
         notes = self._ask(own, peers, awaited) if threads.may_call_mpi() else {}
         calls = _texts([own, *notes.values()])
         if sender is not None:
-            calls.setdefault(sender, _UNKNOWN_CALL)
+            unlisted = ", or a list of neighbours without this rank"
+            calls.setdefault(sender, _UNKNOWN_CALL + unlisted * reports.is_roll_call(operation))
         elif len(set(calls.values())) == 1:
             silent = (rank for rank in operation.pattern.peers if rank not in calls)
             calls |= dict.fromkeys(silent, f"perhaps {_UNKNOWN_CALL}")
@@ -136,8 +139,14 @@ class Notes:
             return
         if operation.status not in (PENDING, DONE) and own.is_auto == note.is_auto:
             return  # its own wait raises
+        # An answer is a note too, and the error may come in a wait on any group. So both go once.
         with self._lock:
-            self._post(note.rank, own)
+            has_raised = note.sequence in self._answered
+            if note.rank not in (answered := self._answered.setdefault(note.sequence, set())):
+                answered.add(note.rank)
+                self._post(note.rank, own)
+        if has_raised:
+            return
         peer = reports.name_ranks(channel, [note.rank])
         channel.break_off(f"call {note.sequence} did not match that of {peer}", note.sequence)
         subject = reports.PendingOperation(operation).headline()

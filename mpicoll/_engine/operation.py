@@ -158,7 +158,9 @@ class Operation(OperationRecord):
             if isinstance(cause, CollectiveError) and not isinstance(cause, CollectiveTimeout):
                 cause._is_known, self.watch.has_raised = self.watch.has_raised, True
             if self.plan.is_blocking and self.transport != "shm":  # peers need its later steps
-                self.channel.break_off(f"a {type(cause).__name__} cut a call short", self.sequence)
+                why = str(cause).partition("\n")[0] if isinstance(cause, CollectiveError) else ""
+                event = why or f"a {type(cause).__name__} cut a call short"
+                self.channel.break_off(event, self.sequence)
             raise
         if self.is_watched and (error := self._watch.error):
             error._is_known = unreported_failures.pop(self, True) is True

@@ -17,13 +17,7 @@ from mpicoll._model.lengths import Formulas, Length, Operator, resolved, wrapped
 from mpicoll._model.pattern import Blocking, Migration, Pattern, WideAllToAll
 from mpicoll._native.layout import PREPARE_PLAN, STREAMED, Patch, Words
 from mpicoll._native.records import PlanRecord, runtime
-from mpicoll._transports import (
-    migration,
-    mpi_lowering,
-    pairs_lowering,
-    window_blocking,
-    window_lowering,
-)
+from mpicoll._transports import mpi_lowering, window_blocking, window_lowering
 from mpicoll._transports.placement import Out, Strides
 from mpicoll._transports.steps import Steps
 
@@ -58,7 +52,10 @@ def lower_on_host(steps: Steps, channel: Channel, config: Config) -> str:
     transport = choose_transport(channel, config, pattern.name, pattern.is_among_neighbours)
     if transport in ("shm", "nodes") and not _suits_window(pattern, channel, config):
         transport = "mpi"
+    # Many jobs need none of the lowerings that are imported here, and so start sooner.
     if isinstance(pattern, Migration):
+        from mpicoll._transports import migration
+
         migration.lower(steps, channel, pattern, transport)
     elif isinstance(pattern, Blocking):
         assert transport == "shm"
@@ -66,10 +63,12 @@ def lower_on_host(steps: Steps, channel: Channel, config: Config) -> str:
     elif transport == "shm":
         window_lowering.lower(steps, channel.topology, config.copy_input)
     elif transport == "nodes":
-        from mpicoll._transports import nodes_lowering  # a job on one node starts sooner
+        from mpicoll._transports import nodes_lowering
 
         nodes_lowering.lower(steps, channel, config.copy_input)
     elif transport == "pairs":
+        from mpicoll._transports import pairs_lowering
+
         pairs_lowering.lower(steps, channel, config.copy_input)
     else:
         mpi_lowering.lower(steps, channel, config.copy_input)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -336,6 +337,12 @@ class Migration(Blocking):
     @property
     def peers(self) -> Sequence[int]:
         return self.ranks or range(self.size)
+
+    @functools.cached_property
+    def balance(self) -> int:
+        """Both ends of a pair add the same digest, if each lists the other."""
+        pairs = (sorted((self.rank, peer)) for peer in self.ranks or () if peer != self.rank)
+        return functools.reduce(operator.xor, (message_digest(a, b, ()) for a, b in pairs), 0)
 
 
 class Spread(enum.Enum):

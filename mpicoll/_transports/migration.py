@@ -10,7 +10,7 @@ from mpicoll import _mpi, _tuning
 from mpicoll._model.lengths import wrapped
 from mpicoll._model.pattern import Migration, Spec, message_digest
 from mpicoll._mpi import MPI
-from mpicoll._native import layout
+from mpicoll._native import layout, row_layout
 from mpicoll._native.layout import WORD
 from mpicoll._native.loader import load
 from mpicoll._native.word_types import Address
@@ -22,14 +22,15 @@ from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
 from mpicoll._transports.topology import Link
 
-_HEAD_BYTES = layout.size_of(layout.RowHead)
+_HEAD_BYTES = layout.size_of(row_layout.RowHead)
+_LABELLED = range(tags.LABELLED, tags.LABELLED + 1)
 
 
 def lower(steps: Steps, link: Link, pattern: Migration, transport: str) -> None:
     window, dest = link.topology.window, pattern.inputs[-1]
     assert window is not None
     # The kernels find the work space at the start of SCRATCH.
-    steps.arrays.buffer(layout.work_words(dest.shape[0], len(pattern.peers)) * WORD)
+    steps.arrays.buffer(row_layout.work_words(dest.shape[0], len(pattern.peers)) * WORD)
     steps.inspect = load("migrating.inspect").address
     steps.is_blocking = steps.keeps_inputs = True
     if transport == "pairs":
@@ -52,12 +53,12 @@ def _write_table(
     row_bytes = sum(Spec(shape[1:], dtype).nbytes for shape, dtype in columns)
     peers, local_rank_of = pattern.peers, link.topology.local_rank_of
     routes = [
-        layout.RowRoute(layout.FAR, heads[peer].offset, inboxes[peer].offset)
+        row_layout.RowRoute(row_layout.FAR, heads[peer].offset, inboxes[peer].offset)
         if peer in heads
-        else layout.RowRoute(local_rank_of[peer], 0, 0)
+        else row_layout.RowRoute(local_rank_of[peer], 0, 0)
         for peer in peers
     ]
-    fields = layout.Migrate(pattern.rank, pattern.size, len(columns), row_bytes, len(peers))
+    fields = row_layout.Migrate(pattern.rank, pattern.size, len(columns), row_bytes, len(peers))
     steps.constant([*fields, *peers, *(word for route in routes for word in route)])
 
 
@@ -101,9 +102,7 @@ def _among_neighbours(steps: Steps, link: Link, pattern: Migration) -> None:
         turn.take()
         for peer in far:
             calls.post("Irecv", inboxes[peer], capacity, peer, tags.LABELLED)
-        _post(
-            steps, link, "send_heads", len(far), capacity, range(tags.LABELLED, tags.LABELLED + 1)
-        )
+        _post(steps, link, "send_heads", len(far), capacity, _LABELLED)
         turn.pass_on()
     meeting.await_peers(steps, signature, near)
     steps.prepare_to_read(near)
@@ -125,11 +124,19 @@ def _post(
     steps: Steps, link: Link, kernel: str, requests: int, capacity: int, own_tags: range
 ) -> None:
     isend, irecv = (Address(_mpi.function_address(f"MPI_{x}")) for x in ("Isend", "Irecv"))
-    unit = mpi_ops.row_datatype(layout.ROW_UNIT_BYTES)
+    unit = mpi_ops.row_datatype(row_layout.ROW_UNIT_BYTES)
     padded = mpi_ops.padded_datatypes().address if steps.pads_sends else Address(0)
-    fields = layout.PostRows(
-        *(wrapped(link.comm.handle), wrapped(MPI.BYTE.handle), wrapped(unit.handle)),
-        *(padded, isend, irecv, MPI.PROC_NULL, own_tags.start, len(own_tags)),
-        *(capacity, steps.new_requests(requests) * WORD),
+    fields = row_layout.PostRows(
+        comm=wrapped(link.comm.handle),
+        byte=wrapped(MPI.BYTE.handle),
+        unit=wrapped(unit.handle),
+        padded=padded,
+        isend=isend,
+        irecv=irecv,
+        nobody=MPI.PROC_NULL,
+        first_tag=own_tags.start,
+        tags=len(own_tags),
+        capacity=capacity,
+        requests=steps.new_requests(requests) * WORD,
     )
     steps.run(f"row_messages.{kernel}", *fields)

@@ -10,8 +10,9 @@ from mpicoll import _mpi, _tuning
 from mpicoll._model.arithmetic import Arithmetic, Custom
 from mpicoll._model.lengths import wrapped
 from mpicoll._mpi import MPI
-from mpicoll._native.layout import PADDED_STEP_BYTES, Words
+from mpicoll._native.layout import Words
 from mpicoll._native.loader import load
+from mpicoll._native.row_layout import PADDED_STEP_BYTES
 
 # Everything else gets a kernel of ours, because:
 # - min and max lose NaN, differently on each rank, and MPICH 4.0 compares unsigned as signed;

@@ -60,7 +60,7 @@ class Envelopes:
             steps.move(self.own, envelope, ENVELOPE_BYTES)
 
     def receive(self) -> None:
-        """The sends must follow at once, since `compare` takes their requests to come next."""
+        """The sends must follow at once, since `await_all` takes their requests to come next."""
         self._first_request = self._steps.requests
         for peer, inbox in reversed(self.inboxes.items()):
             self._calls.post("Irecv", inbox, self.capacity, peer, _TAG)
@@ -91,6 +91,7 @@ class Messages:
         self._steps, self._link, self._envelopes = steps, link, Envelopes(steps, link)
         self.peers = self._envelopes.peers
         self._leaving: dict[int, tuple[Place, _Message]] = {}
+        self._outboxes: list[Place] = []
         self._arriving: dict[int, _Message] = {}
         #: The source, target and size of the copies into the envelopes, and of those out of them.
         self._loads: list[tuple[Place, Place, int]] = []
@@ -98,7 +99,7 @@ class Messages:
 
     def outbox(self, peers: Sequence[int], nbytes: int) -> Place:
         """Where the caller is to write the message for these peers."""
-        envelope = self._envelopes.new(nbytes)
+        self._outboxes.append(envelope := self._envelopes.new(nbytes))
         message = self._message(envelope.plus(ENVELOPE_BYTES), nbytes)
         self._leaving |= dict.fromkeys(peers, (envelope, message))
         return message.data
@@ -106,7 +107,7 @@ class Messages:
     def send(self, peers: Sequence[int], data: Place, nbytes: int) -> None:
         """The data must lie there from `exchange` on, and may be read until that has ended."""
         message = self._message(data, nbytes)
-        envelope = self._envelopes.new(_riding(message))
+        self._outboxes.append(envelope := self._envelopes.new(_riding(message)))
         self._loads.append((data, envelope.plus(ENVELOPE_BYTES), _riding(message)))
         self._leaving |= dict.fromkeys(peers, (envelope, message))
 
@@ -135,7 +136,7 @@ class Messages:
             steps.move(*load)
         messages = [*self._arriving.values(), *(x for _, x in self._leaving.values())]
         is_loose = 0 if matches_first else sum(x.is_apart for x in messages) > 0
-        envelopes.seal([*{id(x): x for x, _ in self._leaving.values()}.values()], is_loose)
+        envelopes.seal(self._outboxes, is_loose)
         turn = Turn(steps, self._link.topology, MESSAGES_PER_PEER)
         turn.take()
         envelopes.receive()

@@ -73,3 +73,34 @@ def test_an_exchange_that_is_cut_short_ends_the_group_on_all_ranks(trouble, over
     source = f"from tests.cluster import mismatching as m; m.an_exchange_is_cut_short({trouble!r})"
     job = jobs.run_script(source, env=over_tcp)
     assert job.stdout.count("refused") == 2, job.output
+
+
+def test_a_mismatch_that_was_caught_is_not_raised_again_on_other_groups(over_tcp):
+    source = """
+        import time
+        from mpicoll import *
+        from mpicoll._diagnosis import reports
+        reports.NOTE_AFTER_SECONDS, rank, other = 0, WORLD.rank(), new_group([0, 1], name="other")
+        barrier(other), barrier(WORLD)
+        try:
+            (shift(1, -1, other) if rank == 0 else all_reduce(1, "sum", other)).wait(60)
+        except CollectiveError:
+            print("caught", flush=True)
+        for step in range(6):
+            time.sleep(0.2 * (rank == step % 2))
+            print(f"sum {int(all_reduce(1, 'sum', WORLD))}", flush=True)
+    """
+    job = jobs.run_script(source, env=over_tcp)
+    assert (job.stdout.count("caught"), job.stdout.count("sum 2")) == (2, 12), job.output
+
+
+def test_check_mode_finds_lists_that_are_not_mutual_at_the_call(over_tcp):
+    source = """
+        import numpy as np, pytest
+        from mpicoll import *
+        near, config = [1] * (WORLD.rank() == 0), Config(check=True)
+        with pytest.raises(CollectiveMismatch, match=r"neighbours=\\[\\]"):
+            exchange(np.ones(0), np.zeros(0, int), WORLD, neighbours=near, config=config)
+        exchange(np.ones(0), np.zeros(0, int), WORLD, neighbours=[0, 1], config=config)
+    """
+    jobs.run_script(source, env=over_tcp).succeeded()

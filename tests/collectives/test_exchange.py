@@ -85,10 +85,13 @@ def test_a_list_takes_no_more_operations_than_an_array(among_neighbours, rank, s
 
 
 @pytest.mark.parametrize("dtype", ["i4", "u4", "u8"])
-def test_a_rank_at_the_end_of_its_dtype_is_refused(dtype, rank, config):
+@pytest.mark.parametrize("neighbours", [None, []])
+def test_a_rank_at_the_end_of_its_dtype_is_refused(dtype, neighbours, rank, config):
     dest = np.array([rank, np.iinfo(dtype).max], dtype)
     with pytest.raises(ValueError, match=rf"dest\[1\]={dest[1]} must be a rank"):
-        mpicoll.exchange([np.ones(2), np.ones(2)], dest, mpicoll.WORLD, config=config)
+        mpicoll.exchange(
+            [np.ones(2)] * 2, dest, mpicoll.WORLD, neighbours=neighbours, config=config
+        )
 
 
 def test_nested_lists_never_take_the_plan_of_columns(rank):

@@ -201,7 +201,8 @@ def test_exchange_of_several_arrays_among_neighbours(cupy, route, rng, rank, siz
         for result, field in zip(results, fields, strict=True):
             rows = [x[to == rank] for x, to in zip(field, dests, strict=True)]
             assert_equal(result, np.concatenate(rows))
-    for bad, near, message in [(size, None, "must be a rank"), (-1, [], "is neither this rank")]:
+    unlisted = [((rank + 1) % size, [], "is neither this rank")] * (size > 1)
+    for bad, near, message in [(size, None, "must be a rank"), *unlisted]:
         dest = cupy.asarray(np.where(np.arange(300) == 200, bad, rank))
         with pytest.raises(ValueError, match=rf"dest\[200\]={bad} {message}"):
             mpicoll.exchange(own, dest, WORLD, neighbours=near, config=route)

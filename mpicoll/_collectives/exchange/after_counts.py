@@ -30,9 +30,9 @@ from mpicoll._collectives.exchange.arguments import (
 from mpicoll._config import Config, default_config
 from mpicoll._groups.process_group import ProcessGroup
 from mpicoll._model.pattern import Flow, Movement, Pattern, Spec, cut, with_entry
-from mpicoll._native.layout import SortedRows, work_words
 from mpicoll._native.loader import load
 from mpicoll._native.memory import pool
+from mpicoll._native.row_layout import SortedRows, work_words
 
 _BYTE, _INT64 = np.dtype(np.uint8), np.dtype(np.int64)
 _LEAVING = SortedRows._fields.index("leaving")

@@ -64,7 +64,7 @@ def plain_dest(arrays: Sequence[Any], dest: Any) -> np.ndarray:
 
 def bad_destination(dest: np.ndarray, row: int, rank: int, size: int, near: str = "") -> ValueError:
     subject = f"{CALL}: dest[{row}]={dest[row]}"
-    if not near:
+    if not near or not 0 <= int(dest[row]) < size:
         return ValueError(f"{subject} must be a rank within the group, 0 to {size - 1}")
     return ValueError(
         f"{subject} is neither this rank, {rank}, nor among {near}; "

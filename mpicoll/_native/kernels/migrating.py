@@ -9,7 +9,7 @@ and their messages. `row_messages` takes the rows for other nodes there.
 
 from __future__ import annotations
 
-from mpicoll._native import layout, records
+from mpicoll._native import layout, records, row_layout
 from mpicoll._native.kernels import blocking, buffers, results, rows, window
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import (
@@ -19,25 +19,15 @@ from mpicoll._native.kernels.intrinsics import (
     stack_bytes,
     words,
 )
-from mpicoll._native.layout import (
-    DONE,
-    FAR,
-    INLINE_OFFSET,
-    MISMATCH,
-    ROW_UNIT_BYTES,
-    SCRATCH,
-    SEND,
-    SLOT,
-    TABLE,
-    WORD,
-)
+from mpicoll._native.layout import DONE, INLINE_OFFSET, MISMATCH, SCRATCH, SEND, SLOT, TABLE, WORD
+from mpicoll._native.row_layout import FAR, ROW_UNIT_BYTES
 from mpicoll._native.sharing import InKernel
 from mpicoll._native.word_types import NO_ADDRESS, NULL, Address, Object
 
 _NEEDS_BYTES = layout.size_of(layout.Needs)
-_migrate_at, _MIGRATE_BYTES = record_at(layout.Migrate), layout.size_of(layout.Migrate)
-_route_at, _ROUTE_BYTES = record_at(layout.RowRoute), layout.size_of(layout.RowRoute)
-head_at, _HEAD_BYTES = record_at(layout.RowHead), layout.size_of(layout.RowHead)
+_migrate_at, _MIGRATE_BYTES = record_at(row_layout.Migrate), layout.size_of(row_layout.Migrate)
+_route_at, _ROUTE_BYTES = record_at(row_layout.RowRoute), layout.size_of(row_layout.RowRoute)
+head_at, _HEAD_BYTES = record_at(row_layout.RowHead), layout.size_of(row_layout.RowHead)
 
 
 @helper
@@ -46,7 +36,7 @@ def base_of(handle: Object, base: int) -> Address:
 
 
 @helper
-def step_of(handle: Object) -> layout.Migrate:
+def step_of(handle: Object) -> row_layout.Migrate:
     return _migrate_at(base_of(handle, TABLE) + _NEEDS_BYTES)
 
 
@@ -56,7 +46,7 @@ def peers_of(handle: Object) -> Address:
 
 
 @helper
-def route_of(handle: Object, place: int) -> layout.RowRoute:
+def route_of(handle: Object, place: int) -> row_layout.RowRoute:
     return _route_at(peers_of(handle) + step_of(handle).peers * WORD + place * _ROUTE_BYTES)
 
 

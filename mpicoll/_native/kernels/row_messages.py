@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from numba import types
 
-from mpicoll._native import layout
+from mpicoll._native import layout, row_layout
 from mpicoll._native.kernels import migrating
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import (
@@ -22,20 +22,12 @@ from mpicoll._native.kernels.intrinsics import (
     words,
 )
 from mpicoll._native.kernels.migrating import base_of, head_at, route_of, step_of
-from mpicoll._native.layout import (
-    DONE,
-    FAR,
-    NO_ROOM,
-    PADDED_STEP_BYTES,
-    REQUESTS,
-    ROW_UNIT_BYTES,
-    SCRATCH,
-    WORD,
-)
+from mpicoll._native.layout import DONE, NO_ROOM, REQUESTS, SCRATCH, WORD
+from mpicoll._native.row_layout import FAR, PADDED_STEP_BYTES, ROW_UNIT_BYTES
 from mpicoll._native.word_types import Address, Object
 from mpicoll._tuning import ENVELOPE_BYTES, MAX_COUNT
 
-_post_at, _HEAD_BYTES = record_at(layout.PostRows), layout.size_of(layout.RowHead)
+_post_at, _HEAD_BYTES = record_at(row_layout.PostRows), layout.size_of(row_layout.RowHead)
 _call_post: Callable[[Address, Address, int, int, int, int, int, Address], int] = indirect_call(
     7, types.int32
 )

@@ -4,7 +4,7 @@
 column is then copied by those lists, whatever its strides. The message for a peer holds its rows
 of the first column, then those of the second, and so on.
 
-The work space is a `layout.SortedRows`, followed by three lists of words:
+The work space is a `row_layout.SortedRows`, followed by three lists of words:
 
     firsts   for each peer and for the end, how many rows leave for the peers before it
     order    the rows that stay, and then those that leave, by peer
@@ -13,7 +13,7 @@ The work space is a `layout.SortedRows`, followed by three lists of words:
 
 from __future__ import annotations
 
-from mpicoll._native import layout
+from mpicoll._native import layout, row_layout
 from mpicoll._native.kernels import blocking
 from mpicoll._native.kernels import objects as py
 from mpicoll._native.kernels.intrinsics import (
@@ -28,7 +28,7 @@ from mpicoll._native.layout import COUNT_BITS, WORD
 from mpicoll._native.word_types import Address, Arrays, Object, Pointer
 from mpicoll._tuning import ROW_RUN_BYTES, ROWS_PER_PASS
 
-sorted_at, _SORTED_BYTES = record_at(layout.SortedRows), layout.size_of(layout.SortedRows)
+sorted_at, _SORTED_BYTES = record_at(row_layout.SortedRows), layout.size_of(row_layout.SortedRows)
 _ROW_MASK = (1 << COUNT_BITS) - 1
 
 
