@@ -37,6 +37,7 @@ _OTHERS = {
     "migrating": "inspect pack collect",
     "overflow": "fail check_products",
     "pacing": "admit pass_turn release",
+    "padding": "isend",
     "pipelining": "advance",
     "ragged": "inspect pack collect",
     "row_messages": "send_heads post_long_messages",

@@ -483,6 +483,18 @@ class Pace(NamedTuple):
     messages: int  # that the call sends to one peer
 
 
+class Padding(NamedTuple):
+    """What `padding.isend` needs of MPI."""
+
+    isend: Address
+    contiguous: Address  # MPI_Type_contiguous, and likewise the next three
+    resized: Address
+    commit: Address
+    free: Address
+    byte: int
+    nobody: int  # MPI_PROC_NULL
+
+
 class Chain(NamedTuple):
     """For `checking.chain`."""
 

@@ -186,6 +186,7 @@ class Runtime(Record[Side]):
     submit: Address
     withdraw: Address
     use_bound_call: Address
+    padding: Address  # of a `layout.Padding`
     array_from_any: Address
     new_array: Address
     copy_array: Address

@@ -42,7 +42,6 @@ class PostRows(NamedTuple):
     comm: int
     byte: int
     unit: int  # a datatype of ROW_UNIT_BYTES
-    padded: Address  # `mpi_ops.padded_datatypes`, or 0
     isend: Address
     irecv: Address
     nobody: int  # MPI_PROC_NULL
@@ -54,7 +53,6 @@ class PostRows(NamedTuple):
 
 #: A long message of rows is counted in these, so that a C int can count 2 TiB.
 ROW_UNIT_BYTES = 1024
-PADDED_STEP_BYTES = 256
 
 
 class SortedRows(WritableStruct):

@@ -16,7 +16,7 @@ from mpicoll._native.loader import load
 from mpicoll._native.word_types import Address
 from mpicoll._transports import meeting, mpi_ops, pairs, relay, tags
 from mpicoll._transports.labels import MESSAGES_PER_PEER
-from mpicoll._transports.mpi_calls import MpiCalls
+from mpicoll._transports.mpi_calls import MpiCalls, isend_for
 from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
@@ -123,16 +123,13 @@ def _finish_long_messages(steps: Steps, link: Link, peers: int, capacity: int) -
 def _post(
     steps: Steps, link: Link, kernel: str, requests: int, capacity: int, own_tags: range
 ) -> None:
-    isend, irecv = (Address(_mpi.function_address(f"MPI_{x}")) for x in ("Isend", "Irecv"))
     unit = mpi_ops.row_datatype(row_layout.ROW_UNIT_BYTES)
-    padded = mpi_ops.padded_datatypes().address if steps.pads_sends else Address(0)
     fields = row_layout.PostRows(
         comm=wrapped(link.comm.handle),
         byte=wrapped(MPI.BYTE.handle),
         unit=wrapped(unit.handle),
-        padded=padded,
-        isend=isend,
-        irecv=irecv,
+        isend=isend_for(steps),
+        irecv=Address(_mpi.function_address("MPI_Irecv")),
         nobody=MPI.PROC_NULL,
         first_tag=own_tags.start,
         tags=len(own_tags),

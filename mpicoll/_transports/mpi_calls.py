@@ -6,16 +6,20 @@ datatype, which each rank may decide alone. Reductions are split, at places that
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpicoll import _mpi, _tuning
-from mpicoll._model.lengths import all_equal, any_of, is_always, wrapped
+from mpicoll._model.lengths import Length, all_equal, any_of, is_always, wrapped
 from mpicoll._model.pattern import Spread
 from mpicoll._mpi import MPI
-from mpicoll._native import layout
+from mpicoll._native import capi, layout
+from mpicoll._native.loader import load
+from mpicoll._native.records import runtime
+from mpicoll._native.word_types import Address
 from mpicoll._transports import mpi_ops, overruns
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
@@ -42,6 +46,20 @@ def padded_send(steps: Steps, nbytes: int) -> MPI.Datatype | None:
     if is_always(nbytes > _tuning.ENVELOPE_BYTES) and nbytes <= _tuning.MOST_PADDED_BYTES:
         return mpi_ops.padded_datatype(nbytes, owner=steps)
     return None
+
+
+def isend_for(steps: Steps) -> Address:
+    """MPI_Isend, or a kernel in its place that finds for each send what `padded_send` cannot."""
+    return _padding_isend() if steps.pads_sends else Address(_mpi.function_address("MPI_Isend"))
+
+
+@functools.cache
+def _padding_isend() -> Address:
+    names = "Isend", "Type_contiguous", "Type_create_resized", "Type_commit", "Type_free"
+    functions = [_mpi.function_address(f"MPI_{name}") for name in names]
+    padding = layout.Padding._make([*functions, wrapped(MPI.BYTE.handle), MPI.PROC_NULL])
+    runtime.padding = capi.keep_forever(layout.Words(padding)).address
+    return load("padding.isend").address
 
 
 class MpiCalls:
@@ -106,7 +124,10 @@ class MpiCalls:
         own = Place(layout.CALL_NUMBER, overruns.first_data_tag(nbytes)) if tag is None else tag
         padded = padded_send(self._steps, nbytes) if name == "Isend" else None
         message = (place, 1, padded) if padded else self._message(place, Span(0, nbytes))
-        self.call(name, *message, peer, own)
+        if name == "Isend" and isinstance(nbytes, Length):
+            self._call_at(isend_for(self._steps), *message, peer, own)
+        else:
+            self.call(name, *message, peer, own)
 
     def reduce(
         self,
@@ -158,6 +179,9 @@ class MpiCalls:
 
     def call(self, name: str, *arguments: Any) -> None:
         """The communicator and the request are added."""
+        self._call_at(_mpi.function_address(f"MPI_{name}"), *arguments)
+
+    def _call_at(self, function: int, *arguments: Any) -> None:
         values: Any = [getattr(value, "handle", value) for value in (*arguments, self._comm)]
         request = Place(layout.REQUESTS, self._steps.new_requests(1) * layout.WORD)
-        self._steps.call(_mpi.function_address(f"MPI_{name}"), *values, request)
+        self._steps.call(function, *values, request)

@@ -8,11 +8,8 @@ import weakref
 
 from mpicoll import _mpi, _tuning
 from mpicoll._model.arithmetic import Arithmetic, Custom
-from mpicoll._model.lengths import wrapped
 from mpicoll._mpi import MPI
-from mpicoll._native.layout import Words
 from mpicoll._native.loader import load
-from mpicoll._native.row_layout import PADDED_STEP_BYTES
 
 # Everything else gets a kernel of ours, because:
 # - min and max lose NaN, differently on each rank, and MPICH 4.0 compares unsigned as signed;
@@ -103,13 +100,6 @@ def padded_datatype(nbytes: int, owner: object) -> MPI.Datatype:
     return _committed(padded, owner)
 
 
-@functools.cache
-def padded_datatypes() -> Words:
-    """The handles of one for each multiple of a step, for messages whose length a kernel finds."""
-    lengths = range(0, _tuning.RIDING_BYTES + 1, PADDED_STEP_BYTES)
-    return Words(wrapped(padded_datatype(x, owner=padded_datatypes).handle) for x in lengths)
-
-
 def _free_orphans() -> None:
     _free([reference for reference in list(_derived) if reference() is None])
 
@@ -131,5 +121,4 @@ def free_datatypes() -> None:
     for_envelopes.cache_clear()
     _opaque_datatype.cache_clear()
     row_datatype.cache_clear()
-    padded_datatypes.cache_clear()
     _free(list(_derived))

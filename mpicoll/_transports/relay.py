@@ -11,7 +11,7 @@ from mpicoll._native import layout
 from mpicoll._native.layout import CACHE_LINE, SEND
 from mpicoll._native.word_types import NO_ADDRESS, Address
 from mpicoll._transports import checks, meeting, tags
-from mpicoll._transports.mpi_calls import padded_send
+from mpicoll._transports.mpi_calls import isend_for, padded_send
 from mpicoll._transports.pacing import Turn
 from mpicoll._transports.placement import Place
 from mpicoll._transports.steps import Steps
@@ -122,9 +122,8 @@ class Relay:
             self.steps.prepare_to_read(range(len(self.topology.local)))
 
     def link(self, requests: int, own_tags: range) -> layout.MpiLink:
-        isend, irecv, test = (
-            Address(_mpi.function_address(f"MPI_{x}")) for x in ("Isend", "Irecv", "Test")
-        )
+        irecv, test = (Address(_mpi.function_address(f"MPI_{x}")) for x in ("Irecv", "Test"))
+        isend = isend_for(self.steps)
         return layout.MpiLink(
             *(wrapped(self.comm.handle), wrapped(MPI.BYTE.handle), isend, irecv, test),
             *(self.topology.node, len(self.topology.nodes), own_tags.start),

@@ -79,3 +79,20 @@ def test_a_large_call_sends_little_more_than_it_must(rows, name):
 def test_a_small_call_sends_one_message_each_way(rows, name):
     """Each node needs the other's data, so two messages are one each way."""
     assert rows[name]["traffic"]["mpicoll"]["segments"] == pytest.approx(2, abs=0.2)
+
+
+def test_lengths_that_keep_changing_are_not_acknowledged_either(on_link):
+    source = """if True:
+        import itertools, numpy as np
+        from mpicoll import WORLD, all_reduce
+        from mpicoll._bench.loopback import traffic_of
+        lengths = itertools.count(1100)  # longer than libfabric injects here
+        def add_up():
+            assert (all_reduce(np.ones(next(lengths)), "sum", WORLD) == 8).all()
+        for _ in range(10):
+            add_up()
+        segments = traffic_of(add_up, 100)[1]
+        if WORLD.rank() == 0:
+            print(segments)
+    """
+    assert float(on_link("-c", source).stdout) == pytest.approx(2, abs=0.3)

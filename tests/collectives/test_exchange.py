@@ -59,7 +59,7 @@ def test_random_columns_of_any_layout(among_neighbours, rng, rank, size, config)
 @pytest.mark.every_world
 @pytest.mark.parametrize("among_neighbours", [False, True])
 def test_rows_about_as_long_as_an_inbox(among_neighbours, rank, size):
-    """Up to some length they ride with their head, and a send may be rounded up."""
+    """Up to some length they ride with their head. Longer ones are rounded up."""
     near, limits = [(rank + step) % size for step in (-1, 1)], (128, 1 << 14, 1 << 15, 1 << 16)
     options = {"neighbours": near if among_neighbours else None}
     for length in (limit + step for limit in limits for step in (-256, -33, -32, -16, -15, 0, 1)):

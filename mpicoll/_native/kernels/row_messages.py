@@ -23,9 +23,9 @@ from mpicoll._native.kernels.intrinsics import (
 )
 from mpicoll._native.kernels.migrating import base_of, head_at, route_of, step_of
 from mpicoll._native.layout import DONE, NO_ROOM, REQUESTS, SCRATCH, WORD
-from mpicoll._native.row_layout import FAR, PADDED_STEP_BYTES, ROW_UNIT_BYTES
+from mpicoll._native.row_layout import FAR, ROW_UNIT_BYTES
 from mpicoll._native.word_types import Address, Object
-from mpicoll._tuning import ENVELOPE_BYTES, MAX_COUNT
+from mpicoll._tuning import MAX_COUNT
 
 _post_at, _HEAD_BYTES = record_at(row_layout.PostRows), layout.size_of(row_layout.RowHead)
 _call_post: Callable[[Address, Address, int, int, int, int, int, Address], int] = indirect_call(
@@ -66,12 +66,8 @@ def send_heads(handle: Object, fields: Address) -> int:
         copy_bytes(message, head, _HEAD_BYTES)
         if not _apart_bytes(handle, fields, head):
             nbytes += head_at(head).rows * step_of(handle).row_bytes
-        count, datatype, size_class = nbytes, step.byte, -(-nbytes // PADDED_STEP_BYTES)
-        fits = size_class * PADDED_STEP_BYTES <= step.capacity
-        if step.padded and nbytes > ENVELOPE_BYTES and fits:
-            count, datatype = 1, words(step.padded)[size_class]
         peer = words(migrating.peers_of(handle))[place]
-        error = _post(handle, fields, step.isend, (message, count, datatype), peer, posted)
+        error = _post(handle, fields, step.isend, (message, nbytes, step.byte), peer, posted)
         if error:
             return -abs(error)
         posted += 1
