@@ -91,6 +91,8 @@ def calls_on(group):
 
 def _skip_steps(operation):
     operation.status, operation.is_over = DONE, True
+    if operation.plan.is_blocking:  # its last step would have made the rows and the counts
+        operation.found = None, None
     return operation
 
 

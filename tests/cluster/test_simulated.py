@@ -15,8 +15,7 @@ def bytes_to_plan(name, size):
     "name", ["all_reduce", "shift", "redistribute", "exchange among neighbours"]
 )
 def test_a_plan_does_not_grow_with_the_group(name):
-    counts = 8 * 100_000 * name.startswith("exchange")  # which the call returns
-    assert bytes_to_plan(name, 100_000) - counts < 1.5 * bytes_to_plan(name, 1000)
+    assert bytes_to_plan(name, 100_000) < 1.5 * bytes_to_plan(name, 1000)
 
 
 def test_a_dense_exchange_on_10_000_ranks():
