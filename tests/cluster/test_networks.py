@@ -88,3 +88,23 @@ def test_memory_that_mpi_has_seen_is_unmapped_before_it_gets_other_pages(over_tc
     """
     command = [jobs.mpiexec(), "-n", 4, "env", f"LD_PRELOAD={shim}", sys.executable, "-c", script]
     jobs.run(command, env=over_tcp | {"MPICOLL_POOL_MB": "0"}, timeout=240).succeeded()
+
+
+@pytest.mark.mpi
+@pytest.mark.several_nodes
+def test_sends_of_changing_lengths_free_their_datatypes(rank, size):
+    """MPICH hands out freed handles again, so new datatypes show whether any have been kept."""
+    from mpi4py import MPI
+
+    if not mpicoll.WORLD._channel.topology.pads_sends:
+        pytest.skip("only MPICH over TCP gets a datatype for each send")
+    handles, steps = set(), 100
+    for step in range(steps):
+        dest = np.repeat(np.arange(size), 50 + step)
+        rows, _ = mpicoll.exchange(dest, dest, mpicoll.WORLD, neighbours=range(size))
+        assert rows.tolist() == [rank] * len(dest)
+        probes = [MPI.BYTE.Create_contiguous(2) for _ in range(8)]
+        handles |= {probe.handle for probe in probes}
+        for probe in probes:
+            probe.Free()
+    assert len(handles) < steps // 2
