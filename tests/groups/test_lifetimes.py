@@ -82,6 +82,24 @@ def test_a_call_on_a_communicator_that_a_peer_has_freed_raises():
     assert job.status  # for the call that can never finish
 
 
+def test_a_channel_on_which_one_rank_made_more_calls_is_not_taken_over():
+    script = """
+        from mpi4py import MPI
+        from mpicoll import *
+
+        barrier(WORLD)
+        first, second = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        barrier(first)
+        if WORLD.rank() == 0:
+            shift(1, 2, first).wait()  # which has no partner, and so ends without the peer
+        first.Free()
+        assert all_reduce(1, "sum", second) == 2
+        print("went on", flush=True)
+    """
+    job = jobs.run_script(script, env={"MPICOLL_TIMEOUT": "60"})
+    assert job.stdout.count("went on") == 2, job.output
+
+
 def test_running_out_of_communicators():
     if not jobs.is_mpich():
         pytest.skip("Open MPI has 65,000, which take too long to use up")
