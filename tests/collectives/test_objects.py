@@ -133,3 +133,19 @@ def test_a_mismatch_names_the_call(difference, rank, size, config):
     }[difference]
     with pytest.raises(CollectiveMismatch, match=words):
         call()
+
+
+@pytest.mark.one_node
+@pytest.mark.ranks(2)
+def test_objects_that_fill_an_annex_leave_the_next_alone(rank):
+    """Pending sums hold the other warm annexes, and the first message needs padding."""
+    x = np.arange(100)
+    for nbytes in range(_tuning.ANNEX_BYTES - 128, _tuning.ANNEX_BYTES):
+        mpicoll.barrier(WORLD)
+        sums = [mpicoll.all_reduce(x, "sum", WORLD) for _ in range(_tuning.WARM_ANNEXES - 1)]
+        if rank == 0:  # it learns that the earlier calls are settled, and stays on warm annexes
+            sums[0].wait()
+        objs = [None, b"\xff" * nbytes]
+        assert mpicoll.all_to_all_object(objs, WORLD) == [objs[rank]] * 2
+        for total in sums:
+            assert_same(total, 2 * x)
