@@ -1,6 +1,7 @@
 """What is particular to groups that span nodes."""
 
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -41,6 +42,22 @@ def test_large_reductions_in_place_and_strided(length, copy_input, rank, size):
     assert_same(piece, total.reshape(size, -1)[rank])
     all_reduce(x, "sum", WORLD, out=x, config=config)
     assert_same(x, total)
+
+
+@pytest.mark.ranks(2)
+def test_an_input_that_is_not_copied_lives_while_its_call_is_pending(rank, comm):
+    """MPI sends straight from it. Its contents would not tell, since a socket may take them all."""
+    x, config = np.full((2, 30_000), rank), mpicoll.Config(copy_input=False)
+    reference = weakref.ref(x)
+    if rank:
+        comm.Barrier()
+    result = mpicoll.all_to_all_single(x, None, None, WORLD, config=config)
+    del x
+    is_kept = reference() is not None
+    if not rank:
+        comm.Barrier()
+    assert_same(result, np.arange(2).repeat(30_000).reshape(2, -1))
+    assert is_kept or rank  # the call of rank 1 may have ended at once
 
 
 @pytest.mark.parametrize("length", [1, 300_000])
