@@ -105,6 +105,16 @@ def test_a_resized_array_is_refused_before_anything_is_sent(changed, shape, rank
     assert all_reduce(1, "sum", WORLD) == size
 
 
+def test_an_array_with_its_old_shape_and_other_strides_is_refused():
+    x = np.ones((2, 4), order="F")
+    call = bind(all_reduce, x, "sum", WORLD)
+    call()
+    for shape in (8, (2, 4)):  # which leaves it where it was, but in C order
+        x.resize(shape, refcheck=False)
+    with pytest.raises(ValueError, match="call bind again"):
+        call()
+
+
 def test_each_start_reads_a_fill_that_is_an_array(rank):
     fill = np.array(0.0)
     call = bind(mpicoll.shift, np.ones(2), 1, WORLD, fill=fill)
