@@ -11,6 +11,7 @@ def test_importing_mpicoll_sets_every_upcall():
 
 
 def test_importing_mpicoll_sets_every_class_and_offset():
-    names = [name for name in runtime._fields if name.endswith(("_type", "_offset"))]
+    names = {name for name in runtime._fields if name.endswith(("_type", "_offset"))}
+    names -= {"handle_type", "handle_offset"}  # a kernel learns these from the first communicator
     assert "lazy_type" in names
     assert [name for name in names if not getattr(runtime, name)] == []
