@@ -40,8 +40,10 @@ MAKERS = {
 }
 
 
+@pytest.mark.one_node
 @pytest.mark.parametrize("maker", MAKERS)
 def test_a_call_runs_no_more_python_than_on_the_world(maker, comm):
+    """Across nodes the counts vary, since a rank may lead its node in only one of the groups."""
     own, x = MAKERS[maker](comm), np.ones(4)
     least = python_calls(lambda: all_reduce(x, "sum", WORLD))
     assert python_calls(lambda: all_reduce(x, "sum", own)) <= least

@@ -5,12 +5,15 @@ import numpy as np
 import pytest
 
 import mpicoll
+from mpicoll._engine import background
 from tests.support import jobs
 
 
 @pytest.mark.mpi
 @pytest.mark.ranks(2, 3)
 def test_it_finishes_while_the_caller_holds_the_gil(size, config):
+    if not background.is_enabled():
+        pytest.skip("this world has no progress thread")
     sleep_with_the_gil = ctypes.PyDLL(None).usleep
     total = mpicoll.all_reduce(np.ones(2**23, np.float32), "avg", mpicoll.WORLD, config=config)
     operation, deadline = total._pending, time.monotonic() + 60
