@@ -63,11 +63,14 @@ MAX_CHUNK_BYTES = 128 * KIB
 STREAMING_BYTES = 8 * MIB
 #: From this size on, a payload gets whichever kind of store measures fastest, since a
 #: virtual machine hides where the ranks are. Its block was last read by the peers: from another
-#: die, an ordinary store has to take every line back. The wrong kind makes a collective up to 1.8
-#: times as slow, either way. Below this size the timing costs more than it can gain.
-TIMED_CAPTURE_BYTES = 32 * KIB
+#: die, an ordinary store has to take every line back. The wrong kind makes a collective up to three
+#: times as slow. Below this size the timing costs more than it can gain.
+TIMED_CAPTURE_BYTES = 8 * KIB
 #: Non-temporal stores must win by this factor, since the peers then read from memory.
 STREAMING_HANDICAP = 1.75
+#: They are also charged this much, since a short read from memory is over before it is up to speed.
+#: Without it, ranks on one die of an EPYC would stream 16 KiB, and lose a tenth.
+STREAMING_NANOSECONDS = 1500
 #: Our prefetching loop must beat the C library's copy by this factor. It does on a Skylake Xeon.
 #: On Zen 5 it takes 1.6 times as long, since `rep movsb` there overwrites lines without reading.
 PREFETCHING_HANDICAP = 1.1

@@ -169,7 +169,8 @@ def copy(fields: Address, step_bytes: int, bases: Address, payload_stores: int) 
         addresses(bases)[step.factor],
     )
     is_run = step.loop_count == 1 and _loop_at(fields + _COPY_BYTES).extent == 1
-    if is_run and step.item_bytes <= PAIRED_COPY_BYTES and not step.convert:
+    is_cached = payload_stores == CACHED or step.item_bytes < _SHORTEST_STREAM
+    if is_run and is_cached and step.item_bytes <= PAIRED_COPY_BYTES and not step.convert:
         target = addresses(bases)[step.target] + step.target_offset
         move_bytes(target, source, step.item_bytes, CACHED)
         return step_bytes

@@ -51,6 +51,7 @@ from mpicoll._tuning import (
     PREFETCHING_HANDICAP,
     REAP_BACKLOG,
     STREAMING_HANDICAP,
+    STREAMING_NANOSECONDS,
     TIMED_CAPTURE_BYTES,
     WARM_ANNEXES,
 )
@@ -110,11 +111,13 @@ def _place_payload(handle: Object, nbytes: int) -> bool:
 
 
 @helper
-def _choose_stores(plan_handle: Object, time: int) -> None:
+def _choose_stores(plan_handle: Object, nanoseconds: int, nbytes: int) -> None:
     """Note how long a capture took, and choose for the next. See TIMED_CAPTURE_BYTES."""
     plan = py.plan_at(plan_handle)
     times = words(plan_handle + _STORE_TIMES)
-    known = times[plan.stores]
+    if plan.stores == STREAMED:
+        nanoseconds += STREAMING_NANOSECONDS
+    known, time = times[plan.stores], nanoseconds * KIB // nbytes
     times[plan.stores] = min(time, int(known * _STEEPEST_RISE) + 1) if known else time + 1
     plan.stores, best = CACHED, float(times[CACHED])
     for kind, handicap in ((PREFETCHED, PREFETCHING_HANDICAP), (STREAMED, STREAMING_HANDICAP)):
@@ -186,7 +189,7 @@ def start(handle: Object, arguments: Address, count: int) -> Object:
     began = now() if is_timed else 0
     status = _call_advance(runtime.advance, handle, STARTING)
     if is_timed:
-        _choose_stores(operation.plan, (now() - began) * KIB // nbytes)
+        _choose_stores(operation.plan, now() - began, nbytes)
     if thread:
         py.take_gil(thread)
 
